@@ -1,0 +1,184 @@
+"""What a table holds, whatever its container: columns as arrays, and cells as numbers or labels."""
+
+from __future__ import annotations
+
+import datetime as dt
+import math
+import numbers
+import re
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
+
+import narwhals as nw
+import numpy as np
+import scipy.sparse
+
+Kind = Literal["number", "date", "duration", "category", "empty"]
+
+GAP_WORDS = frozenset(
+    ["", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"]
+    + ["missing", "unknown"]
+)
+EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+class RawColumn(NamedTuple):
+    name: str
+    values: np.ndarray
+    declared_category: bool = False
+
+
+def split_columns(X: Any) -> tuple[list[RawColumn], bool]:
+    """The columns of X, and whether X names them."""
+    if scipy.sparse.issparse(X):
+        raise TypeError("X is sparse, and sparse input is not supported: pass X.toarray()")
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("X is a lazy frame: collect it first")
+    if isinstance(frame, nw.DataFrame):
+        shape = frame.shape
+        columns = [
+            RawColumn(str(s.name), _series_values(s), s.dtype in (nw.Categorical, nw.Enum))
+            for s in frame.iter_columns()
+        ]
+    else:
+        array = as_array(X)
+        shape = array.shape
+        if array.ndim != 2:
+            raise ValueError(
+                f"X must be a table of rows and columns, got shape {shape}. Reshape your data "
+                "with reshape(-1, 1) if it is one column, or reshape(1, -1) if it is one row."
+            )
+        columns = [RawColumn(f"x{j}", array[:, j]) for j in range(shape[1])]
+    if not columns:
+        raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+    return columns, isinstance(frame, nw.DataFrame)
+
+
+def as_array(values: Any) -> np.ndarray:
+    """An array that keeps each cell's own type, with gaps as NaN, NaT or None."""
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    if isinstance(series, nw.Series):
+        return _series_values(series)
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(values), np.array(None), values.data)
+    if isinstance(values, list | tuple):
+        # NumPy would turn the numbers of a mixed list into text.
+        return np.array(values, dtype=object)
+    return np.asarray(values)
+
+
+def _series_values(series: nw.Series[Any]) -> np.ndarray:
+    values = series.to_numpy()
+    if values.dtype.kind in "fmM":
+        return values
+    # Arrow's dictionary columns fill their nulls with a real label on the way to NumPy.
+    gaps = series.is_null().to_numpy()
+    return np.where(gaps, np.array(None), values) if gaps.any() else values
+
+
+def distinct(column: RawColumn) -> tuple[list[Any], np.ndarray]:
+    """The column's distinct cells, and each row's position among them."""
+    values = column.values
+    if values.dtype.kind != "O":
+        cells, rows = np.unique(values, return_inverse=True)
+        return list(cells), rows
+    seen: dict[Any, int] = {}
+    try:
+        positions = [seen.setdefault(cell, len(seen)) for cell in values]
+    except TypeError as error:
+        raise TypeError(
+            f"column {column.name!r} holds a nested value ({error}): each cell of the X argument "
+            "must be a string, a date or a number"
+        ) from None
+    return list(seen), np.array(positions, dtype=np.intp)
+
+
+def is_gap(cell: Any) -> bool:
+    try:
+        return cell is None or bool(cell != cell)
+    except TypeError:  # pandas.NA refuses to be a bool
+        return True
+
+
+def measure_array(column: RawColumn) -> tuple[Kind, np.ndarray] | None:
+    """A typed array as float64, with dates and durations in seconds; None for text and objects."""
+    values = column.values
+    match values.dtype.kind:
+        case "b" | "i" | "u" | "f":
+            return "number", values.astype(np.float64)
+        case "M":
+            since = values.astype("datetime64[us]") - np.datetime64(0, "us")
+            return "date", since / np.timedelta64(1, "s")
+        case "m":
+            return "duration", values / np.timedelta64(1, "s")
+        case "c":
+            raise ValueError(f"Complex data not supported: column {column.name!r} is complex")
+    return None
+
+
+def measure(cell: Any, decimal: str = ".") -> tuple[Kind, float]:
+    """One cell's kind and size. Text counts where it spells a number, an ISO date or a gap."""
+    if is_gap(cell):
+        return "empty", math.nan
+    if isinstance(cell, str | bytes):
+        return _measure_text(label(cell).strip(), decimal)
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        kind, values = measure_array(RawColumn("", np.array([cell]))) or ("empty", [math.nan])
+        return kind, float(values[0])
+    if isinstance(cell, numbers.Real | Decimal | np.bool_):
+        return "number", float(cell)
+    if isinstance(cell, dt.datetime):
+        moment = cell if cell.tzinfo else cell.replace(tzinfo=dt.UTC)
+        return "date", moment.timestamp()
+    if isinstance(cell, dt.date):
+        return "date", (cell - EPOCH.date()).total_seconds()
+    if isinstance(cell, dt.timedelta):
+        return "duration", cell.total_seconds()
+    if isinstance(cell, dt.time):
+        return "duration", measure(dt.datetime.combine(EPOCH.date(), cell))[1]
+    if hasattr(cell, "to_timestamp"):  # pandas.Period
+        return measure(cell.to_timestamp())
+    return "category", math.nan
+
+
+def _measure_text(text: str, decimal: str) -> tuple[Kind, float]:
+    if text.lower() in GAP_WORDS:
+        return "empty", math.nan
+    if _ISO_DATE.match(text):
+        try:
+            return measure(dt.datetime.fromisoformat(text))
+        except ValueError:
+            return "category", math.nan
+    if decimal == ",":
+        text = text.translate({ord(","): ".", ord("."): ","})
+    return ("number", float(text)) if _NUMBER.fullmatch(text) else ("category", math.nan)
+
+
+def label(cell: Any) -> str:
+    """A cell as a category label. Equal values share one: 3, 3.0 and "3" are all "3"."""
+    if isinstance(cell, str):
+        return str(cell)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    kind, size = measure(cell)
+    if kind == "category":
+        return str(cell)
+    if kind == "number":
+        return str(int(cell)) if size.is_integer() else repr(size)
+    return show(kind, size)
+
+
+def show(kind: Kind, size: float) -> str:
+    """A number, date or duration as a person would write it."""
+    try:
+        if kind == "date":
+            moment = (EPOCH + dt.timedelta(seconds=size)).replace(tzinfo=None)
+            return moment.isoformat(" ").removesuffix(" 00:00:00")
+        if kind == "duration":
+            return str(dt.timedelta(seconds=size))
+    except (OverflowError, ValueError):
+        pass
+    return f"{size:.15g}"

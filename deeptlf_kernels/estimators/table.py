@@ -1,0 +1,253 @@
+"""The one way to turn a raw table into a numeric matrix.
+
+`Schema.fit(X)` decides what each column is from its values, so the container and the dtype do not
+matter. `schema.transform(X)` then gives float32 with categories as codes, and NaN for gaps and
+unseen labels.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, get_args
+
+import numpy as np
+
+from deeptlf_kernels.estimators import cells
+from deeptlf_kernels.estimators.cells import Kind, RawColumn
+
+MAX_LABELS = 32_768
+# Far enough below float32's limit that a difference of two values is still finite.
+LARGEST = 1e37
+_NUMBER_LIKE = re.compile(r"[\s$€£+-]*\d[\d\s.,']*[\s$€£%]*")
+_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
+_HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One fitted column.
+
+    A category is stored as its position in `labels`. Anything else is stored as
+    `(value - origin) / scale`, dates and durations in seconds, so that float32 neither merges
+    values with a large offset nor overflows. An "empty" column is always NaN.
+    """
+
+    name: str
+    kind: Kind
+    labels: tuple[str, ...] = ()
+    origin: float = 0.0
+    scale: float = 1.0
+    decimal: str = "."
+
+    def read(self, raw: RawColumn) -> np.ndarray:
+        """Codes, or values in their own units, as float64."""
+        if self.kind == "empty":
+            return np.full(len(raw.values), np.nan)
+        if self.kind == "category":
+            return self._codes(raw)
+        if typed := cells.measure_array(raw):
+            kind, values = typed
+            if kind != self.kind and not np.isnan(values).all():
+                raise self._mismatch(raw.values[~np.isnan(values)][0])
+            return values
+        found, rows = cells.distinct(raw)
+        measured = [cells.measure(cell, self.decimal) for cell in found]
+        for cell, (kind, _) in zip(found, measured, strict=True):
+            if kind not in (self.kind, "empty"):
+                raise self._mismatch(cell)
+        return np.array([size for _, size in measured], dtype=np.float64)[rows]
+
+    def transform(self, raw: RawColumn) -> np.ndarray:
+        """The stored values, as float32."""
+        with np.errstate(over="ignore"):
+            values = (self.read(raw) - self.origin) / self.scale
+        return values.clip(-LARGEST, LARGEST).astype(np.float32)
+
+    def show(self, stored: float) -> str:
+        """A stored value, such as a threshold or a code, as the user would write it."""
+        if self.kind == "category":
+            return self.labels[int(stored)]
+        value = float(str(np.float32(stored))) if self.scale == 1 else float(stored)
+        return cells.show(self.kind, value * self.scale + self.origin)
+
+    def _codes(self, raw: RawColumn) -> np.ndarray:
+        found, rows = cells.distinct(raw)
+        position = {label: code for code, label in enumerate(self.labels)}
+        codes = np.array(
+            [np.nan if cells.is_gap(c) else position.get(cells.label(c), np.nan) for c in found],
+            dtype=np.float64,
+        )
+        present = [cell for cell in found if not cells.is_gap(cell)]
+        if present and raw.values.dtype.kind in "biufmM" and np.isnan(codes).all():
+            kind = cells.measure(present[0])[0]
+            if all(cells.measure(label)[0] != kind for label in self.labels):
+                raise self._mismatch(present[0])
+        return codes[rows]
+
+    def _mismatch(self, cell: Any) -> ValueError:
+        return ValueError(
+            f"column {self.name!r} held {_HOLDS[self.kind]} at fit, "
+            f"but now holds {cells.label(cell)[:60]!r}"
+        )
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The fitted columns of a table. `named` says whether the table gave them their names."""
+
+    columns: tuple[Column, ...]
+    named: bool
+
+    @classmethod
+    def fit(cls, X: Any, categorical: Iterable[str | int] | None = None) -> Schema:
+        """Learn the columns of X. `categorical` lists, by name or position, further categories."""
+        raw, named = cells.split_columns(X)
+        if len(raw[0].values) == 0:
+            raise ValueError(
+                f"X has 0 sample(s) (shape=(0, {len(raw)})) while a minimum of 1 is required."
+            )
+        names = [column.name for column in raw]
+        if len(set(names)) < len(names):
+            raise ValueError(f"X has two columns named {Counter(names).most_common(1)[0][0]!r}")
+        forced = _positions(categorical, names)
+        return cls(tuple(_fit_column(c, j in forced) for j, c in enumerate(raw)), named)
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def n_labels(self) -> list[int]:
+        """For each column, how many codes it has: 0 unless it is a category."""
+        return [len(column.labels) for column in self.columns]
+
+    def transform(self, X: Any, owner: str = "the model") -> np.ndarray:
+        """X as float32 `[rows, columns]`. `owner` is who the error messages speak for."""
+        raw = self.align(X, owner)
+        matrix = np.empty((len(raw[0].values), len(raw)), dtype=np.float32)
+        for j, column in enumerate(self.columns):
+            matrix[:, j] = column.transform(raw[j])
+        return matrix
+
+    def align(self, X: Any, owner: str = "the model") -> list[RawColumn]:
+        """The fitted columns of X in fitted order: by name where both have names."""
+        raw, named = cells.split_columns(X)
+        if named and self.named:
+            by_name = {column.name: column for column in raw}
+            if absent := [name for name in self.names if name not in by_name]:
+                raise ValueError(f"X lacks columns that {owner} was fitted with: {absent}")
+            return [by_name[name] for name in self.names]
+        if len(raw) != len(self.columns):
+            raise ValueError(
+                f"X has {len(raw)} features, but {owner} is expecting {len(self.columns)} "
+                "features as input" + (f": {self.names}" if self.named else ".")
+            )
+        if self.named and not all(name.isdigit() for name in self.names):
+            warnings.warn(
+                f"X does not have valid feature names, but {owner} was fitted with feature "
+                "names: its columns are taken in the fitted order",
+                stacklevel=2,
+            )
+        return raw
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Schema:
+        columns = tuple(Column(**{**c, "labels": tuple(c["labels"])}) for c in data["columns"])
+        for column in columns:
+            usable = math.isfinite(column.origin) and 0 < column.scale < math.inf
+            if column.kind not in get_args(Kind) or not usable:
+                raise ValueError(f"column {column.name!r} has an invalid description")
+        return cls(columns, bool(data["named"]))
+
+
+def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:
+    positions = set()
+    for item in [] if wanted is None else [wanted] if isinstance(wanted, str) else wanted:
+        if isinstance(item, str) and item in names:
+            positions.add(names.index(item))
+        elif np.issubdtype(type(item), np.integer) and 0 <= int(item) < len(names):
+            positions.add(int(item))
+        else:
+            raise ValueError(
+                f"categorical_features lists {item!r}, which is neither the name nor the "
+                "position of a column of X"
+            )
+    return positions
+
+
+def _fit_column(raw: RawColumn, forced: bool) -> Column:
+    typed = cells.measure_array(raw)
+    if typed and not (forced or raw.declared_category):
+        return _measured_column(raw.name, *typed)
+    found, rows = cells.distinct(raw)
+    present = [cell for cell in found if not cells.is_gap(cell)]
+    has_text = any(isinstance(cell, str | bytes) for cell in present)
+    # Text is read alike in every dtype, so a category dtype only decides for other values.
+    if not forced and (has_text or not raw.declared_category):
+        column = _parsed_column(raw.name, present, has_text)
+        if column is not None:
+            return column
+    counts: Counter[str] = Counter()
+    for cell, count in zip(found, np.bincount(rows).tolist(), strict=True):
+        if not cells.is_gap(cell):
+            counts[cells.label(cell)] += count
+    commonest = sorted(counts, key=lambda label: (-counts[label], label))[:MAX_LABELS]
+    return Column(raw.name, "category" if counts else "empty", tuple(sorted(commonest)))
+
+
+def _parsed_column(name: str, present: Sequence[Any], has_text: bool) -> Column | None:
+    """The column, if all its cells are of one measurable kind."""
+    texts = [cell for cell in present if isinstance(cell, str)]
+    # "1,500" alone could be either notation; one "1,5" settles it.
+    comma = any("," in text and not _THOUSANDS.fullmatch(text) for text in texts)
+    decimal = "," if comma else "."
+    measured = [cells.measure(cell, decimal) for cell in present]
+    kinds = {kind for kind, _ in measured} - {"empty"}
+    if len(kinds) == 1 and kinds != {"category"}:
+        kind = kinds.pop()
+        if kind == "number" and has_text:
+            gaps = [str(c) for c, (k, _) in zip(present, measured, strict=True) if k == "empty"]
+            warnings.warn(
+                f"column {name!r} holds numbers as text. It is read as numbers"
+                + (" with decimal commas" if comma else "")
+                + (f", taking {sorted(gaps)} as gaps" if gaps else "")
+                + ". If they are labels, list the column in categorical_features.",
+                stacklevel=2,
+            )
+        return _measured_column(name, kind, np.array([size for _, size in measured]), decimal)
+    like = [
+        kind == "number" or bool(_NUMBER_LIKE.fullmatch(str(cell)))
+        for cell, (kind, _) in zip(present, measured, strict=True)
+        if kind != "empty"
+    ]
+    if like and np.mean(like) >= 0.8:
+        odd = min((c for c in texts if cells.measure(c)[0] == "category"), default="")
+        warnings.warn(
+            f"column {name!r} looks like numbers, but holds text such as {odd[:60]!r}, so it is "
+            "read as categories. Convert it to numbers, or list it in categorical_features.",
+            stacklevel=2,
+        )
+    return None
+
+
+def _measured_column(name: str, kind: Kind, values: np.ndarray, decimal: str = ".") -> Column:
+    if np.isnan(values).all():
+        return Column(name, "empty")
+    levels = np.unique(values[np.isfinite(values)])
+    if len(levels) < 2:
+        levels = np.union1d(levels, [0.0])
+    low, middle, high = (float(levels[(len(levels) - 1) * k // 4]) for k in (1, 2, 3))
+    spread = high - low or float(levels[-1]) - float(levels[0])
+    origin = middle if kind == "date" or abs(middle) > 64 * spread else 0.0
+    size = max(abs(low - origin), abs(high - origin)) or min(spread, 1e308) or 1.0
+    # A power of two divides without rounding.
+    scale = 1.0 if 1e-20 < size < 1e20 else math.ldexp(0.5, math.frexp(size)[1])
+    return Column(name, kind, origin=origin, scale=scale, decimal=decimal)
