@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Import this package only when a kernel is about to run."""
