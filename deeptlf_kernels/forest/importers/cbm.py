@@ -1,0 +1,74 @@
+"""The FlatBuffers tables of CatBoost's .cbm format, with every read bounds-checked.
+
+CatBoost's own loader trusts the indexes in a file, so a damaged one can take the process down.
+"""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+MAGIC = b"CBM1"
+
+
+def root(data: bytes) -> Table:
+    (size,) = struct.unpack_from("<I", data, len(MAGIC))
+    core = data[8 : 8 + size]
+    if len(core) != size:
+        raise ValueError(f"it is truncated: {len(core)} of the model's {size} bytes are there")
+    return Table(core, 0)
+
+
+class Table:
+    """The table that the offset at `pointer` leads to. Fields are addressed by slot."""
+
+    def __init__(self, data: bytes, pointer: int) -> None:
+        self.data = data
+        self.start = self._follow(pointer)
+        self.layout = self.start - self._read("<i4", self.start)
+
+    def scalar(self, slot: int, dtype: str, default: float) -> float:
+        at = self._field(slot)
+        return default if at is None else self._array(dtype, at, 1).item()
+
+    def vector(self, slot: int, dtype: str) -> np.ndarray:
+        return self._array(dtype, *self._extent(slot))
+
+    def text(self, slot: int) -> str:
+        return self.vector(slot, "u1").tobytes().decode()
+
+    def table(self, slot: int) -> Table:
+        at = self._field(slot)
+        if at is None:
+            raise ValueError("it is damaged: a table is missing")
+        return Table(self.data, at)
+
+    def tables(self, slot: int) -> list[Table]:
+        first, count = self._extent(slot)
+        return [Table(self.data, first + 4 * i) for i in range(count)]
+
+    def _array(self, dtype: str, at: int, count: int) -> np.ndarray:
+        if not 0 <= at <= len(self.data) - count * np.dtype(dtype).itemsize:
+            raise ValueError("it is damaged: an offset points outside the model")
+        return np.frombuffer(self.data, dtype, count, at)
+
+    def _read(self, dtype: str, at: int) -> int:
+        return int(self._array(dtype, at, 1)[0])
+
+    def _follow(self, pointer: int) -> int:
+        return pointer + self._read("<u4", pointer)
+
+    def _field(self, slot: int) -> int | None:
+        entry = 4 + 2 * slot
+        if entry >= self._read("<u2", self.layout):
+            return None
+        offset = self._read("<u2", self.layout + entry)
+        return self.start + offset if offset else None
+
+    def _extent(self, slot: int) -> tuple[int, int]:
+        at = self._field(slot)
+        if at is None:
+            return 0, 0
+        start = self._follow(at)
+        return start + 4, self._read("<u4", start)

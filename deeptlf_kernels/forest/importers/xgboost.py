@@ -1,0 +1,202 @@
+"""XGBoost 2.1 to 3.4, read from its structured model."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..ensemble import Ensemble, InputRules, Label, Margin
+from ..flatten import SourceTrees
+from . import common, ubjson
+from .common import Options, integers, reals
+
+_LOGIT = {"binary:logistic", "reg:logistic"}
+_LOG = {"count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft"}
+_IDENTITY = {
+    *("reg:squarederror", "reg:linear", "reg:squaredlogerror", "reg:pseudohubererror"),
+    *("reg:absoluteerror", "reg:quantileerror", "binary:logitraw", "binary:hinge"),
+    *("multi:softmax", "multi:softprob", "rank:pairwise", "rank:ndcg", "rank:map"),
+}
+# The one float32 whose shortest decimal rounds to its neighbour on the way through float64.
+_MISROUNDED, _MISROUNDED_VALUE = 7.038531e-26, 7.0385307e-26
+
+
+def from_wrapper(model: Any, options: Options) -> Ensemble:
+    if not model.__sklearn_is_fitted__():
+        raise common.not_fitted(model)
+    if not options.missing_given and model.missing is not None:
+        options = options._replace(missing=float(model.missing))
+    return from_booster(model.get_booster(), options, stop_early=True)
+
+
+def from_booster(booster: Any, options: Options, stop_early: bool = False) -> Ensemble:
+    try:
+        booster.num_features()
+    except ValueError:
+        raise common.not_fitted(booster) from None
+    return from_document(ubjson.loads(bytes(booster.save_raw("ubj"))), options, stop_early)
+
+
+READERS = {"xgboost.XGBModel": from_wrapper, "xgboost.Booster": from_booster}
+
+
+def from_document(document: Any, options: Options, stop_early: bool = True) -> Ensemble:
+    learner = document["learner"]
+    booster, shape = learner["gradient_booster"], learner["learner_model_param"]
+    if booster["name"] == "gblinear":
+        raise ValueError("the model has no trees: its booster is gblinear")
+    model = booster.get("gbtree", booster)["model"]
+    n_stored = len(model["trees"])
+    if n_stored != int(model["gbtree_model_param"]["num_trees"]):
+        raise ValueError(f"the model is inconsistent: num_trees is not its {n_stored} trees")
+    n_outputs = common.output_count(max(int(shape["num_class"]), int(shape.get("num_target", 1))))
+
+    round_start = _round_start(model, n_outputs)
+    best = learner["attributes"].get("best_iteration") if stop_early else None
+    n_rounds = options.rounds(len(round_start) - 1, None if best is None else int(best) + 1)
+    trees = model["trees"][: round_start[n_rounds]]
+    nodes = common.joined([_read_tree(tree, n_outputs) for tree in trees])
+    values = nodes.pop("values")
+    source = SourceTrees(
+        **nodes,
+        n_features=int(shape["num_feature"]),
+        missing=options.missing,
+        listed_right=nodes["categorical"],
+        category_rule="floor",
+    )
+    n_pruned = sum(int(tree["tree_param"]["num_deleted"]) for tree in trees)
+    forest, leaf_node = common.flatten_all(source, n_pruned)
+
+    # Dropout's weights sit beside the nested booster up to 3.2, and inside the model after it.
+    dropout = booster.get("weight_drop", model.get("weight_drop", []))
+    if len(dropout):
+        weight = reals(dropout, "weight_drop", n_stored)[: len(trees)]
+        values = values * np.repeat(weight, np.diff(source.tree_start))[:, None]
+    tree_output = integers(model["tree_info"], "tree_info", n_stored)[: len(trees)]
+    objective = learner["objective"]["name"]
+    base = _base_margin(shape["base_score"], objective, n_outputs)
+    return Ensemble(
+        forest=forest,
+        rules=_rules(learner, model, source, list(document["version"])),
+        leaf_number=common.number_in_tree(leaf_node, source.tree_start),
+        margin=f"the link of XGBoost's objective {objective!r} is not known"
+        if base is None
+        else Margin(base, values[leaf_node], tree_output),
+        inclusive=False,
+    )
+
+
+def _round_start(model: Any, n_outputs: int) -> np.ndarray:
+    n_trees = len(model["trees"])
+    if "iteration_indptr" in model:
+        start = integers(model["iteration_indptr"], "iteration_indptr")
+    else:  # Files from before 2.0
+        parallel = int(model["gbtree_model_param"].get("num_parallel_tree", 1))
+        start = np.arange(0, n_trees + 1, max(parallel, 1) * n_outputs)
+    if start[0] != 0 or start[-1] != n_trees or (np.diff(start) < 1).any():
+        raise ValueError(f"the model is inconsistent: its rounds do not hold its {n_trees} trees")
+    return start
+
+
+def _float32(values: Any, name: str, length: int | None = None) -> np.ndarray:
+    wide = reals(values, name, length)
+    wide = np.where(abs(wide) == _MISROUNDED, np.copysign(_MISROUNDED_VALUE, wide), wide)
+    with np.errstate(over="ignore"):
+        return wide.astype(np.float32).astype(np.float64)
+
+
+def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
+    n_nodes = int(tree["tree_param"]["num_nodes"])
+    left, right, feature, default_left = (
+        integers(tree[key], key, n_nodes)
+        for key in ("left_children", "right_children", "split_indices", "default_left")
+    )
+    threshold = _float32(tree["split_conditions"], "split_conditions", n_nodes)
+    categorical = integers(tree["split_type"], "split_type", n_nodes) != 0
+
+    owner = integers(tree["categories_nodes"], "categories_nodes")
+    first = integers(tree["categories_segments"], "categories_segments", len(owner))
+    sizes = integers(tree["categories_sizes"], "categories_sizes", len(owner))
+    category = integers(tree["categories"], "categories")
+    if (
+        not np.array_equal(owner, np.flatnonzero(categorical))
+        or not np.array_equal(common.starts(sizes), [*first, len(category)])
+        or (sizes < 0).any()
+        or (category < 0).any()
+    ):
+        raise ValueError("a tree is inconsistent: its categories do not match its splits")
+
+    width = max(int(tree["tree_param"]["size_leaf_vector"]), 1)
+    if width == 1:
+        values = threshold[:, None]
+    elif width != n_outputs:
+        raise ValueError(f"a tree's leaves hold {width} values, but the model has {n_outputs}")
+    elif "leaf_weights" in tree:
+        rows = _float32(tree["leaf_weights"], "leaf_weights").reshape(-1, width)
+        if not np.array_equal(np.sort(right[left == -1]), np.arange(len(rows))):
+            raise ValueError("a tree is inconsistent: its leaves do not match its leaf_weights")
+        values = rows[np.where(left == -1, right, 0)]
+    else:
+        values = _float32(tree["base_weights"], "base_weights", n_nodes * width).reshape(-1, width)
+    return {
+        "left": left,
+        "right": right,
+        "feature": feature,
+        "threshold": threshold,
+        "default_left": default_left != 0,
+        "categorical": categorical,
+        "category_node": np.repeat(owner, sizes),
+        "category": category.astype(np.float64),
+        "values": values,
+    }
+
+
+def _base_margin(base_score: str, objective: str, n_outputs: int) -> np.ndarray | None:
+    score = np.array(base_score.strip("[]").split(","), dtype=np.float64)
+    if len(score) not in (1, n_outputs):
+        raise ValueError(f"base_score has {len(score)} values for {n_outputs} outputs")
+    # In float32, as XGBoost does it: near 1 the rounding shows in the logit.
+    with np.errstate(all="ignore"):
+        score = np.broadcast_to(score, n_outputs).astype(np.float32)
+        if objective in _LOGIT:
+            score = -np.log(1 / score.clip(1e-6, 1 - 1e-6) - 1)
+        elif objective in _LOG:
+            score = np.log(score)
+        elif objective not in _IDENTITY:
+            return None
+    return score.astype(np.float64)
+
+
+def _rules(learner: Any, model: Any, source: SourceTrees, version: list[int]) -> InputRules:
+    stored = [_labels(column) for column in model.get("cats", {}).get("enc", [])]
+    labels = {j: column for j, column in enumerate(stored) if column}
+    types = learner.get("feature_types", [])
+    return InputRules(
+        library="xgboost",
+        n_features=source.n_features,
+        names=tuple(learner.get("feature_names", [])) or None,
+        categorical=tuple(j for j, kind in enumerate(types) if kind == "c"),
+        labels=tuple(labels.values()) or None,
+        labelled=tuple(labels),
+        doubtful=tuple(j for j, column in labels.items() if _may_be_cut(column, version)),
+    )
+
+
+def _may_be_cut(labels: tuple[Label, ...], version: list[int]) -> bool:
+    """Before 3.4, offsets from pandas count characters, not bytes. Saving again mends nothing."""
+    text = "".join(map(str, labels))
+    return not text.isascii() and (version < [3, 4] or "\N{REPLACEMENT CHARACTER}" in text)
+
+
+def _labels(column: Any) -> tuple[Label, ...]:
+    values = integers(column["values"], "category labels")
+    if "offsets" not in column:
+        return tuple(values.tolist())
+    text = values.astype(np.uint8).tobytes()
+    offsets = integers(column["offsets"], "category offsets").tolist()
+    if offsets != sorted(offsets):
+        raise ValueError("the model is inconsistent: its category offsets are out of order")
+    # Damaged labels leave the trees sound, so they are refused only when a frame needs them.
+    return tuple(text[start:end].decode(errors="replace") for start, end in pairwise(offsets))
