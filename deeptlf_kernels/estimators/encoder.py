@@ -1,0 +1,223 @@
+"""`TreeDrivenEncoder`: a table to the bits of a tree ensemble's splits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import narwhals as nw
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from ..forest import Forest
+from ..forest.importers import import_model
+from ..ops import encode, unpack
+from . import source_input
+from .default_booster import fit_default
+from .rule_names import rule_names, show_number
+from .table import Schema
+
+# What one chunk of rows may take, at each of the two stages: reading X, and encoding it.
+CHUNK_BYTES = 1 << 23
+# Bytes of scratch for each cell of X while it is read, and for each tree while a row walks it.
+_SCRATCH = 32
+
+
+class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
+    """Encode each row as one bit per inner node of a tree ensemble: 0 for left, 1 for right.
+
+    Parameters
+    ----------
+    estimator : tree ensemble, optional
+        An XGBoost, LightGBM, CatBoost or scikit-learn estimator, a clone of which `fit` fits. X is
+        then read by that library's rules. The default is XGBoost behind a reader of raw tables,
+        for which an unseen label counts as missing. For a fitted model, see `from_model`.
+    unique : bool, default False
+        Give each distinct test one bit, in order of first use.
+    n_rounds : int, optional
+        Use this many rounds, instead of stopping where the model's own `predict` stops.
+    missing : float, optional
+        A value that counts as missing besides NaN, instead of the model's own.
+
+    Attributes
+    ----------
+    estimator_ : the fitted ensemble.
+    forest_ : the `Forest` whose nodes are the columns of `transform`.
+    n_features_in_, feature_names_in_ : as everywhere in scikit-learn.
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        unique: bool = False,
+        *,
+        n_rounds: int | None = None,
+        missing: float | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.unique = unique
+        self.n_rounds = n_rounds
+        self.missing = missing
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Any,
+        unique: bool = False,
+        *,
+        n_rounds: int | None = None,
+        missing: float | None = None,
+    ) -> Self:
+        """A fitted encoder around a fitted model, which `fit` and `clone` will never refit."""
+        frozen = model if isinstance(model, FrozenEstimator) else FrozenEstimator(model)
+        return cls(frozen, unique, n_rounds=n_rounds, missing=missing).fit(None)
+
+    def fit(self, X: Any, y: Any = None, **fit_params: Any) -> Self:
+        """Fit the ensemble, passing `fit_params` to its `fit`. A frozen one only has X checked."""
+        if not isinstance(self.unique, bool | np.bool_):
+            raise TypeError(f"unique must be True or False, got {self.unique!r}")
+        table = None if X is None and self._is_frozen() else source_input.as_table(X)
+        model, schema = self._fit_model(X, y, fit_params)
+        ensemble = import_model(model, n_rounds=self.n_rounds, missing=self.missing)
+        rules, names = ensemble.rules, ensemble.rules.names
+        if table is not None and schema is None:
+            source_input.to_tensor(rules, table[:1], type(self).__name__)
+        if isinstance(table, nw.DataFrame) and all(isinstance(c, str) for c in table.columns):
+            names = tuple(table.columns[j] for j in source_input.match_names(rules, table.columns))
+            ensemble = replace(ensemble, rules=replace(rules, names=names))
+
+        self._ensemble, self._schema = ensemble, schema
+        self.estimator_ = model
+        self.forest_ = ensemble.forest.unique() if self.unique else ensemble.forest
+        self.n_features_in_ = rules.n_features
+        vars(self).pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, dtype=object)
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The bits, as uint8 `[rows, forest_.n_nodes]`."""
+        check_is_fitted(self)
+        n = self.forest_.n_nodes
+        return self._map(X, self.forest_, n, np.uint8, lambda w: unpack(w, n, torch.uint8).numpy())
+
+    def apply(self, X: Any) -> np.ndarray:
+        """`[rows, trees]`: the leaf reached, in the source library's own numbering."""
+        check_is_fitted(self)
+        ensemble = self._ensemble
+
+        def numbers(words: torch.Tensor) -> np.ndarray:
+            return ensemble.leaf_number[ensemble.leaves(words.numpy())]
+
+        return self._map(X, ensemble.forest, ensemble.forest.n_trees, np.int64, numbers)
+
+    def predict_margin(self, X: Any) -> np.ndarray | list[np.ndarray]:
+        """The source model's raw prediction, rebuilt from the bits, in float64."""
+        check_is_fitted(self)
+        ensemble = self._ensemble
+        margin = ensemble.require_margin()
+
+        def total(words: torch.Tensor) -> np.ndarray:
+            return margin.predict(ensemble.leaves(words.numpy()))
+
+        per_tree = margin.leaf_values[0].nbytes
+        width = len(margin.base)
+        return margin.shaped(self._map(X, ensemble.forest, width, np.float64, total, per_tree))
+
+    def to_tensor(self, X: Any) -> torch.Tensor:
+        """X as the numeric tensor that `encode` takes with `forest_`."""
+        check_is_fitted(self)
+        if self._schema is None:
+            return source_input.to_tensor(self._ensemble.rules, X, type(self).__name__)
+        return torch.from_numpy(self._schema.transform(X, type(self).__name__))
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """For each bit, the condition under which it is 1, such as `age >= 37.5`."""
+        check_is_fitted(self)
+        rules, schema = self._ensemble.rules, self._schema
+        names = list(rules.names or (f"x{j}" for j in range(rules.n_features)))
+        if input_features is not None:
+            try:
+                names = [
+                    str(input_features[j]) for j in source_input.match_names(rules, input_features)
+                ]
+            except ValueError as error:
+                fault = (
+                    "is not equal to feature_names_in_"
+                    if rules.names
+                    else "should have length equal to n_features_in_"
+                )
+                raise ValueError(f"input_features {fault}: {error}") from None
+        labels = {j: v for j, v in rules.labels_by_column().items() if j not in rules.doubtful}
+
+        def show(feature: int, value: np.floating) -> str:
+            if schema is not None:
+                return schema.columns[feature].show(float(value))
+            if feature in labels and value in range(len(labels[feature])):
+                return str(labels[feature][int(value)])
+            return show_number(value)
+
+        return np.array(rule_names(self.forest_, self._ensemble.inclusive, names, show), object)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = []
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        tags.target_tags.required = True
+        model = self.estimator.estimator if self._is_frozen() else self.estimator
+        if isinstance(model, BaseEstimator):
+            inner = get_tags(model)
+            tags.input_tags.allow_nan = inner.input_tags.allow_nan
+            tags.input_tags.sparse = inner.input_tags.sparse
+            tags.target_tags.required = inner.target_tags.required
+        tags.target_tags.required &= not self._is_frozen()
+        return tags
+
+    def _is_frozen(self) -> bool:
+        return isinstance(self.estimator, FrozenEstimator)
+
+    def _fit_model(self, X: Any, y: Any, fit_params: dict[str, Any]) -> tuple[Any, Schema | None]:
+        if self.estimator is None:
+            return fit_default(X, y, fit_params, self.missing)
+        if self._is_frozen():
+            return self.estimator.estimator, None
+        if not hasattr(self.estimator, "fit"):
+            raise TypeError(
+                f"estimator must have a fit method, got {type(self.estimator).__name__}. "
+                "For a model that is already trained, use TreeDrivenEncoder.from_model."
+            )
+        model = clone(self.estimator)
+        model.fit(X, y, **fit_params)
+        return model, None
+
+    def _map(
+        self,
+        X: Any,
+        forest: Forest,
+        width: int,
+        dtype: type,
+        read: Callable[[torch.Tensor], np.ndarray],
+        bytes_per_tree: int = 0,
+    ) -> np.ndarray:
+        """`read` of the encoded rows, a chunk at a time, so that only the result grows with X."""
+        table = source_input.as_table(X)
+        result = np.empty((table.shape[0], width), dtype)
+        per_row = forest.n_nodes + forest.n_trees * (_SCRATCH + bytes_per_tree)
+        done = 0
+        for block in _chunks(table, _SCRATCH * table.shape[1]):
+            for x in _chunks(self.to_tensor(block), per_row):
+                result[done : done + len(x)] = read(encode(x, forest))
+                done += len(x)
+        return result
+
+
+def _chunks(table: Any, bytes_per_row: int) -> Iterator[Any]:
+    """At least one chunk, so that a table without rows is checked too."""
+    step = max(CHUNK_BYTES // max(bytes_per_row, 1), 1)
+    for start in range(0, max(table.shape[0], 1), step):
+        yield table[start : start + step]
