@@ -97,7 +97,7 @@ class Margin:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """An imported model. Leaves are indexed as in `forest.children`."""
+    """An imported model. Leaves are indexed as in `forest.links`."""
 
     forest: Forest
     rules: InputRules
@@ -112,7 +112,7 @@ class Ensemble:
 
     def leaves(self, words: np.ndarray) -> np.ndarray:
         """The leaf that each row reaches in each tree, following the words of `encode`."""
-        roots, children = self.forest.roots.numpy(), self.forest.children.numpy()
+        roots, children = self.forest.roots.numpy(), self.forest.links.numpy()
         at = np.tile(roots, len(words))
         walking = np.flatnonzero(at >= 0)
         while len(walking):

@@ -1,0 +1,59 @@
+# Builds deeptlf_kernels._C. setup.py passes TORCH_ROOT, PYBIND11_ROOT and MODULE_FILE.
+cmake_minimum_required(VERSION 3.24)
+project(deeptlf_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SKIP_RPATH ON) # importing torch loads its library first
+include_directories(csrc)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi>")
+
+# The module uses PyTorch's stable ABI alone, so one build runs on every supported release.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_path(PYBIND11_INCLUDE pybind11/pybind11.h HINTS ${PYBIND11_ROOT}/include REQUIRED)
+find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH REQUIRED)
+python_add_library(_C MODULE
+  csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/python/module.cpp
+  csrc/torch/encode.cpp csrc/torch/soft_trees.cpp csrc/torch/tree_linear.cpp)
+set_target_properties(_C PROPERTIES OUTPUT_NAME ${MODULE_FILE} SUFFIX "")
+target_include_directories(_C SYSTEM PRIVATE ${PYBIND11_INCLUDE} ${TORCH_ROOT}/include)
+target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_link_libraries(_C PRIVATE ${TORCH_CPU} ${CMAKE_DL_LIBS})
+
+# Never -march=native or fast-math: the module must run anywhere, and NaN decides routes.
+function(add_instruction_set name)
+  add_library(${name} OBJECT
+    csrc/cpu/encode.cpp csrc/cpu/kernels.cpp csrc/cpu/leaf_weights.cpp csrc/cpu/neurotree.cpp
+    csrc/cpu/tree_linear.cpp csrc/cpu/unpack.cpp)
+  target_compile_definitions(${name} PRIVATE DEEPTLF_ISA=${name})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(_C PRIVATE ${name})
+endfunction()
+
+# The baseline comes first, so the linker keeps its copy of any shared inline function.
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+endif()
+
+# CUDA is built when nvcc is found, unless the environment has DEEPTLF_CUDA=0.
+if(NOT "$ENV{DEEPTLF_CUDA}" STREQUAL "0")
+  find_program(NVCC NAMES $ENV{CUDACXX} nvcc HINTS $ENV{CUDA_HOME}/bin)
+endif()
+if(NVCC)
+  include(csrc/cuda/architectures.cmake)
+  set(CMAKE_CUDA_COMPILER ${NVCC})
+  enable_language(CUDA)
+  set_target_properties(_C PROPERTIES
+    CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  target_sources(_C PRIVATE csrc/cuda/encode.cu csrc/cuda/tree_linear.cu csrc/cuda/unpack.cu)
+  target_compile_definitions(_C PRIVATE DEEPTLF_CUDA=1)
+else()
+  message(STATUS "No nvcc: building the CPU kernels only")
+  target_compile_definitions(_C PRIVATE DEEPTLF_CUDA=0)
+endif()

@@ -1,0 +1,68 @@
+// What each kernel takes. Pointers are to contiguous arrays, and outputs need no initial value.
+// No size is zero. The soft-tree kernels and the weights of tree_linear are float32 or float64.
+#pragma once
+
+#include "core/forest.h"
+
+namespace deeptlf {
+
+struct EncodeParams {
+  Matrix x;
+  ForestView forest;
+  int32_t* words;  // [rows, n_words]
+};
+
+struct UnpackParams {
+  Matrix words;  // int32, whatever its dtype says
+  int64_t n_nodes;
+  int element_size;
+  uint64_t one;  // the bits of 1 in the output's type
+  void* out;     // [rows, n_nodes]
+};
+
+// The table of tree_linear is [chunks, bins, width]: outputs are cut into chunks of whole cache
+// lines, so that one chunk's table is contiguous and stays in cache. Padding columns are zero.
+struct TableShape {
+  static constexpr int kLine = 16, kMaxWidth = 64;
+  int64_t chunks, bins;
+  int width;
+
+  DEEPTLF_INLINE TableShape(const ForestView& forest, int64_t outputs)
+      : chunks(ceil_div(outputs, kMaxWidth)),
+        bins(forest.n_bins()),
+        width(int(round_up(ceil_div(outputs, greater<int64_t>(chunks, 1)), kLine))) {}
+
+  DEEPTLF_INLINE int64_t chunk_size() const { return bins * width; }
+  DEEPTLF_INLINE int64_t size() const { return chunks * chunk_size(); }
+};
+
+struct TreeLinearParams {
+  Matrix x;
+  ForestView forest;
+  Dtype dtype;
+  int64_t outputs;
+  const void* weight;  // [n_nodes, outputs], or null to use `table` as it is
+  const void* bias;    // [outputs], or null
+  Matrix grad;         // backward only
+  void* table;         // built from `weight` where both are given; workspace for a GPU's backward
+  void* out;           // [rows, outputs]; backward, [n_nodes, outputs]
+};
+
+struct LeafWeightsParams {
+  Matrix nodes;  // [rows * trees, 2^depth - 1]
+  Matrix grad;   // backward only
+  int depth;
+  void* out;
+};
+
+struct NeuroTreeParams {
+  Matrix x;
+  Matrix grad;  // backward only
+  const void *weight, *bias, *leaves;
+  int64_t trees, gates, outputs;
+  int depth;
+  void* out;  // [rows, outputs]; backward, the gradient of x or null
+  void *grad_weight, *grad_bias, *grad_leaves;
+};
+
+}  // namespace deeptlf

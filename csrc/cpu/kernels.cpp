@@ -1,0 +1,21 @@
+#include "cpu/kernels.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(macro) QUOTE(macro)
+
+namespace deeptlf::cpu::DEEPTLF_ISA {
+
+extern const Kernels kernels{
+    .name = NAME_OF(DEEPTLF_ISA),
+    .encode = encode,
+    .unpack = unpack,
+    .tree_table = tree_table,
+    .tree_linear = tree_linear,
+    .tree_linear_backward = tree_linear_backward,
+    .leaf_weights = leaf_weights,
+    .leaf_weights_backward = leaf_weights_backward,
+    .neurotree = neurotree,
+    .neurotree_backward = neurotree_backward,
+};
+
+}  // namespace deeptlf::cpu::DEEPTLF_ISA

@@ -1,0 +1,37 @@
+// The CPU kernels. Their sources are compiled once per instruction set, into the namespace that
+// DEEPTLF_ISA names, and dispatch.h chooses one set at run time.
+#pragma once
+
+#include "core/params.h"
+
+namespace deeptlf::cpu {
+
+// The caller's thread pool. `run` calls task(i, context) for each i in [0, n), and waits.
+struct Threads {
+  int64_t count;
+  void (*run)(int64_t n, void (*task)(int64_t, const void*), const void* context);
+};
+
+template <class Params>
+using Kernel = void(const Params&, const Threads&);
+
+struct Kernels {
+  const char* name;
+  Kernel<EncodeParams>* encode;
+  Kernel<UnpackParams>* unpack;
+  Kernel<TreeLinearParams>*tree_table, *tree_linear, *tree_linear_backward;
+  Kernel<LeafWeightsParams>*leaf_weights, *leaf_weights_backward;
+  Kernel<NeuroTreeParams>*neurotree, *neurotree_backward;
+};
+
+#ifdef DEEPTLF_ISA
+namespace DEEPTLF_ISA {
+Kernel<EncodeParams> encode;
+Kernel<UnpackParams> unpack;
+Kernel<TreeLinearParams> tree_table, tree_linear, tree_linear_backward;
+Kernel<LeafWeightsParams> leaf_weights, leaf_weights_backward;
+Kernel<NeuroTreeParams> neurotree, neurotree_backward;
+}  // namespace DEEPTLF_ISA
+#endif
+
+}  // namespace deeptlf::cpu

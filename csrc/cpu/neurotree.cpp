@@ -1,0 +1,291 @@
+// A row to a lane. One step takes a tile of 64 rows through a bunch of trees whose gates and leaf
+// weights fit in the L1 cache; the backward pass recomputes them. A block of tiles shares each
+// bunch's parameters while they are in cache.
+//
+// Threads divide the rows, or the trees where parameters outweigh rows. Sums that two threads
+// share are kept apart and added in a fixed order, so a thread count always gives the same result.
+#include <initializer_list>
+
+#include "cpu/gemm.h"
+#include "cpu/soft_tree.h"
+#include "cpu/tasks.h"
+#include "cpu/tiles.h"
+
+namespace deeptlf::cpu::DEEPTLF_ISA {
+namespace {
+
+constexpr int64_t kTile = 64;
+constexpr int64_t kBunchLeaves = 48;
+constexpr int64_t kBlockBytes = 384 * 1024;
+// Up to here a leaf's gradient is cheaper with rows in the lanes than with outputs in them.
+constexpr int64_t kFewOutputs = 3;
+
+// One tree on one vector of rows. Gates and leaves are each a line of kTile values.
+template <class T, bool Oblivious, bool Backward>
+struct Tree {
+  T *gates, *logit_grads, *leaves;  // a full tree's gradients replace its gates
+  int64_t n_leaves;
+
+  static int64_t line(int64_t node, int level) { return (Oblivious ? level : node - 1) * kTile; }
+  Vec<T> gate(int64_t node, int level) const { return load(gates + line(node, level)); }
+
+  Vec<T> leaf(int64_t node, Vec<T> reach) const {
+    T* at = leaves + (node - n_leaves) * kTile;
+    const Vec<T> value = Backward ? load(at) : reach;
+    store(at, reach);
+    return value;
+  }
+
+  void gate_gradient(int64_t node, int level, Vec<T> gate, Vec<T> derivative) const {
+    T* at = logit_grads + line(node, level);
+    const Vec<T> grad = derivative * (gate * (1 - gate));
+    store(at, Oblivious ? load(at) + grad : grad);
+  }
+};
+
+// `parts` sums of `size` values. Part 0 is the result itself.
+template <class T>
+class Partials {
+ public:
+  Partials(void* result, int64_t size, int64_t parts)
+      : result_(static_cast<T*>(result)),
+        size_(result ? size : 0),
+        stride_(round_up(size_, 16)),
+        parts_(parts),
+        others_((parts - 1) * stride_) {}
+
+  T* operator[](int64_t part) const {
+    return part && result_ ? others_.data() + (part - 1) * stride_ : result_;
+  }
+
+  void add_up(const Threads& threads) const {
+    if (parts_ == 1) return;
+    parallel_ranges(threads, size_, 16, parts_ * 0.5, [&](Range range) {
+      for (int64_t part = 1; part < parts_; ++part) {
+        const T* other = (*this)[part];
+        for (int64_t i = range.begin; i < range.end; ++i) result_[i] += other[i];
+      }
+    });
+  }
+
+ private:
+  T* result_;
+  int64_t size_, stride_, parts_;
+  Scratch<T> others_;
+};
+
+template <class T>
+struct Sums {
+  T *by_row, *weight, *bias, *leaves;  // by_row is the output, or the gradient of x
+};
+
+// One thread's share of the rows and trees.
+template <class T, bool Backward>
+class Worker {
+  static constexpr int W = kLanes<T>;
+
+  struct Tile {
+    int64_t rows, lanes;
+    T *x, *by_row, *grad;   // [feature or output][kTile]
+    T *x_rows, *grad_rows;  // row-major and padded
+  };
+
+ public:
+  Worker(const NeuroTreeParams& p, const Sums<T>& sums)
+      : p_(p),
+        sums_(sums),
+        features_(p.x.columns),
+        leaves_(1 << p.depth),
+        oblivious_(p.gates != leaves_ - 1),
+        bunch_(greater<int64_t>(1, kBunchLeaves / leaves_)),
+        by_row_width_(Backward ? features_ : p.outputs),
+        tile_size_(kTile * (features_ + by_row_width_ +
+                            Backward * (p.outputs + padded(features_) + padded(p.outputs)))),
+        block_(lesser<int64_t>(8, ceil_div(kBlockBytes, tile_size_ * sizeof(T)))),
+        gates_(bunch_ * p.gates * kTile * (oblivious_ ? 2 : 1)),
+        reach_(bunch_ * leaves_ * kTile),
+        tiles_(lesser(block_, ceil_div(p.x.rows, kTile)) * tile_size_) {}
+
+  void run(Range rows, Range trees) {
+    for (int64_t first = rows.begin; first < rows.end; first += block_ * kTile) {
+      const int64_t end = lesser(first + block_ * kTile, rows.end);
+      auto each_tile = [&](auto act) {
+        for (int64_t row = first; row < end; row += kTile) act(tile(row - first, end - row), row);
+      };
+      each_tile([&](const Tile& t, int64_t row) { read(t, row); });
+      for (int64_t tree = trees.begin; tree < trees.end; tree += bunch_) {
+        each_tile([&](const Tile& t, int64_t row) {
+          step(t, tree, lesser(bunch_, trees.end - tree), row > rows.begin, tree > trees.begin);
+        });
+      }
+      if (sums_.by_row) each_tile([&](const Tile& t, int64_t row) { write(t, row); });
+    }
+  }
+
+ private:
+  static int64_t padded(int64_t n) { return round_up(n, W); }
+
+  Tile tile(int64_t offset, int64_t rows_left) const {
+    Tile t{lesser(kTile, rows_left), padded(lesser(kTile, rows_left))};
+    t.x = tiles_.data() + offset / kTile * tile_size_;
+    t.by_row = t.x + features_ * kTile;
+    if (Backward) {
+      t.grad = t.by_row + by_row_width_ * kTile;
+      t.x_rows = t.grad + p_.outputs * kTile;
+      t.grad_rows = t.x_rows + padded(features_) * kTile;
+    }
+    return t;
+  }
+
+  // Applies the mean's 1 / trees, and clears the spare lanes.
+  void scale(const Tile& t, T* lines) const {
+    for (int64_t r = 0; r < t.lanes; r += W) {
+      const auto real = lane_numbers<T>() < IntOf<T>(t.rows - r);
+      for (T* at = lines + r; at < lines + p_.outputs * kTile; at += kTile) {
+        store(at, real ? load(at) * (T(1) / p_.trees) : Vec<T>{});
+      }
+    }
+  }
+
+  void read(const Tile& t, int64_t row) const {
+    rows_to_lanes(p_.x, row, t.rows, 0, features_, t.x, kTile);
+    if (!Backward) return;
+    rows_to_lanes(p_.grad, row, t.rows, 0, p_.outputs, t.grad, kTile);
+    scale(t, t.grad);
+    pad_rows(p_.x, row, t.rows, 0, features_, T(1), t.x_rows, padded(features_));
+    if (p_.outputs <= kFewOutputs) return;
+    pad_rows(p_.grad, row, t.rows, 0, p_.outputs, T(1) / p_.trees, t.grad_rows, padded(p_.outputs));
+  }
+
+  void write(const Tile& t, int64_t row) const {
+    if (!Backward) scale(t, t.by_row);
+    lanes_to_rows(t.by_row, kTile, t.rows, by_row_width_, sums_.by_row + row * by_row_width_,
+                  by_row_width_);
+  }
+
+  template <bool Oblivious>
+  void walk(int64_t lanes, int64_t trees, T* logit_grads) const {
+    for (int64_t i = 0; i < trees; ++i) {
+      for (int64_t r = 0; r < lanes; r += W) {
+        const int64_t gate = i * p_.gates * kTile + r;
+        const Tree<T, Oblivious, Backward> tree{gates_.data() + gate, logit_grads + gate,
+                                                reach_.data() + i * leaves_ * kTile + r, leaves_};
+        if constexpr (Backward) {
+          fold(tree, p_.depth, splat(T(1)));
+        } else {
+          descend(tree, p_.depth, splat(T(1)));
+        }
+      }
+    }
+  }
+
+  // out[i * stride] (+)= the sum over line i, times `factors` if there are any.
+  static void sum_lines(const T* lines, int64_t count, int64_t lanes, const T* factors, T* out,
+                        int64_t stride, bool accumulate) {
+    for (int64_t i = 0; i < count; i += W) {
+      Vec<T> block[W];
+      DEEPTLF_UNROLL
+      for (int j = 0; j < W; ++j) block[j] = Vec<T>{};
+      for (int64_t r = 0; r < lanes; r += W) {
+        const Vec<T> factor = factors ? load(factors + r) : splat(T(1));
+        DEEPTLF_UNROLL
+        for (int j = 0; j < W; ++j) {
+          block[j] += load(lines + lesser(i + j, count - 1) * kTile + r) * factor;
+        }
+      }
+      const Vec<T> totals = sum_each<T>(block);
+      if (stride == 1) {
+        store(out + i, accumulate ? totals + load(out + i, count - i) : totals, count - i);
+        continue;
+      }
+      for (int64_t j = 0; j < lesser<int64_t>(W, count - i); ++j) {
+        out[(i + j) * stride] = totals[j] + (accumulate ? out[(i + j) * stride] : 0);
+      }
+    }
+  }
+
+  void step(const Tile& t, int64_t tree, int64_t trees, bool more_rows, bool more_trees) const {
+    const int64_t F = features_, P = p_.outputs, G = trees * p_.gates, L = trees * leaves_;
+    const int64_t gate = tree * p_.gates, leaf = tree * leaves_, lanes = t.lanes;
+    const T* weight = static_cast<const T*>(p_.weight) + gate * F;
+    const T* bias = static_cast<const T*>(p_.bias) + gate;
+    const T* values = static_cast<const T*>(p_.leaves) + leaf * P;
+    T *gates = gates_.data(), *reach = reach_.data();
+    T* grads = Backward && oblivious_ ? gates + G * kTile : gates;
+
+    multiply<T>({G, lanes, F, weight, F, 1, t.x, kTile, gates, kTile, false});
+    for (int64_t r = 0; r < lanes; r += W) {
+      for (int64_t g = 0; g < G; ++g) {
+        store(gates + g * kTile + r, sigmoid<T>(load(gates + g * kTile + r) + bias[g]));
+      }
+    }
+    if (Backward) {
+      multiply<T>({L, lanes, P, values, P, 1, t.grad, kTile, reach, kTile, false});
+      if (oblivious_) memset(grads, 0, G * kTile * sizeof(T));
+    }
+    oblivious_ ? walk<true>(lanes, trees, grads) : walk<false>(lanes, trees, grads);
+    if (!Backward) {
+      return multiply<T>({P, lanes, L, values, 1, P, reach, kTile, t.by_row, kTile, more_trees});
+    }
+
+    T* grad_leaves = sums_.leaves + leaf * P;
+    if (P > kFewOutputs) {
+      multiply<T>(
+          {L, P, t.rows, reach, kTile, 1, t.grad_rows, padded(P), grad_leaves, P, more_rows});
+    } else {
+      for (int64_t o = 0; o < P; ++o) {
+        sum_lines(reach, L, lanes, t.grad + o * kTile, grad_leaves + o, P, more_rows);
+      }
+    }
+    sum_lines(grads, G, lanes, nullptr, sums_.bias + gate, 1, more_rows);
+    multiply<T>({G, F, t.rows, grads, kTile, 1, t.x_rows, padded(F), sums_.weight + gate * F, F,
+                 more_rows});
+    if (sums_.by_row) {
+      multiply<T>({F, lanes, G, weight, 1, F, grads, kTile, t.by_row, kTile, more_trees});
+    }
+  }
+
+  const NeuroTreeParams p_;
+  const Sums<T> sums_;
+  const int64_t features_, leaves_;
+  const bool oblivious_;
+  const int64_t bunch_, by_row_width_, tile_size_, block_;
+  const Scratch<T> gates_, reach_, tiles_;
+};
+
+template <class T, bool Backward>
+void run(const NeuroTreeParams& p, const Threads& threads) {
+  const int64_t rows = p.x.rows, gates = p.trees * p.gates;
+  const int64_t weights = gates * p.x.columns, values = (p.trees << p.depth) * p.outputs;
+  const int64_t by_row = rows * (Backward ? p.x.columns : p.outputs);
+
+  const double cycles = (weights + values + 40.0 * gates) * ceil_div(rows, kLanes<T>);
+  const int64_t tasks = threads_for(threads, Backward ? cycles : cycles / 2);
+  int64_t row_parts = lesser(tasks, ceil_div(rows, kTile));
+  if (2 * rows * (p.x.columns + p.outputs) < weights + values) {
+    row_parts = lesser(row_parts, tasks / lesser(tasks, p.trees));
+  }
+  const int64_t tree_parts = lesser(tasks / row_parts, p.trees);
+
+  const Partials<T> outs(p.out, by_row, tree_parts), weight(p.grad_weight, weights, row_parts),
+      bias(p.grad_bias, gates, row_parts), leaves(p.grad_leaves, values, row_parts);
+  parallel(threads, row_parts * tree_parts, [&](int64_t task) {
+    [[maybe_unused]] const FlushDenormals flush;
+    const int64_t r = task / tree_parts, t = task % tree_parts;
+    Worker<T, Backward>(p, {outs[t], weight[r], bias[r], leaves[r]})
+        .run(share(rows, r, row_parts, kLanes<T>), share(p.trees, t, tree_parts));
+  });
+  for (const Partials<T>* sum : {&outs, &weight, &bias, &leaves}) sum->add_up(threads);
+}
+
+}  // namespace
+
+void neurotree(const NeuroTreeParams& p, const Threads& threads) {
+  p.x.dtype == Dtype::kFloat64 ? run<double, false>(p, threads) : run<float, false>(p, threads);
+}
+
+void neurotree_backward(const NeuroTreeParams& p, const Threads& threads) {
+  p.x.dtype == Dtype::kFloat64 ? run<double, true>(p, threads) : run<float, true>(p, threads);
+}
+
+}  // namespace deeptlf::cpu::DEEPTLF_ISA

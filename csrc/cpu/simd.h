@@ -1,0 +1,189 @@
+// Vectors of the width that this compilation targets, in GCC's portable notation. Intrinsics appear
+// only where that notation has no word for an instruction.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "core/views.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#define DEEPTLF_UNROLL _Pragma("GCC unroll 32")
+#define DEEPTLF_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace deeptlf::cpu::DEEPTLF_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+  typedef T unaligned __attribute__((vector_size(N * sizeof(T)), aligned(alignof(T)), may_alias));
+};
+
+template <class T, int N = kLanes<T>>
+using Vec = typename VectorOf<T, N>::type;
+
+template <class T>
+using IntOf = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
+template <class T>
+DEEPTLF_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+template <class T>
+DEEPTLF_INLINE Vec<T> load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T, kLanes<T>>::unaligned*>(from);
+}
+
+template <class T>
+DEEPTLF_INLINE void store(T* to, Vec<T> value) {
+  *reinterpret_cast<typename VectorOf<T, kLanes<T>>::unaligned*>(to) = value;
+}
+
+template <class T>
+DEEPTLF_INLINE Vec<IntOf<T>> lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Vec<IntOf<T>>{I...};
+  }(std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// The first `n` elements and zeros after them. Any n will do, and no other memory is touched.
+template <class T>
+DEEPTLF_INLINE Vec<T> load(const T* from, int64_t n) {
+  if (n >= kLanes<T>) return load(from);
+  const int parts = int(greater<int64_t>(n, 0)) * (sizeof(T) / 4);
+#if defined(__AVX512F__)
+  return Vec<T>(_mm512_maskz_loadu_ps((1 << parts) - 1, from));
+#elif defined(__AVX2__)
+  return Vec<T>(_mm256_maskload_ps((const float*)from, __m256i(lane_numbers<float>() < parts)));
+#else
+  Vec<T> value{};
+  memcpy(&value, from, 4 * parts);
+  return value;
+#endif
+}
+
+template <class T>
+DEEPTLF_INLINE void store(T* to, Vec<T> value, int64_t n) {
+  if (n >= kLanes<T>) return store(to, value);
+  const int parts = int(greater<int64_t>(n, 0)) * (sizeof(T) / 4);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1 << parts) - 1, __m512(value));
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps((float*)to, __m256i(lane_numbers<float>() < parts), __m256(value));
+#else
+  memcpy(to, &value, 4 * parts);
+#endif
+}
+
+// Lane i is lane Pick(i) of a and b laid end to end.
+template <class T, auto Pick>
+DEEPTLF_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) DEEPTLF_INLINE_LAMBDA {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick(I)...);
+#else
+    return __builtin_shuffle(a, b, Vec<IntOf<T>>{Pick(I)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// Swaps the upper `Step` lanes of each 2 * Step in `a` with the lower ones in `b`.
+template <class T, int Step>
+DEEPTLF_INLINE void exchange(Vec<T>& a, Vec<T>& b) {
+  const Vec<T> low = shuffle<T, [](int j) { return j & Step ? kLanes<T> + j - Step : j; }>(a, b);
+  b = shuffle<T, [](int j) { return j & Step ? kLanes<T> + j : j + Step; }>(a, b);
+  a = low;
+}
+
+template <class T, int Step = kLanes<T> / 2>
+DEEPTLF_INLINE void transpose(Vec<T> (&v)[kLanes<T>]) {
+  DEEPTLF_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (!(i & Step)) exchange<T, Step>(v[i], v[i + Step]);
+  }
+  if constexpr (Step > 1) transpose<T, Step / 2>(v);
+}
+
+// Lane i is the sum of the lanes of v[i], which is overwritten.
+template <class T, int Step = kLanes<T> / 2>
+DEEPTLF_INLINE Vec<T> sum_each(Vec<T> (&v)[kLanes<T>]) {
+  DEEPTLF_UNROLL
+  for (int i = 0; i < Step; ++i) {
+    exchange<T, Step>(v[i], v[i + Step]);
+    v[i] += v[i + Step];
+  }
+  if constexpr (Step > 1) return sum_each<T, Step / 2>(v);
+  return v[0];
+}
+
+// Within a few units in the last place. Saturates to exactly 0 and 1, given FlushDenormals.
+template <class T>
+DEEPTLF_INLINE Vec<T> sigmoid(Vec<T> z) {
+  constexpr bool single = sizeof(T) == 4;
+  constexpr T limit = single ? 88 : 709, rounder = single ? 0x1.8p23 : 0x1.8p52;
+  constexpr T ln2_high = 0x1.62e4p-1, ln2_low = 0x1.7f7d1cf79abcap-20;
+  z = splat(limit) < z ? splat(limit) : z;  // in this order, NaN passes through
+  z = splat(-limit) > z ? splat(-limit) : z;
+
+  // exp(-z) = 2^n exp(-r), with |r| <= ln(2) / 2.
+  const Vec<T> shifted = rounder - z * T(1.4426950408889634), n = shifted - rounder;
+  const Vec<T> r = (z + n * ln2_high) + n * ln2_low;
+  Vec<T> e;
+  if constexpr (single) {  // a minimax fit
+    e = 4.18979300e-2f + r * -8.29031473e-3f;
+    e = ((e * r - 1.66676362e-1f) * r + 4.99991495e-1f) * r - 9.99999707e-1f;
+    e = e * r + 1.0f;
+  } else {
+    e = splat(T(1));
+    DEEPTLF_UNROLL
+    for (int k = 13; k > 0; --k) e = 1 - r * e * (T(1) / k);
+  }
+#ifdef __AVX512F__
+  if constexpr (single) {
+    const Vec<T> d = 1 + _mm512_maskz_scalef_ps(-1, e, n), guess = _mm512_maskz_rcp14_ps(-1, d);
+    return guess + guess * (1 - d * guess);
+  }
+#endif
+  using Bits = Vec<std::make_unsigned_t<IntOf<T>>>;
+  const Bits scale = (Bits(shifted) + (single ? 127 : 1023)) << (single ? 23 : 52);
+  return 1 / (1 + e * Vec<T>(scale));
+}
+
+// Products of saturated gates underflow all the time, and denormals cost a hundred cycles each.
+class FlushDenormals {
+#if defined(__x86_64__)
+  const unsigned saved_ = _mm_getcsr();
+
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+#elif defined(__aarch64__)
+  uint64_t saved_;
+
+ public:
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" ::"r"(saved_ | 1 << 24) : "memory");
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" ::"r"(saved_) : "memory"); }
+#endif
+};
+
+}  // namespace deeptlf::cpu::DEEPTLF_ISA

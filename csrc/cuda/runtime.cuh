@@ -1,0 +1,55 @@
+// All that the kernels and launchers use of CUDA's runtime. The tests put a host version of this
+// file first on the include path, and so run the other files unchanged on CPU threads.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/kernels.h"
+
+namespace deeptlf::cuda {
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string("deeptlf: CUDA error: ") + cudaGetErrorString(status));
+  }
+}
+
+struct Limits {
+  int multiprocessors, shared_bytes;
+};
+
+inline Limits device_limits() {
+  int device;
+  Limits limits;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&limits.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&limits.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                               device));
+  return limits;
+}
+
+template <class... Args>
+void launch(void (*kernel)(Args...), dim3 grid, int threads, int64_t shared_bytes, Stream stream,
+            Args... args) {
+  // Always the device's whole allowance, so that concurrent callers cannot lower each other's.
+  if (shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               device_limits().shared_bytes));
+  }
+  kernel<<<grid, threads, shared_bytes, static_cast<cudaStream_t>(stream)>>>(args...);
+  check(cudaGetLastError());
+}
+
+inline void fill_zero(void* data, int64_t bytes, Stream stream) {
+  check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)));
+}
+
+__device__ inline int32_t* shared_memory() {
+  extern __shared__ __align__(16) int32_t memory[];
+  return memory;
+}
+
+}  // namespace deeptlf::cuda

@@ -1,0 +1,111 @@
+// The CPU kernels of leaf_weights and neurotree. Their public operators are in deeptlf_kernels/ops,
+// since they also choose Triton.
+#include <bit>
+
+#include "torch/devices.h"
+
+namespace deeptlf {
+namespace {
+
+int depth_of(int64_t leaves) {
+  if (leaves < 2 || leaves > 1024 || !std::has_single_bit(uint64_t(leaves))) {
+    fail("unexpected number of leaves: ", leaves);
+  }
+  return std::countr_zero(uint64_t(leaves));
+}
+
+// Rows and trees as one dimension.
+Tensor merged(const Tensor& t) {
+  if (t.dim() != 3) fail("expected [rows, trees, nodes], got ", describe(t));
+  arithmetic_dtype("node_weights", t);
+  return torch::stable::reshape(t, {t.size(0) * t.size(1), t.size(2)});
+}
+
+Tensor leaf_weights(const Tensor& nodes) {
+  const Tensor flat = merged(nodes);
+  LeafWeightsParams p{.nodes = matrix_of("nodes", flat), .depth = depth_of(nodes.size(2) + 1)};
+  Tensor out = allocate(nodes, {nodes.size(0), nodes.size(1), 1 << p.depth}, nodes.scalar_type());
+  p.out = out.mutable_data_ptr();
+  if (out.numel()) run_on_cpu(cpu::active().leaf_weights, p);
+  return out;
+}
+
+Tensor leaf_weights_backward(const Tensor& grad, const Tensor& nodes) {
+  const Tensor flat = merged(nodes), flat_grad = merged(grad);
+  LeafWeightsParams p{matrix_of("nodes", flat), matrix_of("grad", flat_grad),
+                      depth_of(nodes.size(2) + 1)};
+  check("grad", flat_grad, {p.nodes.rows, 1 << p.depth}, nodes.scalar_type(), nodes);
+  Tensor out = allocate(nodes, {nodes.size(0), nodes.size(1), nodes.size(2)}, nodes.scalar_type());
+  p.out = out.mutable_data_ptr();
+  if (out.numel()) run_on_cpu(cpu::active().leaf_weights_backward, p);
+  return out;
+}
+
+// Keeps the contiguous parameters alive for as long as `p` points at them.
+struct NeuroTree {
+  Tensor weight, bias, leaves;
+  NeuroTreeParams p;
+
+  NeuroTree(const Tensor& x, const Tensor& w, const Tensor& b, const Tensor& l)
+      : weight(dense(w)), bias(dense(b)), leaves(dense(l)), p{matrix_of("x", x)} {
+    arithmetic_dtype("x", x);
+    if (w.dim() != 3 || l.dim() != 3 || !w.numel() || !l.numel()) fail("unexpected parameters");
+    p.trees = w.size(0), p.gates = w.size(1), p.outputs = l.size(2), p.depth = depth_of(l.size(1));
+    const int64_t gates = p.gates == p.depth ? p.depth : l.size(1) - 1;
+    check("weight", w, {p.trees, gates, p.x.columns}, x.scalar_type(), x);
+    check("bias", b, {p.trees, gates}, x.scalar_type(), x);
+    check("leaves", l, {p.trees, l.size(1), p.outputs}, x.scalar_type(), x);
+    p.weight = weight.const_data_ptr();
+    p.bias = bias.const_data_ptr();
+    p.leaves = leaves.const_data_ptr();
+  }
+};
+
+Tensor neurotree(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& leaves) {
+  NeuroTree call(x, weight, bias, leaves);
+  Tensor out = allocate(x, {x.size(0), call.p.outputs}, x.scalar_type());
+  call.p.out = out.mutable_data_ptr();
+  if (out.numel()) run_on_cpu(cpu::active().neurotree, call.p);
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> neurotree_backward(const Tensor& grad, const Tensor& x,
+                                                              const Tensor& weight,
+                                                              const Tensor& bias,
+                                                              const Tensor& leaves, bool need_x) {
+  NeuroTree call(x, weight, bias, leaves);
+  NeuroTreeParams& p = call.p;
+  check("grad", grad, {p.x.rows, p.outputs}, x.scalar_type(), x);
+  p.grad = matrix_of("grad", grad);
+  auto result = [&](Shape shape, void*& data) {
+    Tensor t = allocate(x, shape, x.scalar_type());
+    data = t.numel() ? t.mutable_data_ptr() : nullptr;
+    return p.x.rows ? t : torch::stable::zero_(t);
+  };
+  std::tuple grads{need_x ? result({p.x.rows, p.x.columns}, p.out) : result({0}, p.out),
+                   result({p.trees, p.gates, p.x.columns}, p.grad_weight),
+                   result({p.trees, p.gates}, p.grad_bias),
+                   result({p.trees, 1 << p.depth, p.outputs}, p.grad_leaves)};
+  if (p.x.rows) run_on_cpu(cpu::active().neurotree_backward, p);
+  return grads;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(deeptlf, m) {
+  m.def("_leaf_weights_cpu(Tensor node_weights) -> Tensor");
+  m.def("_leaf_weights_backward_cpu(Tensor grad, Tensor node_weights) -> Tensor");
+  m.def("_neurotree_cpu(Tensor x, Tensor weight, Tensor bias, Tensor leaves) -> Tensor");
+  m.def(
+      "_neurotree_backward_cpu(Tensor grad, Tensor x, Tensor weight, Tensor bias, Tensor leaves, "
+      "bool need_x) -> (Tensor, Tensor, Tensor, Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(deeptlf, CPU, m) {
+  m.impl("_leaf_weights_cpu", TORCH_BOX(&leaf_weights));
+  m.impl("_leaf_weights_backward_cpu", TORCH_BOX(&leaf_weights_backward));
+  m.impl("_neurotree_cpu", TORCH_BOX(&neurotree));
+  m.impl("_neurotree_backward_cpu", TORCH_BOX(&neurotree_backward));
+}
+
+}  // namespace deeptlf

@@ -1,0 +1,5 @@
+"""Tree ensembles as flat arrays."""
+
+from .forest import Forest
+
+__all__ = ["Forest"]

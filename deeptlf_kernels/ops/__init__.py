@@ -1,0 +1,17 @@
+"""The operators: signatures, shape rules, autograd, and the choice of kernel."""
+
+from .backend import cpu_backend
+from .encode import encode, unpack
+from .leaf_weights import leaf_weights
+from .neurotree import NeuroTreeFunction, neurotree
+from .tree_linear import tree_linear
+
+__all__ = [
+    "NeuroTreeFunction",
+    "cpu_backend",
+    "encode",
+    "leaf_weights",
+    "neurotree",
+    "tree_linear",
+    "unpack",
+]

@@ -1,0 +1,56 @@
+"""Argument checks that several operators share. None reads a tensor's contents."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..forest import Forest
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+MAX_DEPTH = 10
+
+
+def check_float(name: str, tensor: Tensor, dims: str) -> None:
+    """`dims` names the dimensions, as in "rows, features"."""
+    if tensor.dim() != dims.count(",") + 1:
+        raise RuntimeError(f"{name} must have shape [{dims}], got {list(tensor.shape)}")
+    if tensor.dtype not in FLOATS:
+        raise RuntimeError(
+            f"{name} must be float32, float64, float16 or bfloat16, got {tensor.dtype}"
+        )
+
+
+def check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise RuntimeError(f"{name} is on {tensor.device}, but {other_name} is on {other.device}")
+
+
+def check_like(
+    name: str, tensor: Tensor, shape: Sequence[int], other_name: str, other: Tensor
+) -> None:
+    """`tensor` has this shape, and the dtype and device of `other`."""
+    if tensor.shape != tuple(shape):
+        raise RuntimeError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.dtype != other.dtype:
+        raise RuntimeError(f"{name} is {tensor.dtype}, but {other_name} is {other.dtype}")
+    check_device(name, tensor, other_name, other)
+
+
+def check_rows(x: Tensor, fields: Sequence[Tensor]) -> Forest:
+    """Check `x` against a forest that the dispatcher has turned into a list."""
+    check_float("x", x, "rows, features")
+    if len(fields) != len(Forest._fields):
+        raise RuntimeError(f"forest must be a Forest, got a list of {len(fields)} tensors")
+    forest = Forest(*fields)
+    check_device("forest", forest.feature, "x", x)
+    if x.shape[1] < forest.n_features:
+        raise RuntimeError(
+            f"x has {x.shape[1]} columns, but the forest has {forest.n_features} features"
+        )
+    return forest
+
+
+def depth_of(n_leaves: int) -> int | None:
+    """The depth of a supported tree with this many leaves, which may be a symbolic size."""
+    return next((depth for depth in range(1, MAX_DEPTH + 1) if n_leaves == 2**depth), None)

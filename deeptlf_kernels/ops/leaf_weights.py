@@ -1,0 +1,82 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from .backend import TRITON_ON_CPU, has_triton
+from .checks import MAX_DEPTH, check_float, check_like, depth_of
+from .register import register, widened
+
+_ops = torch.ops.deeptlf
+
+
+def leaf_weights(node_weights: Tensor) -> Tensor:
+    """The share of each leaf, `[B, T, N + 1]`, given that of each node's first child, `[B, T, N]`.
+
+    Nodes are in heap order, and a node's second child gets one minus its weight.
+    """
+    return _ops.leaf_weights.default(node_weights)
+
+
+class _LeafWeightsFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, node_weights: Tensor) -> Tensor:
+        ctx.save_for_backward(node_weights)
+        return leaf_weights(node_weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _ops._leaf_weights_backward.default(grad, *ctx.saved_tensors)
+
+
+def _check(node_weights: Tensor) -> tuple[int, int, int]:
+    check_float("node_weights", node_weights, "rows, trees, nodes")
+    rows, trees, nodes = node_weights.shape
+    if depth_of(nodes + 1) is None:
+        raise RuntimeError(
+            f"node_weights must have 2^depth - 1 nodes, with depth 1 to {MAX_DEPTH}, got {nodes}"
+        )
+    return rows, trees, nodes + 1
+
+
+def _forward(node_weights: Tensor) -> Tensor:
+    _check(node_weights)
+    if node_weights.is_cpu and not TRITON_ON_CPU:
+        return widened(_ops._leaf_weights_cpu.default, node_weights, dtype=node_weights.dtype)
+    if not has_triton():
+        return reference.leaf_weights(node_weights)
+    from .triton.leaf_weights import forward
+
+    return forward(node_weights)
+
+
+def _backward(grad: Tensor, node_weights: Tensor) -> Tensor:
+    check_like("grad", grad, _check(node_weights), "node_weights", node_weights)
+    if grad.is_cpu and not TRITON_ON_CPU:
+        op = _ops._leaf_weights_backward_cpu.default
+        return widened(op, grad, node_weights, dtype=grad.dtype)
+    if not has_triton():
+        return _backward_twin(grad, node_weights)
+    from .triton.leaf_weights import backward
+
+    return backward(grad, node_weights)
+
+
+def _backward_twin(grad: Tensor, node_weights: Tensor) -> Tensor:
+    return torch.func.vjp(reference.leaf_weights, node_weights)[1](grad)[0]
+
+
+register(
+    "leaf_weights(Tensor node_weights) -> Tensor",
+    shape_rule=lambda node_weights: node_weights.new_empty(_check(node_weights)),
+    kernel=_forward,
+    twin=reference.leaf_weights,
+    function=_LeafWeightsFunction,
+)
+register(
+    "_leaf_weights_backward(Tensor grad, Tensor node_weights) -> Tensor",
+    shape_rule=lambda grad, node_weights: node_weights.new_empty(node_weights.shape),
+    kernel=_backward,
+    twin=_backward_twin,
+)

@@ -1,0 +1,170 @@
+"""`tree_linear`, by tables of prefix sums or, where that is cheaper, by dense products."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..forest import Forest
+from ..reference.encode import goes_right
+from .backend import has_cuda_kernels
+from .checks import check_device, check_float, check_like, check_rows
+from .encode import encode, unpack
+from .register import register, widened
+
+_ops = torch.ops.deeptlf
+
+# Unpacked bits held at once by the dense path: 8 MB, or 32 MB on a GPU, in float32.
+_DENSE_BITS = {"cpu": 2**21, "cuda": 2**23}
+
+
+def tree_linear(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`unpack(encode(x, forest), n_nodes) @ weight + bias`, without forming the bits.
+
+    Takes `x[B, F]`, `weight[n_nodes, P]` and `bias[P]`, and returns `[B, P]` in the dtype of
+    `weight`, which need not be that of `x`. No gradient flows to `x`.
+    """
+    return _ops.tree_linear.default(x, forest, weight, bias)
+
+
+def build_table(forest: Forest, weight: Tensor) -> Tensor:
+    """The prefix sums that `_tree_lookup` reads, in float32 or wider, on the weight's device."""
+    wide = weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32))
+    return _ops._tree_table(forest.to("cpu"), wide).to(weight.device)
+
+
+class _TreeLinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.forest = forest
+        return tree_linear(x, forest, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        need_weight, need_bias, *_ = (*ctx.needs_input_grad[2:], False)
+        return (
+            None,
+            None,
+            _ops._tree_linear_backward.default(grad, x, ctx.forest) if need_weight else None,
+            grad.sum(0) if need_bias else None,
+        )
+
+
+def _check(x: Tensor, fields: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Forest:
+    forest = check_rows(x, fields)
+    check_float("weight", weight, "nodes, outputs")
+    check_device("weight", weight, "x", x)
+    if weight.shape[0] != forest.n_nodes:
+        raise RuntimeError(
+            f"weight has {weight.shape[0]} rows, but the forest has {forest.n_nodes} nodes"
+        )
+    if bias is not None:
+        check_like("bias", bias, weight.shape[1:], "weight", weight)
+    return forest
+
+
+def _has_table_kernel(x: Tensor, forest: Forest, n_outputs: int) -> bool:
+    return x.shape[0] * forest.n_nodes * n_outputs > 0 and (x.is_cpu or has_cuda_kernels())
+
+
+def _prefers_table(x: Tensor, forest: Forest, n_outputs: int) -> bool:
+    """Compare the two paths' costs, in multiply-adds of a large matrix product."""
+    if not _has_table_kernel(x, forest, n_outputs):
+        return False
+    rows, n_groups = x.shape[0], forest.groups.shape[0]
+    width = -(-n_outputs // 16) * 16
+    build = 24 * (forest.entries.shape[0] + forest.entry_start.shape[0]) * width
+    table = build + rows * n_groups * (7 * width + 300)
+    dense = forest.n_nodes * (rows * (n_outputs + 40) + 16 * n_outputs) + rows * n_groups * 50
+    return table < dense
+
+
+def _bit_blocks(x: Tensor, forest: Forest, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    step = max(_DENSE_BITS[x.device.type] // max(forest.n_nodes, 1), 16)
+    for start in range(0, x.shape[0], step):
+        rows = slice(start, start + step)
+        yield rows, unpack(encode(x[rows], forest), forest.n_nodes, dtype)
+
+
+def _dense(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = weight.new_empty(x.shape[0], weight.shape[1])
+    for rows, bits in _bit_blocks(x, forest, weight.dtype):
+        if bias is None:
+            torch.mm(bits, weight, out=out[rows])
+        else:
+            torch.addmm(bias, bits, weight, out=out[rows])
+    return out
+
+
+def _dense_backward(grad: Tensor, x: Tensor, forest: Forest) -> Tensor:
+    out = grad.new_empty(forest.n_nodes, grad.shape[1])
+    for rows, bits in _bit_blocks(x, forest, grad.dtype):
+        out.addmm_(bits.T, grad[rows], beta=int(rows.start > 0))
+    return out if x.shape[0] else out.zero_()
+
+
+def _forward(
+    x: Tensor, fields: Sequence[Tensor], weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    forest = _check(x, fields, weight, bias)
+    path = _ops._tree_linear_table.default if _prefers_table(x, forest, weight.shape[1]) else _dense
+    return widened(path, x, forest, weight, bias, dtype=weight.dtype)
+
+
+def _backward(grad: Tensor, x: Tensor, fields: Sequence[Tensor]) -> Tensor:
+    forest = check_rows(x, fields)
+    check_float("grad", grad, "rows, outputs")
+    check_like("grad", grad, (x.shape[0], grad.shape[1]), "grad", grad)
+    # The GPU's histogram adds atomically, in no fixed order.
+    unordered = x.is_cuda and torch.are_deterministic_algorithms_enabled()
+    table = not unordered and _prefers_table(x, forest, grad.shape[1])
+    path = _ops._tree_linear_table_backward.default if table else _dense_backward
+    return widened(path, grad, x, forest, dtype=grad.dtype)
+
+
+def _lookup(
+    x: Tensor, fields: Sequence[Tensor], weight: Tensor, bias: Tensor | None, table: Tensor
+) -> Tensor:
+    forest = _check(x, fields, weight, bias)
+    if not _has_table_kernel(x, forest, weight.shape[1]):
+        return widened(_dense, x, forest, weight, bias, dtype=weight.dtype)
+    bias = None if bias is None else bias.to(table.dtype)
+    return _ops._tree_lookup.default(x, forest, table, weight.shape[1], bias).to(weight.dtype)
+
+
+def _shape(
+    x: Tensor, fields: Sequence[Tensor], weight: Tensor, bias: Tensor | None = None, *_: Tensor
+) -> Tensor:
+    _check(x, fields, weight, bias)
+    return weight.new_empty(x.shape[0], weight.shape[1])
+
+
+register(
+    "tree_linear(Tensor x, Tensor[] forest, Tensor weight, Tensor? bias=None) -> Tensor",
+    shape_rule=_shape,
+    kernel=_forward,
+    twin=reference.tree_linear,
+    function=_TreeLinearFunction,
+    differentiable=slice(2, None),
+)
+register(
+    "_tree_linear_backward(Tensor grad, Tensor x, Tensor[] forest) -> Tensor",
+    shape_rule=lambda grad, x, forest: grad.new_empty(forest[0].shape[0], grad.shape[1]),
+    kernel=_backward,
+    twin=lambda grad, x, forest: goes_right(x, Forest(*forest)).to(grad.dtype).T @ grad,
+    differentiable=slice(1),
+)
+register(
+    "_tree_linear_frozen(Tensor x, Tensor[] forest, Tensor weight, Tensor? bias, Tensor table) "
+    "-> Tensor",
+    shape_rule=_shape,
+    kernel=_lookup,
+    twin=lambda x, forest, weight, bias, table: reference.tree_linear(x, forest, weight, bias),
+    differentiable=slice(2, 4),
+)

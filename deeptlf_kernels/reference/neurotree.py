@@ -1,0 +1,29 @@
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+def _descend(levels: Iterable[Tensor], root: Tensor) -> Tensor:
+    reach = root
+    for gates in levels:
+        first = reach * gates
+        reach = torch.stack([first, reach - first], 3).flatten(2)
+    return reach
+
+
+def leaf_weights(node_weights: Tensor) -> Tensor:
+    depth = int(node_weights.shape[2]).bit_length()
+    levels = node_weights.split([2**level for level in range(depth)], 2)
+    return _descend(levels, node_weights.new_ones(1, 1, 1))
+
+
+def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
+    n_trees, n_gates = bias.shape
+    logits = torch.nn.functional.linear(x, weight.flatten(0, 1), bias.flatten())
+    gates = logits.sigmoid().unflatten(1, (n_trees, n_gates))
+    if n_gates == leaves.shape[1] - 1:
+        reach = leaf_weights(gates)
+    else:
+        reach = _descend(gates.split(1, 2), gates.new_ones(1, 1, 1))
+    return reach.flatten(1) @ (leaves.flatten(0, 1) / n_trees)
