@@ -16,8 +16,7 @@ import scipy.sparse
 Kind = Literal["number", "date", "duration", "category", "empty"]
 
 GAP_WORDS = frozenset(
-    ["", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"]
-    + ["missing", "unknown"]
+    ["", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "unknown"]
 )
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)

@@ -53,10 +53,11 @@ def _read_target(y: Any) -> tuple[np.ndarray, bool]:
     """The target as numbers, and whether they are class codes."""
     if y is None:
         raise ValueError("TreeDrivenEncoder requires y to be passed, but the target y is None")
-    if np.ndim(y) == 1:
-        y = cells.as_array(y)[:, None]
+    declared = str(getattr(y, "dtype", None)) == "category"
+    y = cells.as_array(y)
+    y = y[:, None] if y.ndim == 1 else y
     raw, _ = cells.split_columns(y)
-    columns = Schema.fit(y).columns
+    columns = Schema.fit(y, categorical=[0] if declared else None).columns
     target = np.stack([c.read(r) for c, r in zip(columns, raw, strict=True)], axis=1)
     if not np.isfinite(target).all():
         row = int((~np.isfinite(target)).any(axis=1).argmax())

@@ -104,8 +104,14 @@ class Schema:
     named: bool
 
     @classmethod
-    def fit(cls, X: Any, categorical: Iterable[str | int] | None = None) -> Schema:
-        """Learn the columns of X. `categorical` lists, by name or position, further categories."""
+    def fit(
+        cls, X: Any, categorical: Iterable[str | int] | None = None, min_count: int = 1
+    ) -> Schema:
+        """Learn the columns of X.
+
+        `categorical` lists further categories, by name or position. A label in fewer than
+        `min_count` rows counts as unseen.
+        """
         raw, named = cells.split_columns(X)
         if len(raw[0].values) == 0:
             raise ValueError(
@@ -115,7 +121,7 @@ class Schema:
         if len(set(names)) < len(names):
             raise ValueError(f"X has two columns named {Counter(names).most_common(1)[0][0]!r}")
         forced = _positions(categorical, names)
-        return cls(tuple(_fit_column(c, j in forced) for j, c in enumerate(raw)), named)
+        return cls(tuple(_fit_column(c, j in forced, min_count) for j, c in enumerate(raw)), named)
 
     @property
     def names(self) -> list[str]:
@@ -183,7 +189,7 @@ def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]
     return positions
 
 
-def _fit_column(raw: RawColumn, forced: bool) -> Column:
+def _fit_column(raw: RawColumn, forced: bool, min_count: int) -> Column:
     typed = cells.measure_array(raw)
     if typed and not (forced or raw.declared_category):
         return _measured_column(raw.name, *typed)
@@ -199,8 +205,9 @@ def _fit_column(raw: RawColumn, forced: bool) -> Column:
     for cell, count in zip(found, np.bincount(rows).tolist(), strict=True):
         if not cells.is_gap(cell):
             counts[cells.label(cell)] += count
-    commonest = sorted(counts, key=lambda label: (-counts[label], label))[:MAX_LABELS]
-    return Column(raw.name, "category" if counts else "empty", tuple(sorted(commonest)))
+    common = [label for label, count in counts.items() if count >= min_count]
+    kept = sorted(common, key=lambda label: (-counts[label], label))[:MAX_LABELS]
+    return Column(raw.name, "category" if kept else "empty", tuple(sorted(kept)))
 
 
 def _parsed_column(name: str, present: Sequence[Any], has_text: bool) -> Column | None:

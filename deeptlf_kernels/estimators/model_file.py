@@ -1,0 +1,85 @@
+"""The container of a saved model: safetensors, with a JSON document, a version and a checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+FORMAT = "deeptlf_kernels.model"
+FORMAT_VERSION = 1
+
+
+def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Replace `path` in one step, so that a failure leaves what was there."""
+    text = json.dumps(document)
+    tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "model": text,
+        "sha256": _checksum(text, tensors),
+    }
+    data = safetensors.torch.save(tensors, metadata)
+    final = Path(path).resolve()
+    partial = final.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if final.is_file():
+            partial.chmod(final.stat().st_mode)
+        partial.replace(final)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
+    name = os.fspath(path)
+    Path(path).open("rb").close()  # for the usual errors on an absent file or a folder
+    try:
+        with safetensors.safe_open(name, framework="pt") as file:
+            metadata = file.metadata() or {}
+            _check_version(name, metadata)
+            # Copies, because the file may be replaced while the model lives.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{name} is damaged, or is not a saved model: {error}") from None
+    text = metadata.get("model", "")
+    if metadata.get("sha256") != _checksum(text, tensors):
+        raise ValueError(f"{name} is damaged: its checksum does not match its contents")
+    return json.loads(text), tensors
+
+
+def _check_version(name: str, metadata: Mapping[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{name} is a safetensors file, but not a model saved by deeptlf_kernels")
+    version = metadata.get("format_version", "")
+    if not version.isdecimal() or int(version) < 1:
+        raise ValueError(f"{name} is damaged: its format version is {version!r}")
+    if int(version) > FORMAT_VERSION:
+        raise ValueError(
+            f"{name} has format version {version}, which is newer than this release's "
+            f"{FORMAT_VERSION}: upgrade deeptlf_kernels"
+        )
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

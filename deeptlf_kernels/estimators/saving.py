@@ -1,0 +1,172 @@
+"""Estimators to and from their one file. docs/saved-models.md describes the format."""
+
+from __future__ import annotations
+
+import datetime as dt
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..forest.ensemble import InputRules
+from ..nn.columns import Normalizer
+from ..nn.networks import Committee
+from ..training.losses import Loss
+from . import model_file, settings
+from .base import Fitted, TableModel
+from .deeptlf import DeepTLFClassifier, DeepTLFRegressor
+from .ensembles import SourceReader
+from .neurotree import NeuroTreeClassifier, NeuroTreeRegressor
+from .table import Schema
+from .targets import Target
+
+# A file names one of these, and never a module to import.
+_ESTIMATORS: dict[str, type[TableModel]] = {
+    kind.__name__: kind
+    for kind in (DeepTLFClassifier, DeepTLFRegressor, NeuroTreeClassifier, NeuroTreeRegressor)
+}
+
+
+def save(model: TableModel, path: str | os.PathLike[str]) -> None:
+    fitted = model._fitted
+    params = model.get_params(deep=False)
+    del params["device"]
+    if isinstance(params["random_state"], np.random.RandomState | np.random.Generator):
+        params["random_state"] = None
+    labels = fitted.labels
+    document = {
+        "estimator": next(name for name, kind in _ESTIMATORS.items() if isinstance(model, kind)),
+        "params": {name: _to_json(value, _name_of) for name, value in params.items()},
+        "columns": fitted.reader.to_json(),
+        "loss": asdict(fitted.target.loss),
+        "labels": {
+            "dtype": labels.dtype.str,
+            "values": [_to_json(label, _refuse_label) for label in labels.tolist()],
+        },
+        "architecture": fitted.architecture,
+        "n_networks": len(fitted.module.members),
+        "history": fitted.history,
+    }
+    # The weights were trained in float32, so narrowing them again loses nothing.
+    trained = {name for name, _ in fitted.module.named_parameters()}
+    tensors = {
+        name: tensor.float() if name in trained else tensor
+        for name, tensor in fitted.module.state_dict().items()
+    }
+    tensors["target.center"] = torch.tensor(fitted.target.center)
+    tensors["target.scale"] = torch.tensor(fitted.target.scale)
+    model_file.write(path, document, tensors)
+
+
+def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> Any:
+    """Read an estimator that `save` wrote, onto `device`, whichever device trained it.
+
+    This runs no code from the file and needs no tree library. A file that is damaged, or from a
+    newer release, raises ValueError.
+    """
+    place = settings.device(device)
+    document, tensors = model_file.read(path)
+    try:
+        if (name := document["estimator"]) not in _ESTIMATORS:
+            raise ValueError(f"it holds a {name!r}, which may need a newer deeptlf_kernels")
+        kind = _ESTIMATORS[name]
+        params = {name: _from_json(value) for name, value in document["params"].items()}
+        model = kind(**params, device=device)
+        fitted = _rebuild(kind, document, tensors)
+    except (KeyError, TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{os.fspath(path)} is not a valid model: {reason}") from error
+    model._adopt(fitted, place)
+    return model
+
+
+def _rebuild(kind: type[TableModel], document: Any, tensors: dict[str, Tensor]) -> Fitted:
+    columns = document["columns"]
+    reader = (
+        SourceReader(InputRules.from_json(columns["source"]))
+        if "source" in columns
+        else Schema.from_json(columns)
+    )
+    center, scale = (tensors.pop(f"target.{name}").numpy() for name in ("center", "scale"))
+    target = Target(Loss(**document["loss"]), center, scale)
+    normalizer = Normalizer(_under("normalizer.", tensors))
+    architecture = document["architecture"]
+    members = [
+        kind._build(normalizer, target, architecture, _under(f"members.{index}.", tensors), 0)
+        for index in range(document["n_networks"])
+    ]
+    module = Committee(normalizer, members)
+    module.load_state_dict(tensors)
+    values = [_from_json(label) for label in document["labels"]["values"]]
+    labels = np.fromiter(values, dtype=document["labels"]["dtype"])
+    return Fitted(reader, target, architecture, module, document["history"], labels)
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def _to_json(value: Any, otherwise: Callable[[Any], str]) -> Any:
+    """JSON's own types as they are, and a few others as `{type: content}`."""
+    match value:
+        case np.generic():
+            return _to_json(value.item(), otherwise)
+        case None | bool() | int() | float() | str():
+            return value
+        case bytes():
+            return {"bytes": value.hex()}
+        case Decimal():
+            return {"decimal": str(value)}
+        case dt.datetime():
+            return {"datetime": value.isoformat()}
+        case dt.date():
+            return {"date": value.isoformat()}
+        case dt.timedelta():
+            return {"timedelta": [value.days, value.seconds, value.microseconds]}
+        case Mapping():
+            return {"dict": [_to_json([key, item], otherwise) for key, item in value.items()]}
+        case tuple() if type(value) is tuple:
+            return {"tuple": _to_json(list(value), otherwise)}
+        case Iterable() if not isinstance(value, tuple) and not hasattr(value, "fit"):
+            return [_to_json(item, otherwise) for item in value]
+    return otherwise(value)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "bytes": bytes.fromhex,
+    "decimal": Decimal,
+    "datetime": dt.datetime.fromisoformat,
+    "date": dt.date.fromisoformat,
+    "timedelta": lambda parts: dt.timedelta(*parts),
+    "dict": dict,
+    "tuple": tuple,
+}
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_json(item) for item in value]
+    if isinstance(value, dict):
+        ((kind, content),) = value.items()
+        return _READERS[kind](_from_json(content))
+    return value
+
+
+def _name_of(value: Any) -> str:
+    """What stands for an optimizer or an ensemble. Only torch.optim's names can be used again."""
+    kind = value if isinstance(value, type) else type(value)
+    if getattr(torch.optim, kind.__name__, None) is kind:
+        return kind.__name__
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _refuse_label(label: Any) -> str:
+    raise TypeError(
+        f"cannot save the class {label!r}, a {type(label).__name__}: fit with labels that are "
+        "text, numbers or dates, or pickle the model"
+    )

@@ -1,0 +1,1 @@
+"""The training loop that all estimators share, with its losses and batches."""

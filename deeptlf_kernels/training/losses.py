@@ -1,0 +1,79 @@
+"""Losses on the link scale. Each gives one value per row and target."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Link = Literal["identity", "log", "logit", "softmax"]
+
+_LINKS: dict[str, Link] = {
+    "squared_error": "identity",
+    "absolute_error": "identity",
+    "gaussian": "identity",
+    "poisson": "log",
+    "gamma": "log",
+    "tweedie": "log",
+    "binary": "logit",
+    "multiclass": "softmax",
+}
+REGRESSION_LOSSES = [name for name, link in _LINKS.items() if link in ("identity", "log")]
+# Keeps the Gaussian likelihood bounded on a target that the network can fit exactly.
+_LEAST_STD = 1e-3
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss by name. `power` is the variance power of a deviance: 1 for Poisson, 2 for Gamma."""
+
+    name: str
+    power: float = 0.0
+
+    @property
+    def link(self) -> Link:
+        return _LINKS[self.name]
+
+    def __call__(self, output: Tensor, target: Tensor, offset: Tensor) -> Tensor:
+        if self.name == "gaussian":
+            mean, spread = output.chunk(2, dim=1)
+            std = gaussian_std(spread)
+            residual = (mean + offset - target) / std
+            return 0.5 * residual.square() + std.log() + 0.5 * math.log(2 * math.pi)
+        margin = output + offset
+        match self.name:
+            case "squared_error":
+                return F.mse_loss(margin, target, reduction="none")
+            case "absolute_error":
+                return F.l1_loss(margin, target, reduction="none")
+            case "binary":
+                return F.binary_cross_entropy_with_logits(margin, target, reduction="none")
+            case "multiclass":
+                return F.cross_entropy(margin, target[:, 0].long(), reduction="none")[:, None]
+        return _deviance(margin, target, self.power)
+
+    def in_units(self, values: np.ndarray, scale: np.ndarray) -> float:
+        """The mean loss of the real targets, given the `values` for those targets over `scale`."""
+        if self.name == "gaussian":
+            return float(np.mean(values + np.log(scale)))
+        degree = 1 if self.name == "absolute_error" else 2 - self.power
+        with np.errstate(over="ignore"):
+            return float(np.mean(values * scale**degree))
+
+
+def gaussian_std(spread: Tensor) -> Tensor:
+    return spread.exp() + _LEAST_STD
+
+
+def _deviance(margin: Tensor, y: Tensor, power: float) -> Tensor:
+    if power == 1:
+        return 2 * (torch.xlogy(y, y) - y * margin - y + margin.exp())
+    if power == 2:
+        return 2 * (margin - y.log() + y * (-margin).exp() - 1)
+    a, b = 1 - power, 2 - power
+    return 2 * (y**b / (a * b) - y * (a * margin).exp() / a + (b * margin).exp() / b)
