@@ -7,7 +7,7 @@ from . import runtime, tiles
 from .neurotree_kernels import grad_parameters_kernel, grad_x_kernel, output_kernel
 from .packing import GATHERED_COLUMNS, gather_kernel, pack_kernel
 from .runtime import cdiv
-from .tiles import CHUNK, Plan
+from .tiles import Plan, Side
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
@@ -39,53 +39,48 @@ def _plan(weight: Tensor, leaves: Tensor) -> Plan:
     )
 
 
-def _blocks(plan: Plan) -> tuple[int, int]:
-    """How many blocks the gate table and the leaf table have."""
-    return plan.tiles * plan.feature_chunks, plan.tiles * plan.blocks * plan.output_chunks
-
-
 def _pack(plan: Plan, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[Tensor, Tensor]:
-    tile = plan.tile
-    gate_blocks, leaf_blocks = _blocks(plan)
     dtype = runtime.accumulator(weight.dtype)
-    column = 2 * tile.parts * CHUNK
-    gate_table = weight.new_empty(gate_blocks * tile.gate_columns * column, dtype=dtype)
-    leaf_table = gate_table.new_empty(
-        leaf_blocks * tile.leaf_columns * (1 if tile.scalar else column)
-    )
-    pack_kernel[(gate_blocks + leaf_blocks,)](
+    gate_table = weight.new_empty(plan.gate_blocks * _block_size(plan.gates), dtype=dtype)
+    leaf_table = gate_table.new_empty(plan.leaf_blocks * _block_size(plan.leaves))
+    pack_kernel[(plan.gate_blocks + plan.leaf_blocks,)](
         *(weight, *weight.stride(), bias, *bias.stride(), leaves, *leaves.stride()),
         *(gate_table, leaf_table),
         *(weight.shape[2], leaves.shape[2], weight.shape[0], plan.tiles, plan.upper_levels),
-        tile,
+        *(plan.tree, plan.gates, plan.leaves),
     )
     return gate_table, leaf_table
+
+
+def _block_size(side: Side) -> int:
+    return side.columns if side.chunk == 1 else 2 * side.parts * side.columns * side.chunk
 
 
 def _row_pass(
     plan: Plan, x: Tensor, grad: Tensor | None, tables: tuple[Tensor, Tensor], leaves: Tensor
 ) -> Tensor:
     """The output, or given the output's gradient, the gradient of x."""
-    tile = plan.tile
     (rows, features), (trees, _, outputs) = x.shape, leaves.shape
     if grad is None:
-        kernel, width, chunks, grad_arguments = output_kernel, outputs, plan.output_chunks, []
+        kernel, side, width, chunks = output_kernel, plan.leaves, outputs, plan.output_chunks
+        grad_arguments = []
     else:
-        kernel, width, chunks = grad_x_kernel, features, plan.feature_chunks
+        kernel, side, width, chunks = grad_x_kernel, plan.gates, features, plan.feature_chunks
         grad_arguments = [grad, *grad.stride()]
     multiprocessors = runtime.multiprocessors(x.device)
-    row_tiles = cdiv(rows, tile.rows)
+    row_tiles = cdiv(rows, side.rows)
     shares = tiles.shares(row_tiles, plan.tiles, multiprocessors)
     out = x.new_empty(rows, width) if shares == 1 else tables[0].new_empty(shares, rows, width)
+    # Any tensor of the right type will do where the kernel needs no scratch.
     programs, scratch = row_tiles * shares, tables[0]
-    if tile.wide and width > 0 and (grad is not None or not tile.scalar):
+    if side.wide and side.chunk > 1:
         programs = min(programs, tiles.PROGRAMS_PER_MULTIPROCESSOR * multiprocessors)
-        scratch = scratch.new_empty(programs * chunks * tile.rows * CHUNK)
+        scratch = scratch.new_empty(programs * chunks * side.rows * side.chunk)
     kernel[(programs,)](
         *(x, *x.stride(), *grad_arguments, *tables, out, scratch),
         *(rows, features, outputs, trees, plan.tiles, plan.upper_levels, shares),
-        tile,
-        num_stages=2,
+        *(plan.tree, plan.gates, plan.leaves),
+        num_stages=plan.stages,
     )
     return out if shares == 1 else out.sum(0).to(x.dtype)
 
@@ -98,23 +93,23 @@ def _parameter_pass(
     weight: Tensor,
     leaves: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tile = plan.tile
     rows, (trees, gates, features), outputs = x.shape[0], weight.shape, leaves.shape[2]
-    shares = tiles.shares(plan.tiles, cdiv(rows, tile.rows), runtime.multiprocessors(x.device))
-    gate_blocks, leaf_blocks = _blocks(plan)
-    gate_columns, leaf_columns = gate_blocks * tile.gate_columns, leaf_blocks * tile.leaf_columns
-    gate_sums = tables[0].new_empty(shares * gate_columns * CHUNK)
-    leaf_sums = tables[0].new_empty(shares * leaf_columns * (1 if tile.scalar else CHUNK))
+    row_tiles = cdiv(rows, plan.gates.rows)
+    shares = tiles.shares(plan.tiles, row_tiles, runtime.multiprocessors(x.device))
+    gate_columns = plan.gate_blocks * plan.gates.columns
+    leaf_columns = plan.leaf_blocks * plan.leaves.columns
+    gate_sums = tables[0].new_empty(shares * gate_columns * plan.gates.chunk)
+    leaf_sums = tables[0].new_empty(shares * leaf_columns * plan.leaves.chunk)
     grad_parameters_kernel[(shares * plan.tiles,)](
         *(x, *x.stride(), grad, *grad.stride(), *tables, gate_sums, leaf_sums),
         *(rows, features, outputs, plan.tiles, plan.upper_levels, shares),
-        tile,
-        num_stages=2,
+        *(plan.tree, plan.gates, plan.leaves),
+        num_stages=plan.stages,
     )
     grads = x.new_empty(weight.shape), x.new_empty(trees, gates), x.new_empty(leaves.shape)
     gather_kernel[((gate_columns + leaf_columns) // GATHERED_COLUMNS.value,)](
         *(gate_sums, leaf_sums, *grads),
         *(gates, features, outputs, trees, plan.tiles, plan.upper_levels, shares),
-        tile,
+        *(plan.tree, plan.gates, plan.leaves),
     )
     return grads

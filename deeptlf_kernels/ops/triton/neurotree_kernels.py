@@ -4,6 +4,7 @@ A step takes a tile of rows and a tile of gates: a matrix product gives the logi
 evaluated in registers, and another product carries the result on. Both backward passes recompute
 the gates. The first two passes hold rows and step through tiles; the third holds a tile and steps
 through rows. So every sum has one owner, and no pass needs atomics.
+Operands that are loaded ahead of a loop go unused on a wide side, and the compiler drops them.
 """
 
 import triton
@@ -11,15 +12,17 @@ import triton.language as tl
 
 from .products import (
     accumulate,
-    from_columns_wide,
+    from_columns,
+    in_order,
     load_block,
     load_rows,
-    over_rows_wide,
+    over_rows,
     piece,
     product,
     split,
+    store_rows,
     to_columns,
-    to_columns_wide,
+    zeros,
 )
 from .runtime import span
 from .tree import fold, open_gates, pull_back, spread, stack, unstack, upper_turns
@@ -29,54 +32,22 @@ COUNTS = ["n_rows", "n_trees", "n_tiles", "upper_levels", "n_shares"]
 
 
 @triton.jit
-def count_blocks(upper_levels: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    if TILE.oblivious and TILE.upper > 0:
-        return 1 << upper_levels
-    else:
-        return 1
+def load_scalar_leaves(table: tl.tensor, index: tl.tensor, TREE: tl.constexpr) -> tl.tuple:
+    COLUMNS: tl.constexpr = TREE.leaves * TREE.units
+    first = table + tl.cast(index, tl.int64) * COLUMNS
+    return unstack(tl.load(first + tl.arange(0, COLUMNS)[None, :]), TREE.units)
 
 
 @triton.jit
-def load_scalar_leaves(table: tl.tensor, index: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    first = table + tl.cast(index, tl.int64) * TILE.leaf_columns + tl.arange(0, TILE.units)[None, :]
-    leaves = ()
-    for leaf in tl.static_range(TILE.leaves):
-        leaves += (tl.load(first + leaf * TILE.units),)
-    return leaves
-
-
-@triton.jit
-def load_scale(grad: tl.tuple, start: tl.tensor, DTYPE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def load_scale(
+    grad: tl.tuple, start: tl.tensor, DTYPE: tl.constexpr, LEAVES: tl.constexpr
+) -> tl.tensor:
     """The gradient of a single output. That of several is folded into the leaves instead."""
-    if TILE.scalar:
-        row = start + tl.arange(0, TILE.rows)[:, None]
+    if LEAVES.chunk == 1:
+        row = start + tl.arange(0, LEAVES.rows)[:, None]
         return tl.load(grad[0] + row * grad[1], mask=row < grad[3], other=0.0).to(DTYPE)
     else:
         return tl.full((1, 1), 1.0, DTYPE)
-
-
-@triton.jit
-def store_rows(
-    out: tl.tensor,
-    total: tl.tensor,
-    scratch: tl.tensor,
-    chunks: tl.tensor,
-    start: tl.tensor,
-    n_rows: tl.tensor,
-    n_columns: tl.tensor,
-    n_trees: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Store the mean over trees of a sum held in `total`, or for a wide tile in the scratch."""
-    row = start + tl.arange(0, TILE.rows)[:, None]
-    if TILE.wide:
-        tl.debug_barrier()
-    for chunk in span(0, chunks if TILE.wide else 1):
-        if TILE.wide:
-            total = tl.load(piece(scratch, tl.program_id(0) * chunks + chunk, TILE.rows, TILE))
-        column = chunk * TILE.chunk + tl.arange(0, TILE.chunk)[None, :]
-        inside = (row < n_rows) & (column < n_columns)
-        tl.store(out + row * n_columns + column, total / n_trees, mask=inside)
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -95,45 +66,40 @@ def output_kernel(
     n_tiles: tl.tensor,
     upper_levels: tl.tensor,
     n_shares: tl.tensor,
-    TILE: tl.constexpr,
+    TREE: tl.constexpr,
+    GATES: tl.constexpr,
+    LEAVES: tl.constexpr,
 ) -> None:
     """out[share, row, output], where share s takes tiles s, s + n_shares and so on."""
     x = (x_pointer, x_row_stride, x_column_stride, n_rows, n_features)
-    n_blocks = count_blocks(upper_levels, TILE)
-    chunks = tl.cdiv(n_outputs, TILE.chunk)
-    jobs = ((n_rows - 1) // TILE.rows + 1) * n_shares
+    n_blocks = 1 << upper_levels if TREE.blocks else 1
+    jobs = ((n_rows - 1) // GATES.rows + 1) * n_shares
     for job in span(tl.program_id(0), jobs, tl.num_programs(0)):
-        start = (job // n_shares).to(tl.int64) * TILE.rows
+        start = (job // n_shares).to(tl.int64) * GATES.rows
         share = (job % n_shares).to(tl.int32)
-        if not TILE.wide:
-            held = load_rows(x, start, 0, 1, TILE)
-        WIDTH: tl.constexpr = TILE.units if TILE.scalar else TILE.chunk
-        total = tl.zeros((TILE.rows, WIDTH), gate_table.dtype.element_ty)
+        x_rows = load_rows(x, start, 0, GATES)
+        width: tl.constexpr = TREE.units if LEAVES.chunk == 1 else LEAVES.chunk
+        total = zeros(GATES.rows, width, gate_table.dtype.element_ty)
         for tile in span(share, n_tiles, n_shares):
-            if TILE.wide:
-                logits = to_columns_wide(x, start, gate_table, tile, TILE.gate_columns, 1, TILE)
-            else:
-                logits = to_columns(held, load_block(gate_table, tile, TILE.gate_columns, 0, TILE))
-            gates = open_gates(logits, TILE)
+            gates = open_gates(to_columns(x, start, x_rows, gate_table, tile, GATES), TREE)
             for block in span(0, n_blocks):
                 index = tile * n_blocks + block
-                root = upper_turns(gates, tile, block, upper_levels, TILE)[2]
-                if TILE.scalar:
-                    total += root * fold(gates, load_scalar_leaves(leaf_table, index, TILE), TILE)[0]
+                root = upper_turns(gates, tile, block, upper_levels, TREE)[2]
+                if LEAVES.chunk == 1:
+                    leaves = load_scalar_leaves(leaf_table, index, TREE)
+                    total += root * fold(gates, leaves, TREE)[0]
                 else:
-                    weights = stack(spread(gates, root, TILE)[TILE.leaves - 1 :])
-                    if TILE.wide:
-                        begun = index > share * n_blocks
-                        from_columns_wide(weights, leaf_table, index, chunks, scratch, begun, TILE)
-                    else:
-                        values = load_block(leaf_table, index, TILE.leaf_columns, 1, TILE)
-                        total += product(split(weights, TILE), values)
+                    weights = stack(spread(gates, root, TREE)[TREE.leaves - 1 :])
+                    begun = index > share * n_blocks
+                    total = from_columns(
+                        weights, leaf_table, index, n_outputs, total, scratch, begun, LEAVES
+                    )
         own = out + share.to(tl.int64) * n_rows * n_outputs
-        if TILE.scalar:
-            row = start + tl.arange(0, TILE.rows)
+        if LEAVES.chunk == 1:
+            row = start + tl.arange(0, GATES.rows)
             tl.store(own + row, tl.sum(total, axis=1) / n_trees, mask=row < n_rows)
         else:
-            store_rows(own, total, scratch, chunks, start, n_rows, n_outputs, n_trees, TILE)
+            store_rows(own, start, n_rows, n_outputs, total, scratch, n_trees, LEAVES)
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -155,52 +121,42 @@ def grad_x_kernel(
     n_tiles: tl.tensor,
     upper_levels: tl.tensor,
     n_shares: tl.tensor,
-    TILE: tl.constexpr,
+    TREE: tl.constexpr,
+    GATES: tl.constexpr,
+    LEAVES: tl.constexpr,
 ) -> None:
     """out[share, row, feature], where share s takes tiles s, s + n_shares and so on."""
     DTYPE: tl.constexpr = gate_table.dtype.element_ty
     x = (x_pointer, x_row_stride, x_column_stride, n_rows, n_features)
     grad = (grad_pointer, grad_row_stride, grad_column_stride, n_rows, n_outputs)
-    n_blocks = count_blocks(upper_levels, TILE)
-    chunks = tl.cdiv(n_features + 1, TILE.chunk)
-    jobs = ((n_rows - 1) // TILE.rows + 1) * n_shares
+    n_blocks = 1 << upper_levels if TREE.blocks else 1
+    jobs = ((n_rows - 1) // GATES.rows + 1) * n_shares
     for job in span(tl.program_id(0), jobs, tl.num_programs(0)):
-        start = (job // n_shares).to(tl.int64) * TILE.rows
+        start = (job // n_shares).to(tl.int64) * GATES.rows
         share = (job % n_shares).to(tl.int32)
-        scale = load_scale(grad, start, DTYPE, TILE)
-        if not TILE.wide:
-            held = load_rows(x, start, 0, 1, TILE)
-            held_grad = load_rows(grad, start, 0, 0, TILE)
-        total = tl.zeros((TILE.rows, TILE.chunk), DTYPE)
+        x_rows = load_rows(x, start, 0, GATES)
+        scale = load_scale(grad, start, DTYPE, LEAVES)
+        if LEAVES.chunk > 1:
+            grad_rows = load_rows(grad, start, 0, LEAVES)
+        total = zeros(GATES.rows, GATES.chunk, DTYPE)
         for tile in span(share, n_tiles, n_shares):
-            if TILE.wide:
-                logits = to_columns_wide(x, start, gate_table, tile, TILE.gate_columns, 1, TILE)
-            else:
-                logits = to_columns(held, load_block(gate_table, tile, TILE.gate_columns, 0, TILE))
-            gates = open_gates(logits, TILE)
-            # Adding to minus zero changes nothing, so the compiler drops it for a single block.
-            grad_logits = tl.full(logits.shape, -0.0, DTYPE)
+            gates = open_gates(to_columns(x, start, x_rows, gate_table, tile, GATES), TREE)
+            grad_logits = zeros(GATES.rows, GATES.columns, DTYPE)
             for block in span(0, n_blocks):
                 index = tile * n_blocks + block
-                if TILE.scalar:
-                    leaves = load_scalar_leaves(leaf_table, index, TILE)
-                elif TILE.wide:
-                    leaves = unstack(
-                        to_columns_wide(grad, start, leaf_table, index, TILE.leaf_columns, 0, TILE),
-                        TILE.units,
-                    )
+                if LEAVES.chunk == 1:
+                    leaves = load_scalar_leaves(leaf_table, index, TREE)
                 else:
-                    values = load_block(leaf_table, index, TILE.leaf_columns, 0, TILE)
-                    leaves = unstack(to_columns(held_grad, values), TILE.units)
-                turns = upper_turns(gates, tile, block, upper_levels, TILE)
-                grad_logits += pull_back(gates, leaves, turns, scale, TILE)[0]
-            if TILE.wide:
-                from_columns_wide(grad_logits, gate_table, tile, chunks, scratch, tile > share, TILE)
-            else:
-                weights = load_block(gate_table, tile, TILE.gate_columns, 1, TILE)
-                total += product(split(grad_logits, TILE), weights)
+                    values = to_columns(grad, start, grad_rows, leaf_table, index, LEAVES)
+                    leaves = unstack(values, TREE.units)
+                turns = upper_turns(gates, tile, block, upper_levels, TREE)
+                term = pull_back(gates, leaves, turns, scale, TREE)[0]
+                grad_logits = grad_logits + term if TREE.blocks else term
+            total = from_columns(
+                grad_logits, gate_table, tile, n_features, total, scratch, tile > share, GATES
+            )
         own = out + share.to(tl.int64) * n_rows * n_features
-        store_rows(own, total, scratch, chunks, start, n_rows, n_features, n_trees, TILE)
+        store_rows(own, start, n_rows, n_features, total, scratch, n_trees, GATES)
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -221,81 +177,74 @@ def grad_parameters_kernel(
     n_tiles: tl.tensor,
     upper_levels: tl.tensor,
     n_shares: tl.tensor,
-    TILE: tl.constexpr,
+    TREE: tl.constexpr,
+    GATES: tl.constexpr,
+    LEAVES: tl.constexpr,
 ) -> None:
     """Sums indexed [share, tile], where share s takes tiles of rows s, s + n_shares and so on."""
     DTYPE: tl.constexpr = gate_table.dtype.element_ty
-    ONE_BLOCK: tl.constexpr = not TILE.oblivious or TILE.upper == 0
+    SCALAR: tl.constexpr = LEAVES.chunk == 1
+    HOLD_LEAVES: tl.constexpr = not LEAVES.wide and not TREE.blocks
     x = (x_pointer, x_row_stride, x_column_stride, n_rows, n_features)
     grad = (grad_pointer, grad_row_stride, grad_column_stride, n_rows, n_outputs)
-    n_blocks = count_blocks(upper_levels, TILE)
-    job = tl.program_id(0)
-    tile = job % n_tiles
-    share = job // n_tiles
-    leaf_column = tl.arange(0, TILE.leaf_columns)
-    if not TILE.wide:
-        held = load_block(gate_table, tile, TILE.gate_columns, 0, TILE)
-    gate_total = tl.zeros((TILE.gate_columns, TILE.chunk), DTYPE)
-    if TILE.scalar:
-        held_leaves = load_scalar_leaves(leaf_table, tile, TILE)
-        leaf_total = tl.zeros((TILE.rows, TILE.leaf_columns), DTYPE)
+    n_blocks = 1 << upper_levels if TREE.blocks else 1
+    job = tl.program_id(0).to(tl.int64)
+    tile = tl.program_id(0) % n_tiles
+    share = tl.program_id(0) // n_tiles
+    held_gates = load_block(gate_table, tile, False, GATES)
+    gate_total = zeros(GATES.columns, GATES.chunk, DTYPE)
+    if SCALAR:
+        held_leaves = load_scalar_leaves(leaf_table, tile, TREE)
+        leaf_total = zeros(LEAVES.rows // 2, LEAVES.columns, DTYPE)
+        scalar_sums = leaf_sums + tl.arange(0, LEAVES.columns)
     else:
-        held_leaves = load_block(leaf_table, tile, TILE.leaf_columns, 0, TILE)
-        leaf_total = tl.zeros((TILE.leaf_columns, TILE.chunk), DTYPE)
+        held_leaves = load_block(leaf_table, tile, False, LEAVES)
+        leaf_total = zeros(LEAVES.columns, LEAVES.chunk, DTYPE)
 
-    for step in span(share, (n_rows - 1) // TILE.rows + 1, n_shares):
-        start = step.to(tl.int64) * TILE.rows
+    for step in span(share, (n_rows - 1) // GATES.rows + 1, n_shares):
+        start = step.to(tl.int64) * GATES.rows
         begun = step > share
-        scale = load_scale(grad, start, DTYPE, TILE)
-        if TILE.wide:
-            logits = to_columns_wide(x, start, gate_table, tile, TILE.gate_columns, 1, TILE)
+        x_rows = load_rows(x, start, 0, GATES)
+        scale = load_scale(grad, start, DTYPE, LEAVES)
+        if not SCALAR:
+            grad_rows = load_rows(grad, start, 0, LEAVES)
+        if GATES.wide:
+            gates = open_gates(to_columns(x, start, x_rows, gate_table, tile, GATES), TREE)
         else:
-            rows = load_rows(x, start, 0, 1, TILE)
-            grad_rows = load_rows(grad, start, 0, 0, TILE)
-            logits = to_columns(rows, held)
-        gates = open_gates(logits, TILE)
-        grad_logits = tl.full(logits.shape, -0.0, DTYPE)
-        if not ONE_BLOCK:
-            tl.debug_barrier()
+            gates = open_gates(in_order(product(x_rows, held_gates)), TREE)
+        grad_logits = zeros(GATES.rows, GATES.columns, DTYPE)
         for block in span(0, n_blocks):
             index = tile * n_blocks + block
-            own = job.to(tl.int64) * n_blocks + block
-            if TILE.scalar:
-                leaves = held_leaves if ONE_BLOCK else load_scalar_leaves(leaf_table, index, TILE)
-            elif TILE.wide:
-                leaves = unstack(
-                    to_columns_wide(grad, start, leaf_table, index, TILE.leaf_columns, 0, TILE),
-                    TILE.units,
-                )
-            elif ONE_BLOCK:
-                leaves = unstack(to_columns(grad_rows, held_leaves), TILE.units)
+            own = job * n_blocks + block
+            if SCALAR:
+                leaves = held_leaves if HOLD_LEAVES else load_scalar_leaves(leaf_table, index, TREE)
+            elif HOLD_LEAVES:
+                leaves = unstack(in_order(product(grad_rows, held_leaves)), TREE.units)
             else:
-                values = load_block(leaf_table, index, TILE.leaf_columns, 0, TILE)
-                leaves = unstack(to_columns(grad_rows, values), TILE.units)
-            turns = upper_turns(gates, tile, block, upper_levels, TILE)
-            term, weights = pull_back(gates, leaves, turns, scale, TILE)
-            grad_logits += term
-            if TILE.wide and not TILE.scalar:
-                over_rows_wide(weights, grad, start, leaf_sums, own, begun, 0, TILE)
-            elif ONE_BLOCK and TILE.scalar:
-                leaf_total += weights
-            elif ONE_BLOCK:
-                leaf_total += product(split(tl.trans(weights), TILE), grad_rows)
-            elif TILE.scalar:
-                sums = leaf_sums + own * TILE.leaf_columns + leaf_column
-                accumulate(sums, tl.sum(weights, axis=0), begun)
+                values = to_columns(grad, start, grad_rows, leaf_table, index, LEAVES)
+                leaves = unstack(values, TREE.units)
+            turns = upper_turns(gates, tile, block, upper_levels, TREE)
+            term, weights = pull_back(gates, leaves, turns, scale, TREE)
+            grad_logits = grad_logits + term if TREE.blocks else term
+            if SCALAR and HOLD_LEAVES:
+                # A thread has rows r and r + 8, so adding those first halves the registers held.
+                pairs = weights.reshape(LEAVES.rows // 16, 2, 8, weights.shape[1])
+                leaf_total += tl.sum(pairs, axis=1).reshape(leaf_total.shape)
+            elif SCALAR:
+                tl.debug_barrier()
+                accumulate(scalar_sums + own * LEAVES.columns, tl.sum(weights, axis=0), begun)
+            elif HOLD_LEAVES:
+                leaf_total += product(split(tl.trans(weights), LEAVES), grad_rows)
             else:
-                sums = piece(leaf_sums, own, TILE.leaf_columns, TILE)
-                accumulate(sums, product(split(tl.trans(weights), TILE), grad_rows), begun)
-        if TILE.wide:
-            over_rows_wide(grad_logits, x, start, gate_sums, job, begun, 1, TILE)
+                over_rows(weights, grad, start, grad_rows, leaf_sums, own, begun, LEAVES)
+        if GATES.wide:
+            over_rows(grad_logits, x, start, x_rows, gate_sums, job, begun, GATES)
         else:
-            gate_total += product(split(tl.trans(grad_logits), TILE), rows)
+            gate_total += product(split(tl.trans(grad_logits), GATES), x_rows)
 
-    if not TILE.wide:
-        tl.store(piece(gate_sums, job, TILE.gate_columns, TILE), gate_total)
-    if ONE_BLOCK and TILE.scalar:
-        first = leaf_sums + job.to(tl.int64) * TILE.leaf_columns
-        tl.store(first + leaf_column, tl.sum(leaf_total, axis=0))
-    elif ONE_BLOCK and not TILE.wide:
-        tl.store(piece(leaf_sums, job, TILE.leaf_columns, TILE), leaf_total)
+    if not GATES.wide:
+        tl.store(piece(gate_sums, job, GATES.columns, GATES), gate_total)
+    if HOLD_LEAVES and SCALAR:
+        tl.store(scalar_sums + job * LEAVES.columns, tl.sum(leaf_total, axis=0))
+    elif HOLD_LEAVES:
+        tl.store(piece(leaf_sums, job, LEAVES.columns, LEAVES), leaf_total)

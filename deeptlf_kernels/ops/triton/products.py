@@ -1,7 +1,7 @@
 """Matrix products between a tile of rows and the packed parameters.
 
 A matrix is the tuple (pointer, row stride, column stride, rows, columns) and is read where it lies,
-a chunk of columns at a time. An operand is a tuple of `TILE.parts` tensors that add up to its value.
+a chunk at a time. An operand is a tuple of `SIDE.parts` tensors that add up to its value.
 A table is a list of blocks, each holding the parts of one [columns, chunk] piece of the parameters
 twice over, because TF32 tensor cores want the summed axis contiguous: first for products that
 sum over the chunk, then for those that sum over the columns.
@@ -14,9 +14,15 @@ from .runtime import span
 
 
 @triton.jit
-def split(value: tl.tensor, TILE: tl.constexpr, INFINITE: tl.constexpr = False) -> tl.tuple:
+def zeros(HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    # Triton 3.6 refuses a named tuple's field in a shape, but takes it as an argument.
+    return tl.zeros((HEIGHT, WIDTH), DTYPE)
+
+
+@triton.jit
+def split(value: tl.tensor, SIDE: tl.constexpr, INFINITE: tl.constexpr = False) -> tl.tuple:
     """The operand for a value. INFINITE keeps an infinity from becoming NaN."""
-    if TILE.parts == 1:
+    if SIDE.parts == 1:
         return (value,)
     else:
         high = (value.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
@@ -40,79 +46,82 @@ def product(left: tl.tuple, right: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(
-    matrix: tl.tuple, start: tl.tensor, chunk: tl.tensor, ONES: tl.constexpr, TILE: tl.constexpr
-) -> tl.tuple:
-    """A chunk of the rows from `start`, as an operand. ONES appends the bias's feature."""
+def count_chunks(width: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    return (width + (SIDE.ones + SIDE.chunk - 1)) // SIDE.chunk
+
+
+@triton.jit
+def load_rows(matrix: tl.tuple, start: tl.tensor, chunk: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """A chunk of the rows from `start`, as an operand."""
     pointer, row_stride, column_stride, n_rows, n_columns = matrix
-    row = tl.arange(0, TILE.rows)[:, None]
-    column = chunk * TILE.chunk + tl.arange(0, TILE.chunk)[None, :]
+    # In runs of eight columns, a thread needs the addresses of 4 rows rather than 16.
+    row = tl.arange(0, SIDE.rows)[None, :, None]
+    run = chunk * SIDE.chunk + tl.arange(0, SIDE.chunk // 8)[:, None, None] * 8
+    column = run + tl.arange(0, 8)[None, None, :]
     offset = row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
-    inside = (row < tl.minimum(n_rows - start, TILE.rows).to(tl.int32)) & (column < n_columns)
+    inside = (row < tl.minimum(n_rows - start, SIDE.rows).to(tl.int32)) & (column < n_columns)
     value = tl.load(pointer + start * row_stride + offset, mask=inside, other=0.0)
     if value.dtype != tl.float64:
         value = value.to(tl.float32)
-    if ONES:
+    if SIDE.ones:
         value = tl.where(column == n_columns, 1.0, value)
-    return split(value, TILE, ONES)
+    return split(
+        value.permute(1, 0, 2).reshape(value.shape[1], value.shape[0] * 8), SIDE, SIDE.ones
+    )
 
 
 @triton.jit
 def load_block(
-    table: tl.tensor,
-    index: tl.tensor,
-    COLUMNS: tl.constexpr,
-    OVER_COLUMNS: tl.constexpr,
-    TILE: tl.constexpr,
+    table: tl.tensor, index: tl.tensor, OVER_COLUMNS: tl.constexpr, SIDE: tl.constexpr
 ) -> tl.tuple:
     """The right operand of a product that sums over the columns, or else over the chunk."""
-    SIZE: tl.constexpr = COLUMNS * TILE.chunk
-    SUMMED: tl.constexpr = COLUMNS if OVER_COLUMNS else TILE.chunk
-    block = table + (tl.cast(index, tl.int64) * 2 + OVER_COLUMNS) * (TILE.parts * SIZE)
+    SIZE: tl.constexpr = SIDE.columns * SIDE.chunk
+    SUMMED: tl.constexpr = SIDE.columns if OVER_COLUMNS else SIDE.chunk
+    block = table + (tl.cast(index, tl.int64) * 2 + OVER_COLUMNS) * (SIDE.parts * SIZE)
     offset = tl.arange(0, SUMMED)[:, None] + tl.arange(0, SIZE // SUMMED)[None, :] * SUMMED
-    if TILE.parts == 1:
+    if SIDE.parts == 1:
         return (tl.load(block + offset),)
     else:
         return tl.load(block + offset), tl.load(block + SIZE + offset)
 
 
 @triton.jit
-def to_columns(rows: tl.tuple, block: tl.tuple) -> tl.tensor:
-    """[rows, chunk] times [chunk, columns].
+def in_order(shuffled: tl.tensor) -> tl.tensor:
+    """Undo the shuffle of a table's columns, after a product that summed over the chunk.
 
     Tensor cores give a thread columns 2t and 2t + 1 of each eight, but take t and t + 4 from it.
-    The table's columns are shuffled to suit, so putting them in order here moves no data.
+    The shuffle makes up for that, so no data moves, either here or before the next product.
     """
-    shuffled = product(rows, block)
-    ROWS: tl.constexpr = shuffled.shape[0]
-    COLUMNS: tl.constexpr = shuffled.shape[1]
-    return shuffled.reshape(ROWS, COLUMNS // 8, 4, 2).permute(0, 1, 3, 2).reshape(ROWS, COLUMNS)
+    eights = shuffled.reshape(shuffled.shape[0], shuffled.shape[1] // 8, 4, 2)
+    return eights.permute(0, 1, 3, 2).reshape(shuffled.shape)
 
 
 @triton.jit
-def to_columns_wide(
+def to_columns(
     matrix: tl.tuple,
     start: tl.tensor,
+    held: tl.tuple,
     table: tl.tensor,
     index: tl.tensor,
-    COLUMNS: tl.constexpr,
-    ONES: tl.constexpr,
-    TILE: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> tl.tensor:
-    """`to_columns`, summed over every chunk of the matrix."""
-    chunks = tl.cdiv(matrix[4] + ONES, TILE.chunk)
-    total = tl.zeros((TILE.rows, COLUMNS), table.dtype.element_ty)
-    for chunk in span(0, chunks):
-        block = load_block(table, index * chunks + chunk, COLUMNS, 0, TILE)
-        total += product(load_rows(matrix, start, chunk, ONES, TILE), block)
-    return total.reshape(TILE.rows, COLUMNS // 8, 4, 2).permute(0, 1, 3, 2).reshape(total.shape)
+    """[rows, every chunk] times [every chunk, columns]. A single chunk of rows is already `held`."""
+    if SIDE.wide:
+        chunks = count_chunks(matrix[4], SIDE)
+        total = zeros(SIDE.rows, SIDE.columns, table.dtype.element_ty)
+        for chunk in span(0, chunks):
+            block = load_block(table, index * chunks + chunk, False, SIDE)
+            total += product(load_rows(matrix, start, chunk, SIDE), block)
+    else:
+        total = product(held, load_block(table, index, False, SIDE))
+    return in_order(total)
 
 
 @triton.jit
-def piece(sums: tl.tensor, index: tl.tensor, HEIGHT: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def piece(sums: tl.tensor, index: tl.tensor, HEIGHT: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
     """Pointers to one [HEIGHT, chunk] piece of a workspace."""
-    offset = tl.arange(0, HEIGHT)[:, None] * TILE.chunk + tl.arange(0, TILE.chunk)[None, :]
-    return sums + tl.cast(index, tl.int64) * (HEIGHT * TILE.chunk) + offset
+    offset = tl.arange(0, HEIGHT)[:, None] * SIDE.chunk + tl.arange(0, SIDE.chunk)[None, :]
+    return sums + tl.cast(index, tl.int64) * (HEIGHT * SIDE.chunk) + offset
 
 
 @triton.jit
@@ -122,39 +131,72 @@ def accumulate(pointers: tl.tensor, value: tl.tensor, begun: tl.tensor) -> None:
 
 
 @triton.jit
-def from_columns_wide(
+def from_columns(
     value: tl.tensor,
     table: tl.tensor,
     index: tl.tensor,
-    chunks: tl.tensor,
+    width: tl.tensor,
+    total: tl.tensor,
     scratch: tl.tensor,
     begun: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Add [rows, columns] times [columns, every chunk] to the program's scratch."""
-    operand = split(value, TILE)
-    tl.debug_barrier()
-    for chunk in span(0, chunks):
-        block = load_block(table, index * chunks + chunk, value.shape[1], 1, TILE)
-        sums = piece(scratch, tl.program_id(0) * chunks + chunk, TILE.rows, TILE)
-        accumulate(sums, product(operand, block), begun)
+    SIDE: tl.constexpr,
+) -> tl.tensor:
+    """Add [rows, columns] times [columns, every chunk] to `total`, or if wide to the scratch."""
+    operand = split(value, SIDE)
+    if SIDE.wide:
+        chunks = count_chunks(width, SIDE)
+        tl.debug_barrier()
+        for chunk in span(0, chunks):
+            block = load_block(table, index * chunks + chunk, True, SIDE)
+            sums = piece(scratch, tl.program_id(0) * chunks + chunk, SIDE.rows, SIDE)
+            accumulate(sums, product(operand, block), begun)
+    else:
+        total += product(operand, load_block(table, index, True, SIDE))
+    return total
 
 
 @triton.jit
-def over_rows_wide(
+def store_rows(
+    out: tl.tensor,
+    start: tl.tensor,
+    n_rows: tl.tensor,
+    width: tl.tensor,
+    total: tl.tensor,
+    scratch: tl.tensor,
+    n_trees: tl.tensor,
+    SIDE: tl.constexpr,
+) -> None:
+    """Store what `from_columns` has added up, as a mean over the trees."""
+    row = start + tl.arange(0, SIDE.rows)[:, None]
+    chunks = count_chunks(width, SIDE) if SIDE.wide else 1
+    if SIDE.wide:
+        tl.debug_barrier()
+    for chunk in span(0, chunks):
+        if SIDE.wide:
+            total = tl.load(piece(scratch, tl.program_id(0) * chunks + chunk, SIDE.rows, SIDE))
+        column = chunk * SIDE.chunk + tl.arange(0, SIDE.chunk)[None, :]
+        inside = (row < n_rows) & (column < width)
+        tl.store(out + row * width + column, total * (1.0 / n_trees.to(total.dtype)), mask=inside)
+
+
+@triton.jit
+def over_rows(
     value: tl.tensor,
     matrix: tl.tuple,
     start: tl.tensor,
+    held: tl.tuple,
     sums: tl.tensor,
     index: tl.tensor,
     begun: tl.tensor,
-    ONES: tl.constexpr,
-    TILE: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> None:
     """Add [columns, rows] times [rows, every chunk of the matrix] to the program's sums."""
-    chunks = tl.cdiv(matrix[4] + ONES, TILE.chunk)
-    operand = split(tl.trans(value), TILE)
+    operand = split(tl.trans(value), SIDE)
     tl.debug_barrier()
-    for chunk in span(0, chunks):
-        term = product(operand, load_rows(matrix, start, chunk, ONES, TILE))
-        accumulate(piece(sums, index * chunks + chunk, value.shape[1], TILE), term, begun)
+    if SIDE.wide:
+        chunks = count_chunks(matrix[4], SIDE)
+        for chunk in span(0, chunks):
+            term = product(operand, load_rows(matrix, start, chunk, SIDE))
+            accumulate(piece(sums, index * chunks + chunk, SIDE.columns, SIDE), term, begun)
+    else:
+        accumulate(piece(sums, index, SIDE.columns, SIDE), product(operand, held), begun)

@@ -34,7 +34,7 @@ def cdiv(count: int, size: int) -> int:
 
 if triton.knobs.runtime.interpret:
 
-    def span(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
+    def span(start: Any, stop: Any, step: Any = 1, **hints: int) -> Iterator[Any]:
         # Triton 3.6 cannot interpret a range with run-time bounds, and never pipelines a `while`.
         while start < stop:
             yield start

@@ -7,64 +7,73 @@ import torch
 
 from .runtime import cdiv
 
-CHUNK = 32
-"""Features, or outputs, that one matrix product takes."""
-
 PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
-class Tile(NamedTuple):
-    """Everything that a `neurotree` kernel is compiled for.
+class Tree(NamedTuple):
+    """How trees are cut into units, and how many units make a tile.
 
     A unit is a subtree of `levels` levels together with the `upper` gates on the way down to it.
     It has `slots` columns of gates: its own `inner` gates first, then the upper ones.
     """
 
     levels: int
+    leaves: int
+    inner: int
     upper: int
     slots: int
     units: int
     oblivious: bool
+    # The units are one whole tree, and lend each other their spare slots for the upper gates.
     shared: bool
-    """The units are one whole tree, and lend each other their spare slots for the upper gates."""
-    scalar: bool
-    """There is one output, so the leaves need no matrix product."""
-    wide: bool
-    """Features or outputs take several chunks, so their sums are kept in memory."""
-    parts: int
-    """2 where operands are split so that TF32 products give float32 accuracy, otherwise 1."""
+    # All subtrees of an oblivious tree have the same gates, so a unit steps through their leaves.
+    blocks: bool
+
+
+class Side(NamedTuple):
+    """The products on one side of the trees: features with gates, or outputs with leaves."""
+
     rows: int
-    inner: int
-    leaves: int
-    gate_columns: int
-    leaf_columns: int
-    chunk: int = CHUNK
+    # Gates, or leaves, in a tile.
+    columns: int
+    # Features, or outputs, in one product. A single output needs no product.
+    chunk: int
+    # There may be several chunks, so their sums are kept in memory rather than in registers.
+    wide: bool
+    # The bias is the weight of one more feature, which is always 1.
+    ones: bool
+    # 2 where operands are split so that TF32 products give float32 accuracy, otherwise 1.
+    parts: int
 
 
 class Plan(NamedTuple):
-    """A tile, and how many of them a set of parameters needs."""
+    """What the `neurotree` kernels are compiled for, then the counts that they take at run time."""
 
-    tile: Tile
+    tree: Tree
+    gates: Side
+    leaves: Side
+    stages: int
     upper_levels: int
     tiles: int
-    blocks: int
-    """Sets of leaves under each tile of gates. Only oblivious trees have more than one."""
     feature_chunks: int
     output_chunks: int
+    gate_blocks: int
+    leaf_blocks: int
 
 
-def _unit(depth: int, oblivious: bool) -> tuple[int, int, int, int]:
-    """Levels, upper gates, slots, and units to a tile.
-
-    With four units or more, every slot of a unit falls to one thread of the tensor cores' layout.
-    """
-    if oblivious:
-        if depth <= 3:
-            return depth, 0, 2 * (depth - 1), 64 >> depth
-        return (4, 4, 8, 4) if depth <= 8 else (4, 6, 16, 4)
-    if depth <= 4:
-        return depth, 0, 1 << depth, 64 >> depth
-    return {5: (4, 1, 16, 4), 6: (4, 3, 16, 4)}.get(depth, (3, 7, 16, 4))
+def _cut(depth: int, oblivious: bool) -> Tree:
+    # With four units or more, all slots of a unit fall to one thread in the tensor cores' layout.
+    if oblivious and depth <= 3:
+        levels, upper, slots, units = depth, 0, 2 * (depth - 1), 64 >> depth
+    elif oblivious:
+        levels, upper, slots, units = (4, 4, 8, 4) if depth <= 8 else (4, 6, 16, 4)
+    elif depth <= 4:
+        levels, upper, slots, units = depth, 0, 1 << depth, 64 >> depth
+    else:
+        levels, upper, slots, units = {5: (4, 1, 16, 4), 6: (4, 3, 16, 4)}.get(depth, (3, 7, 16, 4))
+    inner = levels if oblivious else (1 << levels) - 1
+    shared, blocks = depth == 6 and not oblivious, oblivious and upper > 0
+    return Tree(levels, 1 << levels, inner, upper, slots, units, oblivious, shared, blocks)
 
 
 @functools.lru_cache(maxsize=256)
@@ -72,30 +81,26 @@ def neurotree_plan(
     trees: int, gates: int, features: int, leaves: int, outputs: int, dtype: torch.dtype, tf32: bool
 ) -> Plan:
     depth = leaves.bit_length() - 1
-    oblivious = gates != leaves - 1
-    levels, upper, slots, units = _unit(depth, oblivious)
-    # The bias is the weight of one more feature, which is always 1.
-    feature_chunks, output_chunks = cdiv(features + 1, CHUNK), cdiv(outputs, CHUNK)
-    tile = Tile(
-        levels=levels,
-        upper=upper,
-        slots=slots,
-        units=units,
-        oblivious=oblivious,
-        shared=depth == 6 and not oblivious,
-        scalar=outputs == 1,
-        wide=max(feature_chunks, output_chunks) > 1,
-        parts=2 if dtype == torch.float32 and not tf32 else 1,
-        rows=32 if dtype == torch.float64 else 64,
-        inner=levels if oblivious else (1 << levels) - 1,
-        leaves=1 << levels,
-        gate_columns=slots * units,
-        leaf_columns=units << levels,
+    tree = _cut(depth, oblivious=gates != leaves - 1)
+    wide = features >= 32 or outputs > 16
+    rows = 32 if dtype == torch.float64 else 64
+    parts = 2 if dtype == torch.float32 and not tf32 else 1
+    output_chunk = 1 if outputs == 1 else 32 if wide else 16
+    upper_levels = depth - tree.levels
+    tiles = cdiv(trees if tree.oblivious else trees << upper_levels, tree.units)
+    feature_chunks, output_chunks = cdiv(features + 1, 32), cdiv(outputs, output_chunk)
+    return Plan(
+        tree=tree,
+        gates=Side(rows, tree.slots * tree.units, 32, wide, True, parts),
+        leaves=Side(rows, tree.leaves * tree.units, output_chunk, wide, False, parts),
+        stages=2,
+        upper_levels=upper_levels,
+        tiles=tiles,
+        feature_chunks=feature_chunks,
+        output_chunks=output_chunks,
+        gate_blocks=tiles * feature_chunks,
+        leaf_blocks=(tiles << upper_levels if tree.oblivious else tiles) * output_chunks,
     )
-    subtrees = 1 << (depth - levels)
-    tiles = cdiv(trees if oblivious else trees * subtrees, units)
-    blocks = subtrees if oblivious else 1
-    return Plan(tile, depth - levels, tiles, blocks, feature_chunks, output_chunks)
 
 
 def shares(jobs: int, steps: int, multiprocessors: int) -> int:
