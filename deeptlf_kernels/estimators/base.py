@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,44 +16,18 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..nn.columns import Normalizer
 from ..nn.networks import Committee
-from ..training.batches import Batch, DeviceBatches
-from ..training.loop import Epoch, Schedule, train
+from ..training.loop import Recipe
 from ..training.losses import Loss
-from ..training.optimizers import Stepper
 from . import settings, targets
-from .splits import rotating_splits
+from .fitting import CHUNK_ROWS, Design, Fitting, Reader
 from .table import Schema
 from .targets import Outcome, Target
 
-# Rows run at once outside training. More would only spill out of the cache.
-CHUNK_ROWS = 4096
 # Modules draw their first weights from the global generator, which is borrowed under this lock.
 _GLOBAL_GENERATOR = threading.Lock()
-
-
-class Reader(Protocol):
-    """Fitted rules that turn a raw table into the matrix that the networks take."""
-
-    @property
-    def named(self) -> bool: ...
-    @property
-    def names(self) -> list[str]: ...
-    def transform(self, X: Any, owner: str) -> np.ndarray: ...
-    def to_json(self) -> dict[str, Any]: ...
-
-
-class Design(NamedTuple):
-    """All that a fit settles before it trains. `_network` takes the last three."""
-
-    reader: Reader
-    x: Tensor
-    normalizer: Normalizer
-    architecture: dict[str, Any]
-    state: dict[str, Tensor]
 
 
 class Fitted(NamedTuple):
@@ -60,7 +35,7 @@ class Fitted(NamedTuple):
 
     reader: Reader
     target: Target
-    architecture: dict[str, Any]
+    architectures: list[dict[str, Any]]
     module: Committee
     history: list[dict[str, Any]]
     # The classes of a classifier; for a regressor, the shape of one row's target.
@@ -104,89 +79,16 @@ class TableModel(BaseEstimator):
         of a split of the training rows; `eval_sample_weight` and `eval_offset` go with it.
         After Ctrl-C the model keeps the best weights so far, and can predict.
         """
-        n_networks = settings.whole("n_networks", self.n_networks, 1)
-        fraction = settings.real("validation_fraction", self.validation_fraction, 0, 1)
-        schedule = Schedule(
-            settings.whole("max_epochs", self.max_epochs, 1),
-            settings.whole("patience", self.patience, 1),
-            settings.real("weight_averaging", self.weight_averaging, 0),
-        )
-        make_stepper = partial(
-            Stepper,
-            kind=settings.optimizer(self.optimizer),
-            learning_rate=settings.real("learning_rate", self.learning_rate, 0),
-            weight_decay=settings.real("weight_decay", self.weight_decay, 0),
-            options=self.optimizer_params or {},
-        )
-        device, rng = settings.device(self.device), settings.random(self.random_state)
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
-
-        loss, labels, outcome = self._read_training(y, sample_weight, offset)
-        target = Target.fit(loss, outcome)
-        batch_size = self._batch_size(len(outcome.y))
-        design = self._design(X, target, outcome, int(rng.integers(2**31)))
-        normalizer = design.normalizer.to(device)
-
-        def on_device(x: Tensor, outcome: Outcome) -> Batch:
-            y, weight, offset = (torch.from_numpy(a).to(device) for a in target.scaled(outcome))
-            x = x.to(device)
-            prepared = zip(*map(normalizer, x.split(16 * CHUNK_ROWS)), strict=True)
-            return Batch((x, *map(torch.cat, prepared)), y, weight[:, None], offset)
-
-        def batches(table: Batch, rows: np.ndarray, *how: Any) -> DeviceBatches | None:
-            indices = torch.from_numpy(rows).to(device)
-            return DeviceBatches(table, indices, *how) if len(rows) else None
-
-        table, given = on_device(design.x, outcome), None
-        if eval_pair:
-            held = self._read_eval(eval_pair[1], eval_sample_weight, eval_offset, loss, labels)
-            x = matrix(design.reader, eval_pair[0], type(self).__name__, held, "eval_set's X")
-            given = batches(on_device(x, held), np.flatnonzero(held.weight), CHUNK_ROWS)
-        strata = outcome.y[:, 0] * (loss.link in ("logit", "softmax"))
-        splits = rotating_splits(
-            strata, np.flatnonzero(outcome.weight), 0 if given else fraction, rng
-        )
-
-        members: list[torch.nn.Module] = []
-        history: list[dict[str, Any]] = []
-
-        def finish() -> None:
-            module = Committee(normalizer, members)
-            self._adopt(
-                Fitted(design.reader, target, design.architecture, module, history, labels), device
-            )
-
-        for index in range(n_networks):
-            seed = int(rng.integers(2**63))
-            network = self._build(normalizer, target, design.architecture, design.state, seed)
-            generator = torch.Generator(device).manual_seed(seed + 1)
-            training_rows, validation_rows = next(splits)
-            log = _Log(index, n_networks, schedule.max_epochs, target, bool(self.verbose))
-            try:
-                with torch.inference_mode(False), torch.enable_grad():
-                    train(
-                        network.to(device),
-                        loss,
-                        make_stepper(network.named_parameters()),
-                        batches(table, training_rows, batch_size, generator),
-                        given or batches(table, validation_rows, CHUNK_ROWS),
-                        schedule,
-                        generator,
-                        log,
-                    )
-            except KeyboardInterrupt:
-                # A half-trained network would only spoil the finished ones.
-                if log.records and not members:
-                    members.append(network)
-                    history += log.records
-                if members:
-                    finish()
-                raise
-            finally:
-                log.bar.close()
-            members.append(network)
-            history += log.records
-        finish()
+        with self._fitting(X, *self._read_training(y, sample_weight, offset)) as run:
+            if eval_pair:
+                held = self._read_eval(
+                    eval_pair[1], eval_sample_weight, eval_offset, run.target.loss, run.labels
+                )
+                owner = type(self).__name__
+                x = matrix(run.design.reader, eval_pair[0], owner, held, "eval_set's X")
+                run.add_eval_set(x, held)
+            self._train(run)
         return self
 
     def to_tensor(self, X: Any) -> Tensor:
@@ -200,6 +102,13 @@ class TableModel(BaseEstimator):
 
         check_is_fitted(self)
         save(self, path)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX graph from `to_tensor(X)` to `predict_proba(X)`, or else `predict(X)`."""
+        from . import onnx_export
+
+        check_is_fitted(self)
+        onnx_export.export(self, path)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -219,6 +128,21 @@ class TableModel(BaseEstimator):
         """An untrained network. `state` is a `Design`'s, or a saved network's `state_dict`."""
         raise NotImplementedError
 
+    def _train(self, run: Fitting) -> None:
+        """Fill `run.members`, and `run.state` if `_committee` needs any."""
+        splits = run.splits(self.validation_fraction)
+        for _ in range(self.n_networks):
+            member = run.build(run.design.architecture, run.design.state)
+            run.train(member, *next(splits), run.recipe)
+            run.members.append(member)
+
+    @staticmethod
+    def _committee(
+        normalizer: Normalizer, networks: list[torch.nn.Module], state: Mapping[str, Tensor]
+    ) -> Committee:
+        """The whole model. `state` is a `Fitting`'s, or a saved committee's `state_dict`."""
+        return Committee(normalizer, networks)
+
     def _read_training(self, y: Any, weight: Any, offset: Any) -> tuple[Loss, np.ndarray, Outcome]:
         raise NotImplementedError
 
@@ -231,6 +155,50 @@ class TableModel(BaseEstimator):
         # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
         schema = Schema.fit(X, self.categorical_features, min_count=2)
         return schema, matrix(schema, X, type(self).__name__, outcome)
+
+    @contextmanager
+    def _fitting(
+        self, X: Any, loss: Loss, labels: np.ndarray, outcome: Outcome
+    ) -> Iterator[Fitting]:
+        """Read the table. On leaving, even by Ctrl-C, become the model of the members so far."""
+        recipe = self._recipe(len(outcome.y))
+        device, rng = settings.device(self.device), settings.random(self.random_state)
+        target = Target.fit(loss, outcome)
+        with torch.inference_mode(False), torch.enable_grad():
+            design = self._design(X, target, outcome, int(rng.integers(2**31)))
+            build = partial(self._build, design.normalizer, target)
+            run = Fitting(
+                design, target, labels, outcome, recipe, build, device, rng, bool(self.verbose)
+            )
+            try:
+                yield run
+            except KeyboardInterrupt:
+                if run.members:
+                    self._finish(run)
+                raise
+            self._finish(run)
+
+    def _finish(self, run: Fitting) -> None:
+        networks, architectures = map(list, zip(*run.members, strict=True))
+        module = self._committee(run.design.normalizer, networks, run.state)
+        self._adopt(
+            Fitted(run.design.reader, run.target, architectures, module, run.history, run.labels),
+            run.device,
+        )
+
+    def _recipe(self, n_rows: int) -> Recipe:
+        settings.whole("n_networks", self.n_networks, 1)
+        settings.real("validation_fraction", self.validation_fraction, 0, 1)
+        return Recipe(
+            max_epochs=settings.whole("max_epochs", self.max_epochs, 1),
+            patience=settings.whole("patience", self.patience, 1),
+            averaging=settings.real("weight_averaging", self.weight_averaging, 0),
+            batch_size=self._batch_size(n_rows),
+            optimizer=settings.optimizer(self.optimizer),
+            learning_rate=settings.real("learning_rate", self.learning_rate, 0),
+            weight_decay=settings.real("weight_decay", self.weight_decay, 0),
+            optimizer_params=self.optimizer_params or {},
+        )
 
     def _batch_size(self, n_rows: int) -> int:
         if self.batch_size == "auto":
@@ -296,23 +264,3 @@ def _eval_pair(eval_set: Any, offset: Any, eval_offset: Any, eval_weight: Any) -
 
 def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
-
-
-class _Log:
-    """One network's epochs, kept for `history_` and shown as a progress bar."""
-
-    def __init__(self, index: int, count: int, epochs: int, target: Target, verbose: bool) -> None:
-        self.index, self.target = index, target
-        self.records: list[dict[str, Any]] = []
-        name = f"network {index + 1}/{count}"
-        self.bar = tqdm(total=epochs, desc=name, unit="epoch", disable=not verbose)
-
-    def __call__(self, epoch: Epoch) -> None:
-        losses = {
-            name: self.target.loss.in_units(values, self.target.scale)
-            for name, values in (("train_loss", epoch.train_loss), ("valid_loss", epoch.valid_loss))
-            if values is not None
-        }
-        self.records.append({"network": self.index, "epoch": epoch.number, **losses})
-        self.bar.set_postfix(losses, refresh=False)
-        self.bar.update()

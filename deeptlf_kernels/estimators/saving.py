@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from decimal import Decimal
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,18 @@ from torch import Tensor
 
 from ..forest.ensemble import InputRules
 from ..nn.columns import Normalizer
-from ..nn.networks import Committee
 from ..training.losses import Loss
 from . import model_file, settings
 from .base import Fitted, TableModel
-from .deeptlf import DeepTLFClassifier, DeepTLFRegressor
 from .ensembles import SourceReader
-from .neurotree import NeuroTreeClassifier, NeuroTreeRegressor
 from .table import Schema
 from .targets import Target
 
 # A file names one of these, and never a module to import.
-_ESTIMATORS: dict[str, type[TableModel]] = {
-    kind.__name__: kind
-    for kind in (DeepTLFClassifier, DeepTLFRegressor, NeuroTreeClassifier, NeuroTreeRegressor)
+_MODULES = {
+    family + task: f".{family.lower()}"
+    for family in ("DeepTLF", "NeuroTree", "Hybrid")
+    for task in ("Classifier", "Regressor")
 }
 
 
@@ -40,7 +39,7 @@ def save(model: TableModel, path: str | os.PathLike[str]) -> None:
         params["random_state"] = None
     labels = fitted.labels
     document = {
-        "estimator": next(name for name, kind in _ESTIMATORS.items() if isinstance(model, kind)),
+        "estimator": next(k.__name__ for k in type(model).__mro__ if k.__name__ in _MODULES),
         "params": {name: _to_json(value, _name_of) for name, value in params.items()},
         "columns": fitted.reader.to_json(),
         "loss": asdict(fitted.target.loss),
@@ -48,8 +47,7 @@ def save(model: TableModel, path: str | os.PathLike[str]) -> None:
             "dtype": labels.dtype.str,
             "values": [_to_json(label, _refuse_label) for label in labels.tolist()],
         },
-        "architecture": fitted.architecture,
-        "n_networks": len(fitted.module.members),
+        "architectures": fitted.architectures,
         "history": fitted.history,
     }
     # The weights were trained in float32, so narrowing them again loses nothing.
@@ -72,9 +70,9 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> A
     place = settings.device(device)
     document, tensors = model_file.read(path)
     try:
-        if (name := document["estimator"]) not in _ESTIMATORS:
+        if (name := document["estimator"]) not in _MODULES:
             raise ValueError(f"it holds a {name!r}, which may need a newer deeptlf_kernels")
-        kind = _ESTIMATORS[name]
+        kind = getattr(import_module(_MODULES[name], __package__), name)
         params = {name: _from_json(value) for name, value in document["params"].items()}
         model = kind(**params, device=device)
         fitted = _rebuild(kind, document, tensors)
@@ -95,16 +93,16 @@ def _rebuild(kind: type[TableModel], document: Any, tensors: dict[str, Tensor]) 
     center, scale = (tensors.pop(f"target.{name}").numpy() for name in ("center", "scale"))
     target = Target(Loss(**document["loss"]), center, scale)
     normalizer = Normalizer(_under("normalizer.", tensors))
-    architecture = document["architecture"]
+    architectures = document["architectures"]
     members = [
         kind._build(normalizer, target, architecture, _under(f"members.{index}.", tensors), 0)
-        for index in range(document["n_networks"])
+        for index, architecture in enumerate(architectures)
     ]
-    module = Committee(normalizer, members)
+    module = kind._committee(normalizer, members, tensors)
     module.load_state_dict(tensors)
     values = [_from_json(label) for label in document["labels"]["values"]]
     labels = np.fromiter(values, dtype=document["labels"]["dtype"])
-    return Fitted(reader, target, architecture, module, document["history"], labels)
+    return Fitted(reader, target, architectures, module, document["history"], labels)
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+# Batches are gathered this many rows at a time, since a small gather costs mostly its call.
+_GATHER_ROWS = 16_384
 
 
 class Batch(NamedTuple):
@@ -17,13 +20,33 @@ class Batch(NamedTuple):
     weight: Tensor
     offset: Tensor
 
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> Batch:
+        *inputs, target, weight, offset = tensors
+        return cls(tuple(inputs), target, weight, offset)
+
+    @classmethod
+    def join(cls, batches: Iterable[Batch]) -> Batch:
+        return cls.of(map(torch.cat, zip(*(batch.tensors for batch in batches), strict=True)))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.inputs, self.target, self.weight, self.offset)
+
     def take(self, rows: Tensor) -> Batch:
-        inputs = tuple(tensor.index_select(0, rows) for tensor in self.inputs)
-        return Batch(inputs, *(tensor.index_select(0, rows) for tensor in self[1:]))
+        return Batch.of(tensor.index_select(0, rows) for tensor in self.tensors)
+
+    def split(self, sizes: Sequence[int]) -> Iterator[Batch]:
+        parts = (tensor.split_with_sizes(sizes) for tensor in self.tensors)
+        return map(Batch.of, zip(*parts, strict=True))
 
 
 class Batches(Protocol):
-    """One pass is one epoch, of about `len` batches, each already on the network's device."""
+    """One pass is one epoch of `len` batches, each already on the network's device."""
+
+    @property
+    def mean_rows(self) -> float:
+        """The rows of an average batch, over all ranks."""
 
     def __iter__(self) -> Iterator[Batch]: ...
 
@@ -38,6 +61,10 @@ class DeviceBatches:
     ) -> None:
         self.table, self.rows, self.size, self.generator = table, rows, size, generator
 
+    @property
+    def mean_rows(self) -> float:
+        return len(self.rows) / len(self)
+
     def __len__(self) -> int:
         return -(-len(self.rows) // self.size)
 
@@ -45,5 +72,12 @@ class DeviceBatches:
         rows = self.rows
         if self.generator is not None:
             rows = rows[torch.randperm(len(rows), generator=self.generator, device=rows.device)]
-        # Even sizes: a last batch of a few rows would make one very noisy step.
-        return map(self.table.take, rows.tensor_split(len(self)))
+        sizes, group = even_sizes(len(rows), len(self)), -(-_GATHER_ROWS // self.size)
+        groups = [sizes[first : first + group] for first in range(0, len(sizes), group)]
+        for block, part in zip(rows.split([sum(g) for g in groups]), groups, strict=True):
+            yield from self.table.take(block).split(part)
+
+
+def even_sizes(total: int, count: int) -> list[int]:
+    """`count` sizes that add up to `total`. A last batch of a few rows would be a noisy step."""
+    return [(i + 1) * total // count - i * total // count for i in range(count)]

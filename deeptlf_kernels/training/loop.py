@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,12 +20,22 @@ from .optimizers import Stepper
 _AVERAGE_EVERY = 4
 
 
-class Schedule(NamedTuple):
-    """`averaging` is the memory, in epochs, of the moving average of the weights; 0 for none."""
+class Recipe(NamedTuple):
+    """How one network is trained."""
 
     max_epochs: int
     patience: int
+    # The memory, in epochs, of the moving average of the weights; 0 for none.
     averaging: float
+    batch_size: int
+    optimizer: Callable[..., torch.optim.Optimizer]
+    learning_rate: float
+    weight_decay: float
+    optimizer_params: Mapping[str, Any]
+    # From the epochs done, with their fraction, to a factor on the learning rate.
+    pace: Callable[[float], float] | None = None
+    # Whether the weights that it starts with may be kept, if no epoch does better.
+    pretrained: bool = False
 
 
 class Epoch(NamedTuple):
@@ -35,93 +46,105 @@ class Epoch(NamedTuple):
     valid_loss: np.ndarray | None
 
 
-def train(
-    network: torch.nn.Module,
-    loss: Loss,
-    stepper: Stepper,
-    batches: Batches,
-    validation: Batches | None,
-    schedule: Schedule,
-    generator: torch.Generator,
-    on_epoch: Callable[[Epoch], None],
-) -> None:
-    """Train `network(*inputs, generator=generator)`, and leave it with its best epoch's weights.
+class Trainer:
+    """Trains `network(*inputs, generator=generator)`, and leaves it with its best epoch's weights.
 
-    The best epoch has the lowest loss on `validation`, or is the last if there is none. Its weights
-    are restored however training ends, so they survive Ctrl-C.
+    The best epoch has the lowest validation loss, or is the last if there are no such rows.
     """
-    weights: list[Tensor] = list(network.parameters())
-    judged = copy.deepcopy(network) if schedule.averaging else network
-    averages: list[Tensor] = list(judged.parameters())
-    best = [weight.detach().clone() for weight in weights]
-    best_loss, best_epoch, steps = math.inf, 0, 0
-    start = float(evaluate(network, loss, batches if validation is None else validation).mean())
-    try:
-        for epoch in range(1, schedule.max_epochs + 1):
-            network.train()
-            running = _Mean()
-            for i, batch in enumerate(batches):
-                stepper.step(lambda b=batch, m=running: m.add(loss, network, b, generator))  # type: ignore[misc]
-                steps += 1
-                if schedule.averaging and (len(batches) - 1 - i) % _AVERAGE_EVERY == 0:
-                    # A short memory at first, so that the random start is soon forgotten.
-                    memory = min(schedule.averaging * len(batches), steps / 3)
-                    stride = min(_AVERAGE_EVERY, i + 1)
-                    with torch.no_grad():
-                        torch._foreach_lerp_(averages, weights, -math.expm1(-stride / memory))
-            train_loss = running.result()
-            valid_loss = None if validation is None else evaluate(judged, loss, validation)
-            if not np.isfinite(train_loss).all():
-                raise _diverged(f"is {train_loss.mean()} in epoch {epoch}")
-            if valid_loss is None or valid_loss.mean() < best_loss:
-                # One assignment, so that an interrupt cannot leave a mix of two epochs.
-                best = [average.detach().clone() for average in averages]
-                best_loss, best_epoch = math.inf if valid_loss is None else valid_loss.mean(), epoch
-            on_epoch(Epoch(epoch, train_loss, valid_loss))
-            if epoch - best_epoch >= schedule.patience:
-                break
-    finally:
-        with torch.no_grad():
-            torch._foreach_copy_(weights, best)
-        network.zero_grad()
+
+    def __init__(
+        self, network: torch.nn.Module, loss: Loss, recipe: Recipe, generator: torch.Generator
+    ) -> None:
+        self.network, self.loss, self.recipe, self.generator = network, loss, recipe, generator
+        self.stepper = Stepper(
+            network.named_parameters(),
+            recipe.optimizer,
+            recipe.learning_rate,
+            recipe.weight_decay,
+            recipe.optimizer_params,
+        )
+        self.judged = copy.deepcopy(network) if recipe.averaging else network
+        self.weights = [weight.detach() for weight in network.parameters()]
+        self.averages = [weight.detach() for weight in self.judged.parameters()]
+        self.best = [weight.clone() for weight in self.weights]
+        self.epoch, self.best_epoch, self.start_loss, self.best_loss = 0, 0, math.inf, math.inf
+
+    def run(
+        self, batches: Batches, validation: Batches | None, on_epoch: Callable[[Epoch], None]
+    ) -> None:
+        """The best weights are restored however this ends, so they survive Ctrl-C."""
+        recipe, witness = self.recipe, validation or batches
+        if not self.epoch:
+            self.start_loss = float(self._evaluate(self.network, witness).mean())
+            self.best_loss = self.start_loss if recipe.pretrained else math.inf
+        try:
+            while self.epoch < recipe.max_epochs and self.epoch - self.best_epoch < recipe.patience:
+                train_loss = self._train_epoch(batches)
+                self.epoch += 1
+                if not np.isfinite(train_loss).all():
+                    raise _diverged(f"is {train_loss.mean()} in epoch {self.epoch}")
+                valid_loss = None if validation is None else self._evaluate(self.judged, validation)
+                if valid_loss is None or valid_loss.mean() < self.best_loss:
+                    # One assignment, so that an interrupt cannot leave a mix of two epochs.
+                    self.best = [average.clone() for average in self.averages]
+                    self.best_loss = math.inf if valid_loss is None else float(valid_loss.mean())
+                    self.best_epoch = self.epoch
+                on_epoch(Epoch(self.epoch, train_loss, valid_loss))
+        finally:
+            torch._foreach_copy_(self.weights, self.best)
+            self.network.zero_grad()
+            self.network.eval()
+        end = self.best_loss if validation else self._evaluate(self.network, witness).mean()
+        # Adam's steps are bounded, so it can lose its way without ever reaching infinity.
+        if not end < 10 * (1 + abs(self.start_loss)):
+            raise _diverged(f"went from {self.start_loss:.3g} to {end:.3g}")
+
+    def _train_epoch(self, batches: Batches) -> np.ndarray:
+        self.network.train()
+        recipe, count, running = self.recipe, len(batches), _Mean()
+        for i, batch in enumerate(batches):
+            steps = self.epoch * count + i + 1
+            pace = recipe.pace((steps - 0.5) / count) if recipe.pace else 1.0
+            self.stepper.step(partial(self._backward, batch, batches.mean_rows, running), pace)
+            if recipe.averaging and (count - 1 - i) % _AVERAGE_EVERY == 0:
+                # A short memory at first, so that the random start is soon forgotten.
+                memory = min(recipe.averaging * count, steps / 3)
+                stride = min(_AVERAGE_EVERY, i + 1)
+                torch._foreach_lerp_(self.averages, self.weights, -math.expm1(-stride / memory))
+        return running.result()
+
+    def _backward(self, batch: Batch, mean_rows: float, running: _Mean) -> Tensor:
+        output = self.network(*batch.inputs, generator=self.generator)
+        values = self.loss(output, batch.target, batch.offset)
+        # The gradient of the weighted mean, given outright to keep it out of the graph.
+        share = batch.weight / (mean_rows * values.shape[1])
+        values.backward(share.expand_as(values))
+        return running.add(values.detach(), share).sum()
+
+    @torch.no_grad()
+    def _evaluate(self, network: torch.nn.Module, batches: Batches) -> np.ndarray:
         network.eval()
-    if validation is None:
-        best_loss = evaluate(network, loss, batches).mean()
-    # Adam's steps are bounded, so it can lose its way without ever reaching infinity.
-    if not best_loss < 10 * (1 + abs(start)):
-        raise _diverged(f"went from {start:.3g} to {best_loss:.3g}")
-
-
-@torch.no_grad()
-def evaluate(network: torch.nn.Module, loss: Loss, batches: Batches) -> np.ndarray:
-    """The weighted mean loss of each target."""
-    network.eval()
-    running = _Mean()
-    for batch in batches:
-        running.add(loss, network, batch, None)
-    return running.result()
+        running = _Mean()
+        for batch in batches:
+            running.add(self.loss(network(*batch.inputs), batch.target, batch.offset), batch.weight)
+        return running.result()
 
 
 class _Mean:
-    """Sums stay on the device, so that only the end of an epoch waits for a GPU."""
+    """A weighted mean per target. Sums stay on the device, so only `result` waits for a GPU."""
 
     def __init__(self) -> None:
-        self.losses: list[Tensor] = []
-        self.weights: list[Tensor] = []
+        self.loss: Any = 0
+        self.weight: Any = 0
 
-    def add(
-        self, loss: Loss, network: torch.nn.Module, batch: Batch, generator: torch.Generator | None
-    ) -> Tensor:
-        """Count the batch, and return the objective to descend."""
-        output = network(*batch.inputs, generator=generator)
-        values = loss(output, batch.target, batch.offset) * batch.weight
-        self.losses.append(values.detach().sum(0))
-        self.weights.append(batch.weight.sum())
-        return values.mean()
+    def add(self, values: Tensor, weight: Tensor) -> Tensor:
+        total = (values * weight).sum(0)
+        self.loss += total
+        self.weight += weight.sum(0)
+        return total
 
     def result(self) -> np.ndarray:
-        mean = torch.stack(self.losses).sum(0) / torch.stack(self.weights).sum()
-        return mean.numpy(force=True).astype(np.float64)
+        return (self.loss / self.weight).numpy(force=True).astype(np.float64)
 
 
 def _diverged(how: str) -> ValueError:

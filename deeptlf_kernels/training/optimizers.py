@@ -25,17 +25,18 @@ class Stepper:
         weight_decay: float,
         options: Mapping[str, Any],
     ) -> None:
-        named = [(name, p) for name, p in parameters if p.numel()]
+        named = [(name, p) for name, p in parameters if p.numel() and p.requires_grad]
         self.parameters = [p for _, p in named]
         self.decayed = [p for name, p in named if not name.endswith(("bias", "scale"))]
-        self.shrink = 1 - learning_rate * weight_decay
+        self.decay = learning_rate * weight_decay
         options = {"lr": learning_rate, **options}
-        if kind is torch.optim.AdamW and options.keys() <= {"lr", "betas", "eps"}:
+        self.fused = kind is torch.optim.AdamW and options.keys() <= {"lr", "betas", "eps"}
+        if self.fused:
             # The fused kernel does the decay in the same pass over memory.
             rest = [p for p in self.parameters if all(p is not q for q in self.decayed)]
             groups = [{"params": self.decayed, "weight_decay": weight_decay}, {"params": rest}]
             self.optimizers = [kind(groups, weight_decay=0.0, fused=True, **options)]
-            self.shrink = 1.0
+            self.decay = 0.0
         elif kind is torch.optim.Muon:
             # Muon takes matrices only, and is meant to leave the rest to AdamW.
             matrices = [p for p in self.parameters if p.dim() == 2]
@@ -46,24 +47,66 @@ class Stepper:
             ]
         else:
             self.optimizers = [kind(self.parameters, **options)]
+        self.rates = [group["lr"] for group in self._groups()]
 
-    def step(self, objective: Callable[[], Tensor]) -> None:
-        """Descend `objective`, which L-BFGS calls more than once."""
+    def step(self, backward: Callable[[], Tensor], pace: float = 1.0) -> None:
+        """Descend at `pace` times the learning rate.
+
+        `backward` makes the gradients and returns the objective. L-BFGS calls it more than once.
+        """
         first, *others = self.optimizers
 
         def closure() -> Any:
             for parameter in self.parameters:
                 parameter.grad = None
-            value = objective()
-            value.backward()
+            value = backward()
             if isinstance(first, torch.optim.SparseAdam):
                 for parameter in self.parameters:
                     parameter.grad = None if parameter.grad is None else parameter.grad.to_sparse()
-            return value.detach()
+            return value
 
-        if self.shrink != 1:
+        for group, rate in zip(self._groups(), self.rates, strict=True):
+            group["lr"] = rate * pace
+        if self.decay:
             with torch.no_grad():
-                torch._foreach_mul_(self.decayed, self.shrink)
+                torch._foreach_mul_(self.decayed, 1 - self.decay * pace)
+        if self.fused:
+            closure()
+            _fused_step(first)
+            return
         first.step(closure)
         for optimizer in others:
             optimizer.step()
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+
+@torch.no_grad()
+def _fused_step(optimizer: Optimizer) -> None:
+    """`AdamW.step`, without the Python around its kernel, which outweighs a small network's."""
+    groups = [[p for p in g["params"] if p.grad is not None] for g in optimizer.param_groups]
+    if not all(optimizer.state[p] for weights in groups for p in weights):
+        optimizer.step()  # makes the state
+        return
+    for group, weights in zip(optimizer.param_groups, groups, strict=True):
+        if not weights:
+            continue
+        states = [optimizer.state[p] for p in weights]
+        steps = [state["step"] for state in states]
+        torch._foreach_add_(steps, 1)
+        torch._fused_adamw_(
+            weights,
+            [p.grad for p in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )

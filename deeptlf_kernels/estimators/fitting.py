@@ -1,0 +1,157 @@
+"""A fit in progress: the table, read once, and the members trained on it so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..nn.columns import Normalizer
+from ..training.batches import Batch, Batches, DeviceBatches
+from ..training.loop import Epoch, Recipe, Trainer
+from .splits import rotating_splits
+from .targets import Outcome, Target
+
+# Rows run at once outside training. More would only spill out of the cache.
+CHUNK_ROWS = 4096
+
+
+class Reader(Protocol):
+    """Fitted rules that turn a raw table into the matrix that the networks take."""
+
+    @property
+    def named(self) -> bool: ...
+    @property
+    def names(self) -> list[str]: ...
+    def transform(self, X: Any, owner: str) -> np.ndarray: ...
+    def to_json(self) -> dict[str, Any]: ...
+
+
+class Design(NamedTuple):
+    """All that a fit settles before it trains. `_network` takes the last three."""
+
+    reader: Reader
+    x: Tensor
+    normalizer: Normalizer
+    architecture: dict[str, Any]
+    state: dict[str, Tensor]
+
+
+class Member(NamedTuple):
+    """A network, and the JSON from which `_network` builds it again."""
+
+    network: torch.nn.Module
+    architecture: dict[str, Any]
+
+
+class Fitting:
+    """What a family's `_train` works with. The model is made of `members` and `state`.
+
+    `table` is on the device, with the target scaled for the networks. It holds the rows of X, then
+    those of any `eval_set`; `rows` and `eval_rows` are the ones of each that have weight.
+    """
+
+    def __init__(
+        self,
+        design: Design,
+        target: Target,
+        labels: np.ndarray,
+        outcome: Outcome,
+        recipe: Recipe,
+        build: Callable[[dict[str, Any], Mapping[str, Tensor], int], torch.nn.Module],
+        device: torch.device,
+        rng: np.random.Generator,
+        verbose: bool,
+    ) -> None:
+        self.design, self.target, self.labels, self.recipe = design, target, labels, recipe
+        self.device, self.rng, self.verbose, self._build = device, rng, verbose, build
+        design.normalizer.to(device)
+        self.table = self.prepare(design.x, target.scaled(outcome))
+        self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)
+        self._strata = outcome.y[:, 0] * (target.loss.link in ("logit", "softmax"))
+        self.members: list[Member] = []
+        self.state: dict[str, Tensor] = {}
+        self.history: list[dict[str, Any]] = []
+
+    def prepare(self, x: Tensor, scaled: Outcome) -> Batch:
+        """Rows as the networks take them, on the device."""
+        y, weight, offset = (torch.from_numpy(a).to(self.device) for a in scaled)
+        x = x.to(self.device)
+        normal = zip(*map(self.design.normalizer, x.split(CHUNK_ROWS)), strict=True)
+        return Batch((x, *map(torch.cat, normal)), y, weight[:, None], offset)
+
+    def add_eval_set(self, x: Tensor, outcome: Outcome) -> None:
+        self.eval_rows = len(self.table.target) + np.flatnonzero(outcome.weight)
+        self.table = Batch.join([self.table, self.prepare(x, self.target.scaled(outcome))])
+
+    def splits(self, fraction: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Endless (training, validation) rows: each next `fraction`, or else the `eval_set`."""
+        while len(self.eval_rows):
+            yield self.rows, self.eval_rows
+        yield from rotating_splits(self._strata, self.rows, fraction, self.rng)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        return self.table.take(torch.from_numpy(rows).to(self.device))
+
+    def build(self, architecture: dict[str, Any], state: Mapping[str, Tensor]) -> Member:
+        """A new member on the device, from the family's `_network`."""
+        network = self._build(architecture, state, int(self.rng.integers(2**63)))
+        return Member(network.to(self.device), architecture)
+
+    def train(
+        self, member: Member, rows: np.ndarray, validation_rows: np.ndarray, recipe: Recipe
+    ) -> None:
+        """Train `member` in place, and note its epochs in `history`."""
+        trainer = self.trainer(member, recipe)
+        batches = self.batches(rows, recipe.batch_size, trainer.generator)
+        self.run(member, trainer, batches, self.batches(validation_rows) or None)
+
+    @torch.no_grad()
+    def outputs(self, member: Member, rows: np.ndarray) -> Tensor:
+        """`[rows, n_outputs]`, to be judged by `target.loss` against `take(rows)`."""
+        chunks = zip(*(t.split(CHUNK_ROWS) for t in self.take(rows).inputs), strict=True)
+        network = member.network.eval()
+        return torch.cat([network(*inputs) for inputs in chunks])
+
+    def batches(
+        self, rows: np.ndarray, size: int = CHUNK_ROWS, generator: torch.Generator | None = None
+    ) -> DeviceBatches:
+        return DeviceBatches(self.table, torch.from_numpy(rows).to(self.device), size, generator)
+
+    def trainer(self, member: Member, recipe: Recipe) -> Trainer:
+        generator = torch.Generator(self.device).manual_seed(int(self.rng.integers(2**63)))
+        return Trainer(member.network, self.target.loss, recipe, generator)
+
+    def run(
+        self, member: Member, trainer: Trainer, batches: Batches, validation: Batches | None
+    ) -> None:
+        first = len(self.history)
+        index = self.history[-1]["network"] + 1 if self.history else 0
+        name, total = f"network {index + 1}", trainer.recipe.max_epochs
+        bar = tqdm(total=total, desc=name, unit="epoch", disable=not self.verbose)
+
+        def note(epoch: Epoch) -> None:
+            losses = {
+                name: self.target.loss.in_units(values, self.target.scale)
+                for name in ("train_loss", "valid_loss")
+                if (values := getattr(epoch, name)) is not None
+            }
+            self.history.append({"network": index, "epoch": epoch.number, **losses})
+            bar.set_postfix(losses, refresh=False)
+            bar.update()
+
+        try:
+            trainer.run(batches, validation, note)
+        except KeyboardInterrupt:
+            # A half-trained network would only spoil the finished ones.
+            if self.members:
+                del self.history[first:]
+            elif trainer.best_epoch:
+                self.members.append(member)
+            raise
+        finally:
+            bar.close()
