@@ -20,7 +20,6 @@ FORMAT_VERSION = 1
 
 
 def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Tensor]) -> None:
-    """Replace `path` in one step, so that a failure leaves what was there."""
     text = json.dumps(document)
     tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
     metadata = {
@@ -29,7 +28,11 @@ def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Ten
         "model": text,
         "sha256": _checksum(text, tensors),
     }
-    data = safetensors.torch.save(tensors, metadata)
+    write_bytes(path, safetensors.torch.save(tensors, metadata))
+
+
+def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
+    """Replace `path` in one step, so that a failure leaves what was there."""
     final = Path(path).resolve()
     partial = final.with_name(f".{uuid.uuid4().hex}.partial")
     try:
