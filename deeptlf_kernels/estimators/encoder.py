@@ -14,10 +14,9 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from ..forest import Forest
+from ..forest import Forest, source_input
 from ..forest.importers import import_model
 from ..ops import encode, unpack
-from . import source_input
 from .default_booster import fit_default
 from .rule_names import rule_names, show_number
 from .table import Schema

@@ -10,11 +10,10 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
-from ..forest import Forest
+from ..forest import Forest, source_input
 from ..forest.ensemble import InputRules
 from ..forest.importers import import_model
 from ..training.losses import Loss
-from . import source_input
 from .targets import Outcome
 
 

@@ -16,9 +16,8 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from ..forest.ensemble import InputRules, Label
-from ..forest.trees import ZERO_BAND
-from .cells import is_gap
+from .ensemble import InputRules, Label
+from .trees import ZERO_BAND
 
 _LIGHTGBM = ("lightgbm", "lightgbm-sklearn")
 _KEEPS_FLOAT64 = (*_LIGHTGBM, "histogram")
@@ -92,6 +91,13 @@ def match_names(rules: InputRules, columns: Sequence[Any], owner: str = "the mod
                 f"column {j} is {name!r}, not {wanted!r}"
             )
     return list(range(len(columns)))
+
+
+def is_gap(cell: Any) -> bool:
+    try:
+        return cell is None or bool(cell != cell)
+    except TypeError:  # pandas.NA refuses to be a bool
+        return True
 
 
 def _spelling(rules: InputRules, name: Any) -> str:
