@@ -22,16 +22,27 @@ GATE_ACTIVATIONS = {"identity": torch.positive, "tanh": torch.tanh, "hardtanh": 
 
 
 class Committee(torch.nn.Module):
-    """The mean output of several networks, from the table's tensor alone."""
+    """The weighted sum of several networks' outputs, by default their mean, from `x` alone."""
 
-    def __init__(self, normalizer: Normalizer, members: Iterable[torch.nn.Module]) -> None:
+    weights: Tensor
+
+    def __init__(
+        self,
+        normalizer: Normalizer,
+        members: Iterable[torch.nn.Module],
+        weights: Sequence[float] | Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.normalizer = normalizer
         self.members = torch.nn.ModuleList(members)
+        count = len(self.members)
+        shares = [1 / count] * count if weights is None else weights
+        self.register_buffer("weights", torch.as_tensor(shares, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
         dense, codes = self.normalizer(x)
-        return torch.stack([member(x, dense, codes) for member in self.members]).mean(0)
+        outputs = torch.stack([member(x, dense, codes) for member in self.members], dim=2)
+        return (outputs * self.weights).sum(2)
 
 
 class DeepTLFNetwork(torch.nn.Module):
