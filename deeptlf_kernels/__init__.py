@@ -5,13 +5,14 @@ from typing import Any
 
 from . import reference
 from .forest import Forest
-from .nn import NeuroTree, TreeLinear
+from .nn import NeuroTree, SoftForest, TreeLinear
 from .ops import (
     NeuroTreeFunction,
     cpu_backend,
     encode,
     leaf_weights,
     neurotree,
+    soft_forest,
     tree_linear,
     unpack,
 )
@@ -23,6 +24,8 @@ _LAZY: dict[str, str] = {
     "TreeDrivenEncoder": ".estimators.encoder",
     "DeepTLFClassifier": ".estimators.deeptlf",
     "DeepTLFRegressor": ".estimators.deeptlf",
+    "HybridClassifier": ".estimators.hybrid",
+    "HybridRegressor": ".estimators.hybrid",
     "NeuroTreeClassifier": ".estimators.neurotree",
     "NeuroTreeRegressor": ".estimators.neurotree",
     "load": ".estimators.saving",
@@ -32,12 +35,14 @@ __all__ = [
     "Forest",
     "NeuroTree",
     "NeuroTreeFunction",
+    "SoftForest",
     "TreeLinear",
     "cpu_backend",
     "encode",
     "leaf_weights",
     "neurotree",
     "reference",
+    "soft_forest",
     "tree_linear",
     "unpack",
     *_LAZY,

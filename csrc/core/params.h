@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/forest.h"
+#include "core/soft_forest.h"
 
 namespace deeptlf {
 
@@ -63,6 +64,21 @@ struct NeuroTreeParams {
   int depth;
   void* out;  // [rows, outputs]; backward, the gradient of x or null
   void *grad_weight, *grad_bias, *grad_leaves;
+};
+
+// The forest may have no nodes, if every tree is one leaf. `x` may be of any type.
+struct SoftForestParams {
+  Matrix x;
+  Matrix grad;  // backward only
+  ForestView forest;
+  TreesView trees;
+  Dtype dtype;  // of all else
+  int64_t outputs;
+  const void *threshold, *sharpness, *leaves;
+  void* out;  // [rows, outputs]; backward, the gradient of x, [rows, x.columns], or null
+  void *grad_threshold, *grad_sharpness, *grad_leaves;
+  void* workspace;     // a GPU's
+  bool deterministic;  // whether a GPU must add in a fixed order
 };
 
 }  // namespace deeptlf

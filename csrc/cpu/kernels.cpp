@@ -16,6 +16,8 @@ extern const Kernels kernels{
     .leaf_weights_backward = leaf_weights_backward,
     .neurotree = neurotree,
     .neurotree_backward = neurotree_backward,
+    .soft_forest = soft_forest,
+    .soft_forest_backward = soft_forest_backward,
 };
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

@@ -22,6 +22,7 @@ struct Kernels {
   Kernel<TreeLinearParams>*tree_table, *tree_linear, *tree_linear_backward;
   Kernel<LeafWeightsParams>*leaf_weights, *leaf_weights_backward;
   Kernel<NeuroTreeParams>*neurotree, *neurotree_backward;
+  Kernel<SoftForestParams>*soft_forest, *soft_forest_backward;
 };
 
 #ifdef DEEPTLF_ISA
@@ -31,6 +32,7 @@ Kernel<UnpackParams> unpack;
 Kernel<TreeLinearParams> tree_table, tree_linear, tree_linear_backward;
 Kernel<LeafWeightsParams> leaf_weights, leaf_weights_backward;
 Kernel<NeuroTreeParams> neurotree, neurotree_backward;
+Kernel<SoftForestParams> soft_forest, soft_forest_backward;
 }  // namespace DEEPTLF_ISA
 #endif
 

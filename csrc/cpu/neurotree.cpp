@@ -1,15 +1,10 @@
 // A row to a lane. One step takes a tile of 64 rows through a bunch of trees whose gates and leaf
 // weights fit in the L1 cache; the backward pass recomputes them. A block of tiles shares each
 // bunch's parameters while they are in cache.
-//
-// Threads divide the rows, or the trees where parameters outweigh rows. Sums that two threads
-// share are kept apart and added in a fixed order, so a thread count always gives the same result.
 #include <initializer_list>
 
-#include "cpu/gemm.h"
 #include "cpu/soft_tree.h"
-#include "cpu/tasks.h"
-#include "cpu/tiles.h"
+#include "cpu/sums.h"
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
@@ -17,8 +12,6 @@ namespace {
 constexpr int64_t kTile = 64;
 constexpr int64_t kBunchLeaves = 48;
 constexpr int64_t kBlockBytes = 384 * 1024;
-// Up to here a leaf's gradient is cheaper with rows in the lanes than with outputs in them.
-constexpr int64_t kFewOutputs = 3;
 
 // One tree on one vector of rows. Gates and leaves are each a line of kTile values.
 template <class T, bool Oblivious, bool Backward>
@@ -43,37 +36,6 @@ struct Tree {
   }
 };
 
-// `parts` sums of `size` values. Part 0 is the result itself.
-template <class T>
-class Partials {
- public:
-  Partials(void* result, int64_t size, int64_t parts)
-      : result_(static_cast<T*>(result)),
-        size_(result ? size : 0),
-        stride_(round_up(size_, 16)),
-        parts_(parts),
-        others_((parts - 1) * stride_) {}
-
-  T* operator[](int64_t part) const {
-    return part && result_ ? others_.data() + (part - 1) * stride_ : result_;
-  }
-
-  void add_up(const Threads& threads) const {
-    if (parts_ == 1) return;
-    parallel_ranges(threads, size_, 16, parts_ * 0.5, [&](Range range) {
-      for (int64_t part = 1; part < parts_; ++part) {
-        const T* other = (*this)[part];
-        for (int64_t i = range.begin; i < range.end; ++i) result_[i] += other[i];
-      }
-    });
-  }
-
- private:
-  T* result_;
-  int64_t size_, stride_, parts_;
-  Scratch<T> others_;
-};
-
 template <class T>
 struct Sums {
   T *by_row, *weight, *bias, *leaves;  // by_row is the output, or the gradient of x
@@ -83,11 +45,13 @@ struct Sums {
 template <class T, bool Backward>
 class Worker {
   static constexpr int W = kLanes<T>;
+  using Grad = GradTile<T, kTile>;
 
   struct Tile {
     int64_t rows, lanes;
-    T *x, *by_row, *grad;   // [feature or output][kTile]
-    T *x_rows, *grad_rows;  // row-major and padded
+    T *x, *by_row;  // [feature or output][kTile]
+    T* x_rows;      // row-major and padded
+    Grad grad;
   };
 
  public:
@@ -99,8 +63,8 @@ class Worker {
         oblivious_(p.gates != leaves_ - 1),
         bunch_(greater<int64_t>(1, kBunchLeaves / leaves_)),
         by_row_width_(Backward ? features_ : p.outputs),
-        tile_size_(kTile * (features_ + by_row_width_ +
-                            Backward * (p.outputs + padded(features_) + padded(p.outputs)))),
+        tile_size_(kTile * (features_ + by_row_width_) +
+                   Backward * (kTile * padded(features_) + Grad::size(p.outputs))),
         block_(lesser<int64_t>(8, ceil_div(kBlockBytes, tile_size_ * sizeof(T)))),
         gates_(bunch_ * p.gates * kTile * (oblivious_ ? 2 : 1)),
         reach_(bunch_ * leaves_ * kTile),
@@ -130,35 +94,25 @@ class Worker {
     t.x = tiles_.data() + offset / kTile * tile_size_;
     t.by_row = t.x + features_ * kTile;
     if (Backward) {
-      t.grad = t.by_row + by_row_width_ * kTile;
-      t.x_rows = t.grad + p_.outputs * kTile;
-      t.grad_rows = t.x_rows + padded(features_) * kTile;
+      t.x_rows = t.by_row + by_row_width_ * kTile;
+      t.grad = {t.x_rows + padded(features_) * kTile, t.rows, p_.outputs};
     }
     return t;
-  }
-
-  // Applies the mean's 1 / trees, and clears the spare lanes.
-  void scale(const Tile& t, T* lines) const {
-    for (int64_t r = 0; r < t.lanes; r += W) {
-      const auto real = lane_numbers<T>() < IntOf<T>(t.rows - r);
-      for (T* at = lines + r; at < lines + p_.outputs * kTile; at += kTile) {
-        store(at, real ? load(at) * (T(1) / p_.trees) : Vec<T>{});
-      }
-    }
   }
 
   void read(const Tile& t, int64_t row) const {
     rows_to_lanes(p_.x, row, t.rows, 0, features_, t.x, kTile);
     if (!Backward) return;
-    rows_to_lanes(p_.grad, row, t.rows, 0, p_.outputs, t.grad, kTile);
-    scale(t, t.grad);
+    t.grad.read(p_.grad, row, T(1) / p_.trees);
     pad_rows(p_.x, row, t.rows, 0, features_, T(1), t.x_rows, padded(features_));
-    if (p_.outputs <= kFewOutputs) return;
-    pad_rows(p_.grad, row, t.rows, 0, p_.outputs, T(1) / p_.trees, t.grad_rows, padded(p_.outputs));
   }
 
   void write(const Tile& t, int64_t row) const {
-    if (!Backward) scale(t, t.by_row);
+    for (int64_t r = 0; !Backward && r < t.lanes; r += W) {
+      for (T* at = t.by_row + r; at < t.by_row + p_.outputs * kTile; at += kTile) {
+        store(at, load(at) * (T(1) / p_.trees));
+      }
+    }
     lanes_to_rows(t.by_row, kTile, t.rows, by_row_width_, sums_.by_row + row * by_row_width_,
                   by_row_width_);
   }
@@ -179,31 +133,6 @@ class Worker {
     }
   }
 
-  // out[i * stride] (+)= the sum over line i, times `factors` if there are any.
-  static void sum_lines(const T* lines, int64_t count, int64_t lanes, const T* factors, T* out,
-                        int64_t stride, bool accumulate) {
-    for (int64_t i = 0; i < count; i += W) {
-      Vec<T> block[W];
-      DEEPTLF_UNROLL
-      for (int j = 0; j < W; ++j) block[j] = Vec<T>{};
-      for (int64_t r = 0; r < lanes; r += W) {
-        const Vec<T> factor = factors ? load(factors + r) : splat(T(1));
-        DEEPTLF_UNROLL
-        for (int j = 0; j < W; ++j) {
-          block[j] += load(lines + lesser(i + j, count - 1) * kTile + r) * factor;
-        }
-      }
-      const Vec<T> totals = sum_each<T>(block);
-      if (stride == 1) {
-        store(out + i, accumulate ? totals + load(out + i, count - i) : totals, count - i);
-        continue;
-      }
-      for (int64_t j = 0; j < lesser<int64_t>(W, count - i); ++j) {
-        out[(i + j) * stride] = totals[j] + (accumulate ? out[(i + j) * stride] : 0);
-      }
-    }
-  }
-
   void step(const Tile& t, int64_t tree, int64_t trees, bool more_rows, bool more_trees) const {
     const int64_t F = features_, P = p_.outputs, G = trees * p_.gates, L = trees * leaves_;
     const int64_t gate = tree * p_.gates, leaf = tree * leaves_, lanes = t.lanes;
@@ -220,7 +149,7 @@ class Worker {
       }
     }
     if (Backward) {
-      multiply<T>({L, lanes, P, values, P, 1, t.grad, kTile, reach, kTile, false});
+      multiply<T>({L, lanes, P, values, P, 1, t.grad.lines, kTile, reach, kTile, false});
       if (oblivious_) memset(grads, 0, G * kTile * sizeof(T));
     }
     oblivious_ ? walk<true>(lanes, trees, grads) : walk<false>(lanes, trees, grads);
@@ -228,16 +157,8 @@ class Worker {
       return multiply<T>({P, lanes, L, values, 1, P, reach, kTile, t.by_row, kTile, more_trees});
     }
 
-    T* grad_leaves = sums_.leaves + leaf * P;
-    if (P > kFewOutputs) {
-      multiply<T>(
-          {L, P, t.rows, reach, kTile, 1, t.grad_rows, padded(P), grad_leaves, P, more_rows});
-    } else {
-      for (int64_t o = 0; o < P; ++o) {
-        sum_lines(reach, L, lanes, t.grad + o * kTile, grad_leaves + o, P, more_rows);
-      }
-    }
-    sum_lines(grads, G, lanes, nullptr, sums_.bias + gate, 1, more_rows);
+    t.grad.add_to_leaves(reach, L, sums_.leaves + leaf * P, more_rows);
+    sum_lines<kTile>(grads, G, lanes, nullptr, sums_.bias + gate, 1, more_rows);
     multiply<T>({G, F, t.rows, grads, kTile, 1, t.x_rows, padded(F), sums_.weight + gate * F, F,
                  more_rows});
     if (sums_.by_row) {
@@ -260,20 +181,15 @@ void run(const NeuroTreeParams& p, const Threads& threads) {
   const int64_t by_row = rows * (Backward ? p.x.columns : p.outputs);
 
   const double cycles = (weights + values + 40.0 * gates) * ceil_div(rows, kLanes<T>);
-  const int64_t tasks = threads_for(threads, Backward ? cycles : cycles / 2);
-  int64_t row_parts = lesser(tasks, ceil_div(rows, kTile));
-  if (2 * rows * (p.x.columns + p.outputs) < weights + values) {
-    row_parts = lesser(row_parts, tasks / lesser(tasks, p.trees));
-  }
-  const int64_t tree_parts = lesser(tasks / row_parts, p.trees);
+  const Division parts(threads_for(threads, Backward ? cycles : cycles / 2), ceil_div(rows, kTile),
+                       p.trees, 2 * rows * (p.x.columns + p.outputs) < weights + values);
 
-  const Partials<T> outs(p.out, by_row, tree_parts), weight(p.grad_weight, weights, row_parts),
-      bias(p.grad_bias, gates, row_parts), leaves(p.grad_leaves, values, row_parts);
-  parallel(threads, row_parts * tree_parts, [&](int64_t task) {
-    [[maybe_unused]] const FlushDenormals flush;
-    const int64_t r = task / tree_parts, t = task % tree_parts;
+  const Partials<T> outs(p.out, by_row, parts.tree_parts),
+      weight(p.grad_weight, weights, parts.row_parts), bias(p.grad_bias, gates, parts.row_parts),
+      leaves(p.grad_leaves, values, parts.row_parts);
+  parts.run(threads, [&](int64_t r, int64_t t) {
     Worker<T, Backward>(p, {outs[t], weight[r], bias[r], leaves[r]})
-        .run(share(rows, r, row_parts, kLanes<T>), share(p.trees, t, tree_parts));
+        .run(share(rows, r, parts.row_parts, kLanes<T>), share(p.trees, t, parts.tree_parts));
   });
   for (const Partials<T>* sum : {&outs, &weight, &bias, &leaves}) sum->add_up(threads);
 }

@@ -77,15 +77,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> neurotree_backward(const Tensor& grad
   NeuroTreeParams& p = call.p;
   check("grad", grad, {p.x.rows, p.outputs}, x.scalar_type(), x);
   p.grad = matrix_of("grad", grad);
-  auto result = [&](Shape shape, void*& data) {
-    Tensor t = allocate(x, shape, x.scalar_type());
-    data = t.numel() ? t.mutable_data_ptr() : nullptr;
-    return p.x.rows ? t : torch::stable::zero_(t);
-  };
-  std::tuple grads{need_x ? result({p.x.rows, p.x.columns}, p.out) : result({0}, p.out),
-                   result({p.trees, p.gates, p.x.columns}, p.grad_weight),
-                   result({p.trees, p.gates}, p.grad_bias),
-                   result({p.trees, 1 << p.depth, p.outputs}, p.grad_leaves)};
+  std::tuple grads{
+      need_x ? gradient(grad, {p.x.rows, p.x.columns}, p.out) : gradient(grad, {0}, p.out),
+      gradient(grad, {p.trees, p.gates, p.x.columns}, p.grad_weight),
+      gradient(grad, {p.trees, p.gates}, p.grad_bias),
+      gradient(grad, {p.trees, 1 << p.depth, p.outputs}, p.grad_leaves)};
   if (p.x.rows) run_on_cpu(cpu::active().neurotree_backward, p);
   return grads;
 }

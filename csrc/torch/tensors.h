@@ -98,4 +98,12 @@ inline Tensor allocate(const Tensor& like, Shape shape, ScalarType type) {
   return Tensor(handle);
 }
 
+// A result of a backward kernel, of the type of `grad`. Without rows no kernel runs, and it is
+// zero.
+inline Tensor gradient(const Tensor& grad, Shape shape, void*& data) {
+  Tensor t = allocate(grad, shape, grad.scalar_type());
+  data = t.numel() ? t.mutable_data_ptr() : nullptr;
+  return grad.size(0) ? t : torch::stable::zero_(t);
+}
+
 }  // namespace deeptlf

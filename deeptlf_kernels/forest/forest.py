@@ -47,6 +47,8 @@ class Forest(NamedTuple):
     sets: Tensor
     entry_start: Tensor
     entries: Tensor
+    tree_start: Tensor
+    extent: Tensor
 
     @classmethod
     def from_model(
@@ -143,6 +145,10 @@ class Forest(NamedTuple):
     @property
     def n_trees(self) -> int:
         return self.roots.shape[0]
+
+    @property
+    def n_leaves(self) -> int:
+        return self.links.shape[0] + self.n_trees
 
     @property
     def n_features(self) -> int:

@@ -34,6 +34,10 @@ class Plan(NamedTuple):
     entry_start: np.ndarray  # int32 [bins + 1]
     entries: np.ndarray  # int32: a node to add, or ~node to subtract
 
+    # For soft_forest.
+    tree_start: np.ndarray  # int32 [T + 1]
+    extent: np.ndarray  # [the most nodes in a tree, the greatest depth, 0]
+
 
 def _keys(values: np.ndarray) -> np.ndarray:
     integer = np.dtype(f"i{values.itemsize}")
@@ -47,6 +51,17 @@ def _distinct_cuts(group: np.ndarray, key: np.ndarray) -> tuple[np.ndarray, np.n
     stride = max(len(keys), 1)
     pairs, index = np.unique(group * stride + rank, return_inverse=True)
     return pairs // stride, keys[pairs % stride], index
+
+
+def _depth(links: np.ndarray) -> int:
+    """The most nodes on a path. Each pass doubles the stride, so that a long chain is quick too."""
+    n = len(links)
+    above = np.full(n + 1, n)
+    above[links[links >= 0]] = np.nonzero(links >= 0)[0]
+    depth = np.append(np.ones(n, np.int64), 0)
+    while above.min() < n:
+        depth, above = depth + depth[above], above[above]
+    return int(depth.max())
 
 
 def make_plan(trees: Trees) -> Plan:
@@ -106,6 +121,7 @@ def make_plan(trees: Trees) -> Plan:
     )
     per_bin = np.bincount(entry_bin, minlength=len(cuts) + 2 * len(group_ids))
 
+    tree_start = trees.tree_start().astype(np.int32)
     return Plan(
         groups=np.stack([group_ids // 8, group_ids % 8, first_cut, n_cuts], 1).astype(np.int32),
         cuts=cuts,
@@ -114,4 +130,6 @@ def make_plan(trees: Trees) -> Plan:
         sets=sets,
         entry_start=np.concatenate([[0], np.cumsum(per_bin)]).astype(np.int32),
         entries=entries[np.argsort(entry_bin, kind="stable")].astype(np.int32),
+        tree_start=tree_start,
+        extent=np.empty((np.diff(tree_start).max(initial=0), _depth(trees.links), 0), np.uint8),
     )

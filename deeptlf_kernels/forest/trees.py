@@ -50,6 +50,11 @@ class Trees(NamedTuple):
     def rules(self) -> np.ndarray:
         return self.rule if len(self.rule) else np.zeros(len(self.feature), np.uint8)
 
+    def tree_start(self) -> np.ndarray:
+        """[T + 1]: each tree's first node, and then the end of the last tree's."""
+        ends = np.append(self.roots, len(self.links))
+        return np.minimum.accumulate(np.where(ends < 0, ends[-1], ends)[::-1])[::-1]
+
     def categories(self) -> np.ndarray:
         wide = len(self.category64)
         return self.category64.view(np.float64) if wide else self.category.astype(np.float64)
@@ -116,6 +121,12 @@ def _check_structure(trees: Trees) -> None:
     _require(np.bincount(links + n_leaves) == 1, "a node does not have exactly one parent")
     later = (trees.links < 0) | (trees.links > np.arange(n)[:, None])
     _require(later.all(1), "a child precedes its parent, as in a cycle")
+    start, trees_at = trees.tree_start(), np.arange(len(trees.roots))
+    owner = np.concatenate([trees_at, np.repeat(trees_at, 2 * np.diff(start))])
+    # A tree has one more leaf than it has nodes.
+    place, spare = np.where(links < 0, ~links - owner, links), links < 0
+    together = (start[owner] <= place) & (place < start[owner + 1] + spare)
+    _require(together, "a tree's nodes or leaves are not stored together")
 
 
 def validate(trees: Trees) -> None:

@@ -4,6 +4,7 @@ from .backend import cpu_backend
 from .encode import encode, unpack
 from .leaf_weights import leaf_weights
 from .neurotree import NeuroTreeFunction, neurotree
+from .soft_forest import soft_forest
 from .tree_linear import tree_linear
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "encode",
     "leaf_weights",
     "neurotree",
+    "soft_forest",
     "tree_linear",
     "unpack",
 ]

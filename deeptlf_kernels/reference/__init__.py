@@ -2,6 +2,7 @@
 
 from .encode import encode, unpack
 from .neurotree import leaf_weights, neurotree
+from .soft_forest import soft_forest
 from .tree_linear import tree_linear
 
-__all__ = ["encode", "leaf_weights", "neurotree", "tree_linear", "unpack"]
+__all__ = ["encode", "leaf_weights", "neurotree", "soft_forest", "tree_linear", "unpack"]

@@ -1,0 +1,79 @@
+// The kernels of soft_forest. Its public operator is in deeptlf_kernels/ops/soft_forest.py.
+#include "torch/devices.h"
+#include "torch/forest.h"
+
+namespace deeptlf {
+namespace {
+
+// Keeps the contiguous parameters and the workspace alive for as long as `p` points at them.
+struct SoftForest {
+  Tensor threshold, sharpness, leaves, workspace;
+  SoftForestParams p;
+
+  SoftForest(const Tensor& x, const ForestTensors& forest, const Tensor& t, const Tensor& s,
+             const Tensor& l)
+      : threshold(dense(t)),
+        sharpness(dense(s)),
+        leaves(dense(l)),
+        workspace(x),
+        p{.x = matrix_of("x", x),
+          .forest = forest_of(forest, x),
+          .trees = trees_of(forest, x),
+          .dtype = arithmetic_dtype("leaves", l),
+          .outputs = matrix_of("leaves", l).columns,
+          .threshold = threshold.const_data_ptr(),
+          .sharpness = sharpness.const_data_ptr(),
+          .leaves = leaves.const_data_ptr()} {
+    check_columns(p.x, p.forest);
+    if (!l.numel()) fail("unexpected leaves: ", describe(l));
+    check("threshold", t, {p.forest.n_nodes}, l.scalar_type(), x);
+    check("sharpness", s, {p.forest.n_nodes}, l.scalar_type(), x);
+    check("leaves", l, {p.forest.n_nodes + p.trees.n_trees, p.outputs}, l.scalar_type(), x);
+  }
+};
+
+Tensor soft_forest(const Tensor& x, const ForestTensors& forest, const Tensor& threshold,
+                   const Tensor& sharpness, const Tensor& leaves) {
+  SoftForest call(x, forest, threshold, sharpness, leaves);
+  Tensor out = allocate(x, {x.size(0), call.p.outputs}, leaves.scalar_type());
+  call.p.out = out.mutable_data_ptr();
+  if (out.numel()) run_on_cpu(cpu::active().soft_forest, call.p);
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> soft_forest_backward(
+    const Tensor& grad, const Tensor& x, const ForestTensors& forest, const Tensor& threshold,
+    const Tensor& sharpness, const Tensor& leaves, bool need_x, bool deterministic) {
+  SoftForest call(x, forest, threshold, sharpness, leaves);
+  SoftForestParams& p = call.p;
+  check("grad", grad, {p.x.rows, p.outputs}, leaves.scalar_type(), x);
+  p.grad = matrix_of("grad", grad);
+  p.deterministic = deterministic;
+  std::tuple grads{
+      need_x ? gradient(grad, {p.x.rows, p.x.columns}, p.out) : gradient(grad, {0}, p.out),
+      gradient(grad, {p.forest.n_nodes}, p.grad_threshold),
+      gradient(grad, {p.forest.n_nodes}, p.grad_sharpness),
+      gradient(grad, {leaves.size(0), p.outputs}, p.grad_leaves)};
+  if (p.x.rows) run_on_cpu(cpu::active().soft_forest_backward, p);
+  return grads;
+}
+
+void add_kernels(torch::stable::detail::StableLibrary& m) {
+  m.impl("_soft_forest_fused", TORCH_BOX(&soft_forest));
+  m.impl("_soft_forest_fused_backward", TORCH_BOX(&soft_forest_backward));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(deeptlf, m) {
+  m.def(
+      "_soft_forest_fused(Tensor x, Tensor[] forest, Tensor threshold, Tensor sharpness, "
+      "Tensor leaves) -> Tensor");
+  m.def(
+      "_soft_forest_fused_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "
+      "Tensor sharpness, Tensor leaves, bool need_x, bool deterministic) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+}
+STABLE_TORCH_LIBRARY_IMPL(deeptlf, CPU, m) { add_kernels(m); }
+
+}  // namespace deeptlf

@@ -1,0 +1,108 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..forest import Forest
+from .backend import has_cuda_kernels
+from .checks import check_device, check_float, check_like, check_rows
+from .register import register, widened
+
+_ops = torch.ops.deeptlf
+
+
+def soft_forest(
+    x: Tensor, forest: Forest, threshold: Tensor, sharpness: Tensor, leaves: Tensor
+) -> Tensor:
+    """The sum over the trees of `forest` of each leaf's probability times its values.
+
+    Takes `x[B, F]`, `threshold[n_nodes]`, `sharpness[n_nodes]` and `leaves[n_leaves, P]`, with each
+    tree's leaves breadth first. Returns `[B, P]` in the dtype of `leaves`, which need not be that
+    of `x`. A numeric node sends `sigmoid(sharpness * (x - threshold))` to the right. Missing values
+    and categorical nodes keep the forest's own hard routing.
+    """
+    return _ops.soft_forest.default(x, forest, threshold, sharpness, leaves)
+
+
+class _SoftForestFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forest: Forest, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *parameters)
+        ctx.forest = forest
+        return soft_forest(x, forest, *parameters)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *parameters = ctx.saved_tensors
+        need_x = ctx.needs_input_grad[0]
+        op = _ops._soft_forest_backward.default
+        grad_x, *others = op(grad, x, ctx.forest, *parameters, need_x)
+        return grad_x if need_x else None, None, *others
+
+
+def _check(
+    x: Tensor, fields: Sequence[Tensor], threshold: Tensor, sharpness: Tensor, leaves: Tensor
+) -> tuple[int, int]:
+    forest = check_rows(x, fields)
+    if forest.n_trees == 0:
+        raise RuntimeError("forest has no trees: it is empty, or comes from Forest.unique()")
+    check_float("leaves", leaves, "leaves, outputs")
+    check_device("leaves", leaves, "x", x)
+    if leaves.shape[0] != forest.n_leaves or leaves.shape[1] == 0:
+        raise RuntimeError(
+            f"leaves must have shape [{forest.n_leaves}, outputs], got {list(leaves.shape)}"
+        )
+    check_like("threshold", threshold, (forest.n_nodes,), "leaves", leaves)
+    check_like("sharpness", sharpness, (forest.n_nodes,), "leaves", leaves)
+    return x.shape[0], leaves.shape[1]
+
+
+def _forward(x: Tensor, forest: Any, *parameters: Tensor) -> Tensor:
+    _check(x, forest, *parameters)
+    if x.is_cuda and not has_cuda_kernels():
+        return reference.soft_forest(x, forest, *parameters)
+    op = _ops._soft_forest_fused.default
+    return widened(op, x, forest, *parameters, dtype=parameters[0].dtype)
+
+
+def _backward(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
+    check_like("grad", grad, _check(x, forest, *rest[:3]), "leaves", rest[2])
+    if x.is_cuda and not has_cuda_kernels():
+        return _backward_twin(grad, x, forest, *rest)
+    op, ordered = (
+        _ops._soft_forest_fused_backward.default,
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    grad_x, *others = widened(op, grad, x, forest, *rest, ordered, dtype=grad.dtype)
+    return grad_x.to(x.dtype), *others
+
+
+def _backward_shape(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
+    *parameters, need_x = rest
+    return x.new_empty(x.shape if need_x else 0), *(p.new_empty(p.shape) for p in parameters)
+
+
+def _backward_twin(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
+    *parameters, need_x = rest
+    twin = torch.func.vjp(lambda x, *p: reference.soft_forest(x, forest, *p), x, *parameters)
+    grad_x, *others = twin[1](grad)
+    return grad_x if need_x else x.new_empty(0), *others
+
+
+register(
+    "soft_forest(Tensor x, Tensor[] forest, Tensor threshold, Tensor sharpness, Tensor leaves) "
+    "-> Tensor",
+    shape_rule=lambda *args: args[4].new_empty(_check(*args)),
+    kernel=_forward,
+    twin=reference.soft_forest,
+    function=_SoftForestFunction,
+)
+register(
+    "_soft_forest_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "
+    "Tensor sharpness, Tensor leaves, bool need_x) -> (Tensor, Tensor, Tensor, Tensor)",
+    shape_rule=_backward_shape,
+    kernel=_backward,
+    twin=_backward_twin,
+)
