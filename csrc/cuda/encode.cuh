@@ -20,6 +20,37 @@ constexpr int64_t encode_shared_bytes(int64_t n_slots) {
   return (n_slots + kWordsPerRound) * kSlotStride<R> * sizeof(int32_t);
 }
 
+// Here a lane is a slot: slots come in order of feature, so the reads coalesce.
+template <int R>
+__device__ void stage_keys(const ForestView& forest, const Matrix& x, int64_t row, int32_t* keys) {
+  const int first = threadIdx.x / 32 * R;
+  const bool plain = x.dtype == Dtype::kFloat32 && !forest.missing && row + 32 * R <= x.rows;
+  for (int s = threadIdx.x % 32; s < forest.n_slots; s += 32) {
+    const int32_t slot = forest.slots[s];
+    const Group group = forest.group(slot >> 1);
+    Pack<int32_t, R> key;
+    if (plain && group.kind == kNumeric) {
+      // With no branch between them, all of a thread's loads are in flight at once.
+      const float* column = x.at<float>(row + first, group.feature);
+#pragma unroll
+      for (int r = 0; r < 32 * R; r += kWarps * R) {
+#pragma unroll
+        for (int i = 0; i < R; ++i) {
+          const float value = column[(r + i) * x.row_stride];
+          key.v[i] = value != value ? missing_key(slot) : key_of(value);
+        }
+        key.write(keys + s * kSlotStride<R> + first + r);
+      }
+    } else {
+#pragma unroll 1
+      for (int r = first; r < 32 * R; r += kWarps * R) {
+        fill_slot<R>(forest, slot, group, x, row + r, key.v);
+        key.write(keys + s * kSlotStride<R> + r);
+      }
+    }
+  }
+}
+
 template <int R, bool Categorical>
 __device__ Pack<int32_t, R> encode_word(const ForestView& forest, const int32_t* slots,
                                         const int32_t* limits, const int32_t* lane_keys) {
@@ -55,17 +86,7 @@ __global__ void __launch_bounds__(kThreads, 4) encode_tiles(const EncodeParams p
 
   for (int64_t row = int64_t(blockIdx.x) * kTile; row < p.x.rows;
        row += int64_t(gridDim.x) * kTile) {
-    // Here a lane is a slot: slots come in order of feature, so the reads coalesce.
-    for (int s = lane; s < forest.n_slots; s += 32) {
-      const int32_t slot = forest.slots[s];
-      const Group group = forest.group(slot >> 1);
-#pragma unroll 1
-      for (int r = warp * R; r < kTile; r += kWarps * R) {
-        Keys key;
-        fill_slot<R>(forest, slot, group, p.x, row + r, key.v);
-        key.write(keys + s * kStride + r);
-      }
-    }
+    stage_keys<R>(forest, p.x, row, keys);
     for (int first = blockIdx.y * kWordsPerRound; first < n_words;
          first += gridDim.y * kWordsPerRound) {
       const int count = lesser(n_words - first, int{kWordsPerRound});

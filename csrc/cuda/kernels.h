@@ -11,5 +11,10 @@ void encode(const EncodeParams&, Stream);
 void unpack(const UnpackParams&, Stream);
 void tree_linear(const TreeLinearParams&, Stream);
 void tree_linear_backward(const TreeLinearParams&, Stream);
+void soft_forest(const SoftForestParams&, Stream);
+void soft_forest_backward(const SoftForestParams&, Stream);
+
+// In bytes, for the current device. It depends on whether `out` is set, so set that first.
+int64_t soft_forest_workspace(const SoftForestParams&, bool backward);
 
 }  // namespace deeptlf::cuda

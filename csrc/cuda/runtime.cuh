@@ -52,4 +52,14 @@ __device__ inline int32_t* shared_memory() {
   return memory;
 }
 
+// Two special-function instructions, each good to two ulps. It reaches exactly 0 and 1.
+__device__ inline float sigmoid(float logit) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(logit * -1.442695041f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+}
+
+__device__ inline double sigmoid(double logit) { return 1 / (1 + exp(-logit)); }
+
 }  // namespace deeptlf::cuda

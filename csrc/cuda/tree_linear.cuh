@@ -33,7 +33,7 @@ __device__ void atomic_add(T* to, const Columns<T>& values) {
 // A thread to a table cell. Forward it becomes the sum of its bin's entries; backward it is added
 // to each of them.
 template <class T, bool Backward>
-__global__ void __launch_bounds__(kThreads) tree_linear_entries(const TreeLinearParams p) {
+__global__ void __launch_bounds__(kThreads, 4) tree_linear_entries(const TreeLinearParams p) {
   const TableShape shape(p.forest, p.outputs);
   const int lane = threadIdx.x % shape.width, bins_per_block = kThreads / shape.width;
   if (int(threadIdx.x) >= bins_per_block * shape.width) return;

@@ -8,7 +8,7 @@ namespace deeptlf::cuda {
 
 // T is the unsigned type as wide as the output's.
 template <class T>
-__global__ void __launch_bounds__(kThreads) unpack_bits(const UnpackParams p) {
+__global__ void __launch_bounds__(kThreads, 4) unpack_bits(const UnpackParams p) {
   constexpr int N = 16 / sizeof(T);
   const int64_t total = p.words.rows * p.n_nodes, step = item_step() * N;
   const int64_t row_step = step / p.n_nodes, node_step = step % p.n_nodes;

@@ -97,7 +97,8 @@ def output_kernel(
         own = out + share.to(tl.int64) * n_rows * n_outputs
         if LEAVES.chunk == 1:
             row = start + tl.arange(0, GATES.rows)
-            tl.store(own + row, tl.sum(total, axis=1) / n_trees, mask=row < n_rows)
+            # Dividing after the sum crashes Triton 3.8's vectoriser at depth 1.
+            tl.store(own + row, tl.sum(total / n_trees, axis=1), mask=row < n_rows)
         else:
             store_rows(own, start, n_rows, n_outputs, total, scratch, n_trees, LEAVES)
 

@@ -143,7 +143,7 @@ def sum_shares(
     first: tl.tensor, inside: tl.tensor, stride: tl.tensor, n_shares: tl.tensor
 ) -> tl.tensor:
     total = tl.zeros(first.shape, first.dtype.element_ty)
-    for share in span(0, n_shares, loop_unroll_factor=8):
+    for share in span(0, n_shares, loop_unroll_factor=4):
         total += tl.load(first + share * stride, mask=inside, other=0.0)
     return total
 

@@ -1,0 +1,96 @@
+"""Compile kernels for a GPU that is not there, and read what they would use of it."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+CSRC = Path(__file__).parents[1] / "csrc"
+
+
+class Kernel(NamedTuple):
+    name: str
+    registers: int
+    # Bytes: of shared memory for each block, and of stack for each thread. Spills go to the stack.
+    shared: int
+    stack: int
+    cubin: bytes
+
+
+class _AbsentGpu:
+    """As much of a driver as Triton needs to specialise and compile a kernel."""
+
+    def __init__(self, architecture: int) -> None:
+        self.architecture = architecture
+
+    def get_current_device(self) -> int:
+        # Triton keeps its kernels and their target by device.
+        return self.architecture
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+def compile_triton(
+    launcher: Callable[[], object], architecture: int, skip: Collection[str] = ()
+) -> list[Kernel]:
+    """Call the launcher, stopping each launch once Triton's own code has compiled it."""
+    compiled = {}
+    run = triton.JITFunction.run
+
+    def compile_only(self: triton.JITFunction, *args: Any, **kwargs: Any) -> None:
+        if self.__name__ not in skip:
+            kernel = run(self, *args, **kwargs | {"warmup": True})
+            compiled[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(_AbsentGpu(architecture))
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        launcher()
+    return [_read(k.asm["cubin"])[0]._replace(shared=k.metadata.shared) for k in compiled.values()]
+
+
+def compile_cuda(source: Path, architecture: int) -> list[Kernel]:
+    """The kernels of a .cu file. Their launchers size their shared memory, so it shows as 0."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        options = [
+            "-std=c++20",
+            "-O3",
+            "-cubin",
+            f"-arch=sm_{architecture}",
+            "-Werror=all-warnings",
+        ]
+        subprocess.run(["nvcc", *options, f"-I{CSRC}", source, "-o", file.name], check=True)
+        kernels = _read(Path(file.name).read_bytes())
+    names = _output(["c++filt", "-p", *(kernel.name for kernel in kernels)]).splitlines()
+    return [
+        kernel._replace(name=name.removeprefix("deeptlf::cuda::"), shared=0)
+        for kernel, name in zip(kernels, names, strict=True)
+    ]
+
+
+def dump(cubin: bytes, option: str) -> str:
+    """What `cuobjdump` prints: "-sass" gives the instructions."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        return _output([triton.knobs.nvidia.cuobjdump.path, option, file.name])
+
+
+def _read(cubin: bytes) -> list[Kernel]:
+    pattern = r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
+    return [
+        Kernel(name, int(registers), int(shared), int(stack), cubin)
+        for name, registers, stack, shared in re.findall(pattern, dump(cubin, "-res-usage"))
+    ]
+
+
+def _output(command: list[str]) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
