@@ -20,7 +20,7 @@ from .ensemble import InputRules, Label
 from .trees import ZERO_BAND
 
 _LIGHTGBM = ("lightgbm", "lightgbm-sklearn")
-_KEEPS_FLOAT64 = (*_LIGHTGBM, "histogram")
+KEEPS_FLOAT64 = (*_LIGHTGBM, "histogram")
 
 
 def to_tensor(rules: InputRules, X: Any, owner: str = "the model") -> torch.Tensor:
@@ -126,7 +126,7 @@ def _refuse(rules: InputRules, found: np.ndarray, what: str) -> None:
 
 def _precision(rules: InputRules, dtype: np.dtype) -> type:
     """The type that the library compares an array of `dtype` in."""
-    if rules.library not in _KEEPS_FLOAT64 or dtype == np.float32:
+    if rules.library not in KEEPS_FLOAT64 or dtype == np.float32:
         return np.float32
     # LightGBM rounds what is not float64, though its wrapper first makes float64 of objects.
     widened = dtype.kind == "O" and rules.library == "lightgbm-sklearn"
@@ -171,7 +171,7 @@ def _from_sparse(rules: InputRules, csr: Any) -> np.ndarray:
 def _from_frame(rules: InputRules, frame: nw.DataFrame[Any], owner: str) -> np.ndarray:
     every = list(frame.iter_columns())
     columns = [every[j] for j in match_names(rules, frame.columns, owner)]
-    narrow = rules.library not in _KEEPS_FLOAT64 or all(c.dtype == nw.Float32 for c in columns)
+    narrow = rules.library not in KEEPS_FLOAT64 or all(c.dtype == nw.Float32 for c in columns)
     matrix = np.full((len(frame), len(columns)), np.nan, np.float32 if narrow else np.float64)
     labels = _label_columns(rules, columns)
     for j, series in enumerate(columns):

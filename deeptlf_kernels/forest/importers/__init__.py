@@ -7,7 +7,9 @@ import math
 import numbers
 import os
 import re
+import stat
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,12 @@ from ..ensemble import Ensemble
 from . import catboost, cbm, lightgbm, sklearn, ubjson, xgboost
 from .common import Options
 
-_FORMATS = "XGBoost JSON or UBJ, LightGBM text, or CatBoost JSON or .cbm, as written by save_model"
+MAX_FILE_BYTES = 1 << 32
+_UNKNOWN = (
+    "its format is unknown: expected XGBoost JSON or UBJ, LightGBM text, or CatBoost JSON or "
+    ".cbm, uncompressed, as written by save_model (not dump_model)"
+)
+_JSON = re.compile(rb"[\s\x00\xbb\xbf\xef\xfe\xff]*\{")  # after any byte order mark
 _UBJSON = re.compile(rb"\{[iUIlL#]")
 _LIGHTGBM = re.compile(rb"(\xef\xbb\xbf)?\s*tree\s")
 
@@ -50,10 +57,9 @@ def import_file(
 ) -> Ensemble:
     """Read a model file. Its content, not its name, says which format it is."""
     options = _options(n_rounds, missing)
-    data = Path(path).read_bytes()
     failure = f"cannot read the model file {os.fspath(path)}"
     try:
-        return _import_bytes(data, options)
+        return _import_file(Path(path), options)
     except KeyError as error:
         raise ValueError(f"{failure}: it is damaged, and lacks the field {error}") from error
     except (json.JSONDecodeError, UnicodeDecodeError, struct.error) as error:
@@ -64,27 +70,43 @@ def import_file(
         raise ValueError(f"{failure}: it is damaged ({error})") from error
 
 
-def _import_bytes(data: bytes, options: Options) -> Ensemble:
-    if data.startswith(cbm.MAGIC):
-        return catboost.from_binary(data, options)
-    if _LIGHTGBM.match(data):
-        return lightgbm.from_text(data.decode("utf-8-sig"), options)
-    if _UBJSON.match(data):
-        return xgboost.from_document(ubjson.loads(data), options)
-    if not data.strip():
+def _import_file(path: Path, options: Options) -> Ensemble:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is a folder, a pipe or a device, not a file")
+    if status.st_size > MAX_FILE_BYTES:
+        raise ValueError(f"it has {status.st_size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
+    with path.open("rb") as file:
+        read = _reader(file.read(1024))
+    return read(path.read_bytes(), options)
+
+
+def _reader(head: bytes) -> Callable[[bytes, Options], Ensemble]:
+    if head.startswith(cbm.MAGIC):
+        return catboost.from_binary
+    if _LIGHTGBM.match(head):
+        return lambda data, options: lightgbm.from_text(data.decode("utf-8-sig"), options)
+    if _UBJSON.match(head):
+        return lambda data, options: xgboost.from_document(ubjson.loads(data), options)
+    if not head.strip():
         raise ValueError("it is empty")
-    if data.startswith(b"\x80"):
+    if head.startswith(b"\x80"):
         raise ValueError(
             "it is a pickle, which can run code and is never opened. If you trust it, load it "
             "yourself and pass the model to Forest.from_model"
         )
-    if b"{" in data[:16]:
-        document = json.loads(data)
-        if "learner" in document:
-            return xgboost.from_document(document, options)
-        if "features_info" in document:
-            return catboost.from_document(document, options)
-    raise ValueError(f"its format is unknown: expected {_FORMATS} (not dump_model)")
+    if not _JSON.match(head):
+        raise ValueError(_UNKNOWN)
+    return _from_json
+
+
+def _from_json(data: bytes, options: Options) -> Ensemble:
+    document = json.loads(data)
+    if "learner" in document:
+        return xgboost.from_document(document, options)
+    if "features_info" in document:
+        return catboost.from_document(document, options)
+    raise ValueError(_UNKNOWN)
 
 
 def _options(n_rounds: Any, missing: Any) -> Options:

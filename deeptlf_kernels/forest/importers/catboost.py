@@ -72,6 +72,10 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
     steps = model.vector(_STEPS, "<u4")
     node_value = integers(model.vector(_NODE_VALUE, "<u4"), "leaf indexes", len(steps))
 
+    # Before any tree is expanded, since a few bytes can describe a huge one.
+    if not len(steps) and (2.0 ** sizes.clip(max=64)).sum() != len(values):
+        raise ValueError("the model is inconsistent: its leaf values do not match its depths")
+
     trees, used = [], 0
     for index in range(options.rounds(len(sizes))):
         own = slice(first[index], first[index + 1])
@@ -129,7 +133,7 @@ def from_document(document: Any, options: Options) -> Ensemble:
             splits = np.array([split_index(split) for split in entry["splits"] or []], dtype=int)
             tree = _symmetric(splits)
             values = reals(entry["leaf_values"], "leaf_values")
-            if len(values) % (1 << len(splits)):
+            if not len(values) or len(values) % (1 << len(splits)):
                 raise ValueError("a tree is inconsistent: its leaf_values do not fit its depth")
             tree["values"] = values.reshape(1 << len(splits), -1)
         else:

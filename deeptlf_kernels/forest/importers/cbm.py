@@ -6,6 +6,7 @@ CatBoost's own loader trusts the indexes in a file, so a damaged one can take th
 from __future__ import annotations
 
 import struct
+from collections import Counter
 
 import numpy as np
 
@@ -17,14 +18,14 @@ def root(data: bytes) -> Table:
     core = data[8 : 8 + size]
     if len(core) != size:
         raise ValueError(f"it is truncated: {len(core)} of the model's {size} bytes are there")
-    return Table(core, 0)
+    return Table(core, 0, Counter())
 
 
 class Table:
     """The table that the offset at `pointer` leads to. Fields are addressed by slot."""
 
-    def __init__(self, data: bytes, pointer: int) -> None:
-        self.data = data
+    def __init__(self, data: bytes, pointer: int, read: Counter[str]) -> None:
+        self.data, self.read = data, read
         self.start = self._follow(pointer)
         self.layout = self.start - self._read("<i4", self.start)
 
@@ -33,7 +34,12 @@ class Table:
         return default if at is None else self._array(dtype, at, 1).item()
 
     def vector(self, slot: int, dtype: str) -> np.ndarray:
-        return self._array(dtype, *self._extent(slot))
+        vector = self._array(dtype, *self._extent(slot))
+        # Tables may point at one vector, which lets a small file stand for a huge model.
+        self.read["bytes"] += vector.nbytes
+        if self.read["bytes"] > len(self.data):
+            raise ValueError("it is damaged: its tables overlap")
+        return vector
 
     def text(self, slot: int) -> str:
         return self.vector(slot, "u1").tobytes().decode()
@@ -42,11 +48,11 @@ class Table:
         at = self._field(slot)
         if at is None:
             raise ValueError("it is damaged: a table is missing")
-        return Table(self.data, at)
+        return Table(self.data, at, self.read)
 
     def tables(self, slot: int) -> list[Table]:
         first, count = self._extent(slot)
-        return [Table(self.data, first + 4 * i) for i in range(count)]
+        return [Table(self.data, first + 4 * i, self.read) for i in range(count)]
 
     def _array(self, dtype: str, at: int, count: int) -> np.ndarray:
         if not 0 <= at <= len(self.data) - count * np.dtype(dtype).itemsize:

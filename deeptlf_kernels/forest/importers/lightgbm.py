@@ -37,7 +37,9 @@ READERS = {"lightgbm.LGBMModel": from_wrapper, "lightgbm.Booster": from_booster}
 def from_text(text: str, options: Options) -> Ensemble:
     body, end, footer = text.partition("\nend of trees")
     _, has_parameters, after = footer.partition("\nend of parameters")
-    if not (end and has_parameters):
+    if not has_parameters and _LABELS in footer:  # a model may be stored without its parameters
+        after = footer[footer.index(_LABELS) :]
+    elif not has_parameters:
         raise ValueError(f"it is truncated: 'end of {'parameters' if end else 'trees'}' is missing")
     header, *blocks = map(_fields, re.split(r"\nTree=\d+\s", body))
     n_outputs = common.output_count(int(header["num_tree_per_iteration"]))

@@ -164,6 +164,10 @@ def _base_margin(base_score: str, objective: str, n_outputs: int) -> np.ndarray 
             score = -np.log(1 / score.clip(1e-6, 1 - 1e-6) - 1)
         elif objective in _LOG:
             score = np.log(score)
+        elif objective == "reg:expectileerror":
+            # Each further expectile is a softplus step above the one before.
+            step = (np.diff(score) - 1e-6).clip(1e-6)
+            score[1:] = step + np.log(-np.expm1(-step))
         elif objective not in _IDENTITY:
             return None
     return score.astype(np.float64)

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deeptlf_kernels import Forest
+from deeptlf_kernels.forest.importers import import_file, import_model
+from tests.importers import probes
+from tests.importers.probes import assert_agrees, plain_table, wrap
+
+cb = pytest.importorskip("catboost")
+pd = pytest.importorskip("pandas")
+
+SMALL = {"iterations": 3, "depth": 3, "thread_count": 1, "verbose": 0, "allow_writing_files": False}
+POLICIES = ["SymmetricTree", "Depthwise", "Lossguide"]
+
+
+def check(model, X, encoder=None):
+    margin = model.predict(X, prediction_type="RawFormulaVal")
+    assert_agrees(encoder or wrap(model), X, model.calc_leaf_indexes(X), margin)
+
+
+def check_files(model, folder):
+    for suffix in ("json", "cbm"):
+        model.save_model(str(folder / f"model.{suffix}"), format=suffix)
+        probes.assert_same_ensemble(import_file(folder / f"model.{suffix}"), import_model(model))
+
+
+@pytest.mark.parametrize("nan_mode", ["Min", "Max"])
+@pytest.mark.parametrize("policy", POLICIES)
+@probes.examples(6)
+@given(table=probes.tables(), n_classes=st.sampled_from([3, 0, 2]))
+def test_routes_as_catboost_does(tmp_path_factory, policy, nan_mode, table, n_classes):
+    X, y = table
+    kind = cb.CatBoostClassifier if n_classes else cb.CatBoostRegressor
+    model = kind(grow_policy=policy, nan_mode=nan_mode, min_data_in_leaf=15, **SMALL)
+    model.fit(X, probes.classes(y, n_classes) if n_classes else y)
+    encoder = wrap(model)
+    for rows in probes.precisions(probes.probe(encoder, X)):
+        check(model, rows, encoder)
+    check(model, scipy.sparse.csr_matrix(X), encoder)
+    check_files(model, tmp_path_factory.mktemp("catboost"))
+
+
+def test_symmetric_tree_has_its_last_split_at_the_root(tmp_path):
+    model = cb.CatBoostRegressor(**SMALL | {"iterations": 1}).fit(*plain_table())
+    X = plain_table(1)[0]
+    bits, leaf = wrap(model).transform(X), model.calc_leaf_indexes(X)
+    np.testing.assert_array_equal(bits, leaf >> [2, 1, 1, 0, 0, 0, 0] & 1)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_scale_bias_early_stopping_and_rounds(tmp_path, policy):
+    X, y = plain_table()
+    settings = SMALL | {"iterations": 40, "learning_rate": 1, "grow_policy": policy}
+    model = cb.CatBoostRegressor(**settings).fit(X, y, eval_set=plain_table(1))
+    model.set_scale_and_bias(2.5, -1.0)
+    assert Forest.from_model(model).n_trees == model.best_iteration_ + 1 < 40
+    check(model, X)
+    check_files(model, tmp_path)
+    check(cb.CatBoostRegressor().load_model(str(tmp_path / "model.json"), format="json"), X)
+    assert_agrees(wrap(model, n_rounds=1), X, model.calc_leaf_indexes(X, ntree_end=1))
+
+
+def test_several_targets_and_depth_zero(tmp_path):
+    X, y = plain_table()
+    several = cb.CatBoostRegressor(loss_function="MultiRMSE", **SMALL)
+    several.fit(X, np.stack([y, 5 - y], axis=1))
+    for model in (several, cb.CatBoostRegressor(**SMALL | {"depth": 0}).fit(X, y)):
+        check(model, X)
+        check_files(model, tmp_path)
+
+
+def with_city(levels):
+    X, y = plain_table()
+    city = np.arange(len(X)) % levels
+    frame = pd.DataFrame({"a": X[:, 0], "city": [f"c{c}" for c in city], "b": X[:, 1]})
+    return frame, y + 9 * (city == 1)
+
+
+def test_columns_match_by_name_and_unused_categories_are_skipped(tmp_path):
+    frame, y = with_city(3)
+    model = cb.CatBoostRegressor(cat_features=["city"], ignored_features=["city"], **SMALL)
+    model.fit(frame, y)
+    check(model, frame)
+    check(model, frame.to_numpy())
+    check_files(model, tmp_path)
+    shuffled = frame[["b", "city", "a"]].assign(extra=1.0)
+    assert_agrees(wrap(model), shuffled, model.calc_leaf_indexes(frame), model.predict(shuffled))
+
+
+def test_large_integers():
+    X = np.repeat([[2**60], [2**60 + 2**37]], 5, axis=0)
+    model = cb.CatBoostRegressor(**SMALL).fit(X, np.arange(10) // 5)
+    rows = 2**60 + 2**36 + np.arange(-1, 2)[:, None]
+    check(model, rows)
+    check(model, pd.DataFrame(rows))
+
+
+@pytest.mark.parametrize("levels", [2, 6], ids=["one-hot", "target statistics"])
+def test_categorical_splits_are_refused(tmp_path, levels):
+    model = cb.CatBoostRegressor(cat_features=["city"], **SMALL).fit(*with_city(levels))
+    with pytest.raises(ValueError, match=r"categorical.*without cat_features"):
+        Forest.from_model(model)
+    model.save_model(str(tmp_path / "model.json"), format="json")
+    with pytest.raises(ValueError, match=r"categorical.*without cat_features"):
+        Forest.from_file(tmp_path / "model.json")
+
+
+def test_unfitted():
+    with pytest.raises(ValueError, match="CatBoostRegressor is not fitted"):
+        Forest.from_model(cb.CatBoostRegressor())

@@ -1,0 +1,198 @@
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import ensemble, tree
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+
+from deeptlf_kernels import Forest
+from tests.importers import probes
+from tests.importers.probes import assert_agrees, plain_table, wrap
+
+pd = pytest.importorskip("pandas")
+
+FEW = {"n_estimators": 3, "max_depth": 4, "random_state": 0}
+MODELS = [
+    tree.DecisionTreeRegressor(max_depth=6, random_state=0),
+    tree.DecisionTreeClassifier(max_leaf_nodes=12, random_state=0),
+    tree.ExtraTreeClassifier(ccp_alpha=0.01, random_state=0),
+    ensemble.RandomForestRegressor(**FEW),
+    ensemble.RandomForestClassifier(**FEW),
+    ensemble.ExtraTreesRegressor(**FEW),
+    ensemble.ExtraTreesClassifier(**FEW),
+    ensemble.GradientBoostingRegressor(loss="huber", **FEW),
+    ensemble.GradientBoostingClassifier(**FEW),
+]
+
+
+def check(model, X, encoder=None):
+    raw = next(m for m in ("decision_function", "predict_proba", "predict") if hasattr(model, m))
+    assert_agrees(encoder or wrap(model), X, model.apply(X), getattr(model, raw)(X))
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in reduce")
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+@probes.examples(5)
+@given(data=st.data(), n_classes=st.sampled_from([3, 2]))
+def test_routes_as_scikit_learn_does(model, data, n_classes):
+    gaps = not hasattr(model, "learning_rate")
+    X, y = data.draw(probes.tables(gaps=gaps))
+    model.fit(X, probes.classes(y, n_classes) if hasattr(model, "predict_proba") else y)
+    encoder = wrap(model)
+    for rows in probes.precisions(probes.probe(encoder, X, nan=gaps, infinite=False)):
+        check(model, rows, encoder)
+    check(model, scipy.sparse.csr_matrix(np.nan_to_num(X)), encoder)
+
+
+def test_input_that_scikit_learn_refuses_is_refused():
+    X, y = plain_table()
+    forest = wrap(ensemble.RandomForestRegressor(**FEW).fit(X, y))
+    boosting = wrap(ensemble.GradientBoostingRegressor(**FEW).fit(X, y))
+    for encoder, value, container, cause in [
+        (forest, np.inf, np.array, "infinity"),
+        (forest, 1e39, np.array, "too large"),
+        (forest, np.nan, scipy.sparse.csr_matrix, "NaN"),
+        (boosting, np.nan, np.array, "NaN"),
+    ]:
+        with pytest.raises(ValueError, match=f"column 1 .*{cause}"):
+            encoder.transform(container([[0, value, 0]]))
+
+
+def test_several_targets():
+    X, y = plain_table()
+    check(ensemble.RandomForestRegressor(**FEW).fit(X, np.stack([y, -y], axis=1)), X)
+    labels = np.stack([probes.classes(y, 2), probes.classes(X[:, 1], 3)], axis=1)
+    model = ensemble.RandomForestClassifier(**FEW).fit(X, labels)
+    for ours, theirs in zip(wrap(model).predict_margin(X), model.predict_proba(X), strict=True):
+        np.testing.assert_allclose(ours, theirs)
+
+
+def test_rounds_and_first_guesses():
+    X, y = plain_table()
+    model = ensemble.GradientBoostingRegressor(init="zero", **FEW).fit(X, y)
+    staged = list(model.staged_predict(X))
+    assert_agrees(wrap(model, n_rounds=2), X, model.apply(X)[:, :2], staged[1])
+    forest = ensemble.RandomForestRegressor(**FEW).fit(X, y)
+    first = forest.estimators_[0]
+    assert_agrees(wrap(FrozenEstimator(forest), n_rounds=1), X, first.apply(X), first.predict(X))
+    for model, cause in [
+        (ensemble.GradientBoostingRegressor(init=LinearRegression(), **FEW), "LinearRegression"),
+        (ensemble.RandomTreesEmbedding(**FEW), "no prediction"),
+    ]:
+        encoder = wrap(model.fit(X, y))
+        assert_agrees(encoder, X, model.apply(X))
+        with pytest.raises(ValueError, match=cause):
+            encoder.predict_margin(X)
+
+
+def test_frames_give_their_values():
+    X, y = plain_table()
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1] > 0, "c": (X[:, 2] * 9).astype(int)})
+    model = ensemble.RandomForestRegressor(**FEW).fit(frame, y)
+    frame = frame.convert_dtypes().mask(abs(X) > 1.5)
+    check(model, frame)
+    assert_agrees(wrap(model), frame.astype({"c": "category"}), model.apply(frame))
+
+
+def check_histogram(model, X, encoder=None):
+    """There is no `apply`, so each tree is made to predict its node numbers."""
+    margin = getattr(model, "decision_function", model.predict)(X)
+    prepared = model._preprocess_X(X, reset=False)
+    known, positions = model._bin_mapper.make_known_categories_bitsets()
+    leaves = []
+    for predictor in (p for predictors in model._predictors for p in predictors):
+        nodes = predictor.nodes.copy()
+        nodes["value"] = np.arange(len(nodes))
+        bitsets = predictor.binned_left_cat_bitsets, predictor.raw_left_cat_bitsets
+        leaves.append(type(predictor)(nodes, *bitsets).predict(prepared, known, positions, 1))
+    assert_agrees(encoder or wrap(model), X, np.stack(leaves, axis=1), margin)
+
+
+def histogram(n_classes=0, **settings):
+    kind = "Classifier" if n_classes else "Regressor"
+    settings |= {"max_iter": 3, "max_leaf_nodes": 7, "min_samples_leaf": 2}
+    return getattr(ensemble, f"HistGradientBoosting{kind}")(**settings)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in")
+@pytest.mark.parametrize("relabel", [None, (1, 0), (0.5, -2), (0.1, 0)])
+@probes.examples(6)
+@given(data=st.data(), n_classes=st.sampled_from([3, 0, 2]))
+def test_routes_as_histogram_boosting_does(relabel, data, n_classes):
+    X, y = data.draw(probes.tables(categories=bool(relabel)))
+    if relabel:
+        X[:, 1] = X[:, 1] * relabel[0] + relabel[1]
+    model = histogram(n_classes, categorical_features=[1] if relabel else None)
+    model.fit(X, probes.classes(y, n_classes) if n_classes else y)
+    encoder = wrap(model)
+    rows = probes.probe(encoder, X)
+    if relabel:  # scikit-learn's label encoder refuses infinity
+        rows = rows[~(abs(rows[:, 1]) > 3.4e38)]
+    for rounded in probes.precisions(rows):
+        check_histogram(model, rounded, encoder)
+
+
+@pytest.mark.parametrize(
+    ("seen", "unseen"),
+    [
+        (["Ulm", "Köln", "Bern", np.nan], "Paris"),
+        (["Ulm", None, "Bern", np.nan], "Paris"),
+        ([30, 10, -5, 7], 8),
+        ([2**60, 2**60 + 1, 5, 7], 2**60 + 2),
+        (list(pd.interval_range(0, 4)), pd.Interval(8, 9)),
+    ],
+)
+def test_histogram_labels(seen, unseen):
+    X, y = plain_table()
+    index = np.arange(len(X))
+
+    def frame(labels):
+        dtype = object if isinstance(unseen, str) else "category"
+        city = pd.Series([labels[i % len(labels)] for i in index], dtype=dtype)
+        return pd.DataFrame({"size": X[:, 0], "city": city})
+
+    model = histogram(categorical_features=["city"]).fit(frame(seen), y + 5 * (index % 4 == 1))
+    check_histogram(model, frame([unseen, *seen[::-1]]))
+
+
+def test_histogram_labels_in_polars_and_object_arrays():
+    pl = pytest.importorskip("polars")
+    X, y = plain_table()
+    table = pl.DataFrame({"size": X[:, 0], "city": ["Ulm", None, "Bern"] * 40})
+    y = y + 5 * (np.arange(len(y)) % 3 == 1)
+    categorical = table.cast({"city": pl.Categorical})
+    check_histogram(histogram().fit(categorical, y), categorical)
+    model = histogram(categorical_features=[1]).fit(table.to_numpy(), y)
+    check_histogram(model, table.to_numpy())
+    with pytest.raises(ValueError, match="column 1 held text"):
+        wrap(model).transform(X[:, :2])
+    with pytest.raises(TypeError, match="sparse"):
+        wrap(model).transform(scipy.sparse.csr_matrix(X[:, :2]))
+
+
+def test_histogram_margin_is_on_the_link_scale():
+    X, y = plain_table()
+    model = histogram(loss="poisson", early_stopping=True).fit(X, np.exp(y))
+    np.testing.assert_allclose(np.exp(wrap(model).predict_margin(X)), model.predict(X))
+
+
+@pytest.mark.parametrize("model", [*MODELS[::4], histogram()], ids=lambda m: type(m).__name__)
+def test_unfitted(model):
+    with pytest.raises(ValueError, match="not fitted"):
+        Forest.from_model(type(model)())
+
+
+def test_unknown_types():
+    X, y = plain_table()
+    for model, cause in [
+        (LinearRegression().fit(X, y), "type LinearRegression"),
+        (ensemble.IsolationForest(n_estimators=1).fit(X), "type IsolationForest"),
+        (make_pipeline(tree.DecisionTreeRegressor()).fit(X, y), r"pipeline\[-1\]"),
+        ("model.json", "from_file"),
+        (None, "type NoneType"),
+    ]:
+        with pytest.raises(TypeError, match=cause):
+            Forest.from_model(model)
