@@ -1,0 +1,128 @@
+"""`export_onnx`: a fitted estimator as one ONNX file, checked in ONNX Runtime before it is written."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from sklearn.base import is_classifier
+from torch import Tensor
+
+from ...forest.source_input import KEEPS_FLOAT64
+from .. import model_file
+from ..table import Schema
+
+if TYPE_CHECKING:
+    from ..base import Fitted, TableModel
+
+TOLERANCE = 1e-4
+_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_PROBE_ROWS = 512
+
+
+def export(estimator: TableModel, path: str | os.PathLike[str]) -> None:
+    if absent := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f"export_onnx needs {', '.join(absent)}: pip install 'deeptlf-kernels[onnx]'"
+        )
+    from . import graph
+
+    path = os.fspath(path)
+    fitted, classifies = estimator._fitted, is_classifier(estimator)
+    x = _probe_rows(fitted)
+    with torch.no_grad():
+        exact, fast = (_Predictor(fitted, classifies, t) for t in (torch.float64, torch.float32))
+        expected = exact(x).numpy()
+        # Float32 is several times faster, but too coarse for a target in the thousands.
+        predictor = fast if _error(fast(x).numpy(), expected) < TOLERANCE / 10 else exact
+    model = graph.to_model(predictor, x[:3].clone(), "probabilities" if classifies else "prediction")
+    model.producer_name = "deeptlf_kernels"
+    for key, value in _metadata(fitted, classifies).items():
+        text = json.dumps(value, ensure_ascii=False, default=str)
+        model.metadata_props.add(key=key, value=text.encode(errors="backslashreplace"))
+    data = model.SerializeToString()
+    if not (error := _error(_run(data, x), expected)) <= TOLERANCE:
+        raise ValueError(
+            f"cannot export to ONNX: on trial rows ONNX Runtime differs from the estimator by "
+            f"{error:.2g}, and the limit is {TOLERANCE:g}"
+        )
+    model_file.write_bytes(path, data)
+
+
+class _Predictor(torch.nn.Module):
+    """`predict_proba` or `predict` from `to_tensor(X)`, with the networks running in `dtype`."""
+
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, fitted: Fitted, classifies: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        target = fitted.target
+        self.committee = copy.deepcopy(fitted.module).to("cpu", dtype).eval().requires_grad_(False)
+        self.link = target.loss.link
+        self.row_shape = () if classifies else tuple(fitted.labels.tolist())
+        self.register_buffer("center", torch.tensor(target.center, dtype=torch.float64))
+        self.register_buffer("scale", torch.tensor(target.scale, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.committee(x)[:, : len(self.center)].double()
+        margin = self.center + (self.scale * output if self.link == "identity" else output)
+        if self.link == "logit":
+            return torch.cat([-margin, margin], dim=1).sigmoid()
+        if self.link == "softmax":
+            return margin.softmax(dim=1)
+        return (margin.exp() if self.link == "log" else margin).reshape(-1, *self.row_shape)
+
+
+def _probe_rows(fitted: Fitted) -> Tensor:
+    """Rows of training quantiles, known codes, gaps, and numbers of every size."""
+    reader, normalizer = fitted.reader, fitted.module.normalizer
+    rng, shape = np.random.default_rng(0), (_PROBE_ROWS, len(reader.names))
+    x = rng.normal(size=shape) * 10 ** rng.uniform(-1, 4, shape)
+    for j, knots in zip(normalizer.numbers.tolist(), normalizer.knots.cpu().numpy(), strict=True):
+        x[_PROBE_ROWS // 8 :, j] = rng.choice(knots, _PROBE_ROWS - _PROBE_ROWS // 8)
+    for j, count in enumerate(reader.n_labels):
+        if count:
+            x[:, j] = rng.integers(count, size=_PROBE_ROWS)
+    x[rng.random(shape) < 0.1] = np.nan
+    wide = not isinstance(reader, Schema) and reader.rules.library in KEEPS_FLOAT64
+    return torch.from_numpy(x if wide else x.astype(np.float32))
+
+
+def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference; relative, times a million, where the prediction is beyond that."""
+    with np.errstate(invalid="ignore"):
+        error = abs(found - expected) / np.maximum(abs(expected) * 1e-6, 1)
+    return float(np.where(found == expected, 0, error).max())
+
+
+def _run(model: bytes, x: Tensor) -> np.ndarray:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return session.run(None, {"x": x.numpy()})[0]
+
+
+def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
+    reader, names = fitted.reader, fitted.reader.names
+    if isinstance(reader, Schema):
+        categories: dict[str, Any] = {c.name: c.labels for c in reader.columns if c.labels}
+        numbers = {
+            c.name: {"kind": c.kind, "origin": c.origin, "scale": c.scale}
+            for c in reader.columns
+            if not c.labels
+        }
+    else:
+        rules = reader.rules
+        labels = rules.labels_by_column().items()
+        categories = {names[j]: held for j, held in labels if j not in rules.doubtful}
+        numbers = {}
+    metadata = {"column_names": names, "categories": categories, "numbers": numbers}
+    return metadata | ({"classes": fitted.labels.tolist()} if classifies else {})

@@ -1,0 +1,193 @@
+"""A module as an ONNX model.
+
+PyTorch's exporter follows the module, leaving a placeholder for each call that it cannot translate.
+Once constants are folded, operators.py fills these in from the values of their arguments.
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxscript.optimizer
+import torch
+from onnxscript import ir
+from torch import Tensor
+
+from ...forest import Forest
+from . import operators
+from .builder import Builder
+
+OPSET = 18
+IR_VERSION = 8
+MAX_BYTES = 2**31 - 2**24  # a protobuf message ends at 2 GiB
+BLOCK_ROWS = 128
+_DOMAIN = "deeptlf"
+_OPERATORS: dict[str, Callable[..., ir.Value]] = {
+    "searchsorted": operators.searchsorted,
+    "tree_linear": operators.tree_linear,
+    "neurotree": operators.neurotree,
+    "soft_forest": operators.soft_forest,
+    "_hard_forest": operators.hard_forest,
+}
+
+# Equal blocks of at most BLOCK_ROWS rows, the last one padded, and never an empty one.
+_BLOCKS = """
+model ({input}[rows, {width}] x) => (double[{shape}] {output}) {{
+    zero = Constant <value_ints = [0]> ()
+    one = Constant <value_ints = [1]> ()
+    most = Constant <value_ints = [{block}]> ()
+    any = Constant <value_ints = [-1]> ()
+    width = Constant <value_ints = [{width}]> ()
+    flat_shape = Constant <value_ints = [{flat_shape}]> ()
+    count = Shape <end = 1> (x)
+    some = Max(count, one)
+    last = Sub(some, one)
+    last_block = Div(last, most)
+    blocks = Add(last_block, one)
+    last_in_block = Div(last, blocks)
+    size = Add(last_in_block, one)
+    room = Mul(blocks, size)
+    spare = Sub(room, count)
+    pads = Concat <axis = 0> (zero, zero, spare, zero)
+    padded = Pad(x, pads)
+    block_shape = Concat <axis = 0> (blocks, any, width)
+    stacked = Reshape(padded, block_shape)
+    results = Scan <num_scan_inputs = 1> (stacked)
+    flat = Reshape(results, flat_shape)
+    {output} = Slice(flat, zero, count)
+}}
+"""
+
+
+def to_model(module: torch.nn.Module, example: Tensor, output: str) -> onnx.ModelProto:
+    """The module from `x` to `output`, which is float64. `example` has at least two rows."""
+    with _quiet(), torch.no_grad():
+        program = torch.onnx.export(
+            _WithPlaceholders(module).eval(),
+            (example,),
+            input_names=["block"],
+            dynamic_shapes=({0: torch.export.Dim("block_rows")},),
+            opset_version=OPSET,
+            optimize=False,
+            verbose=False,
+        )
+        row_shape = list(module(example).shape[1:])
+    assert program is not None
+    model = program.model
+    onnxscript.optimizer.optimize(model, input_size_limit=2**62, output_size_limit=2**62)
+    for node in [node for node in model.graph if node.domain == _DOMAIN]:
+        _fill(model.graph, node)
+    passes = ir.passes.common
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateHashedInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.ClearMetadataAndDocStringPass(),  # stack traces, with the user's paths in them
+        passes.NameFixPass(),
+    )(model)
+    weights = [value.const_value for value in model.graph.initializers.values()]
+    if (size := sum(tensor.nbytes for tensor in weights if tensor is not None)) > MAX_BYTES:
+        raise ValueError(
+            f"cannot export to ONNX: the model takes {size:,} bytes, and one ONNX file holds "
+            f"{MAX_BYTES:,}. Fit fewer or smaller networks."
+        )
+    return _in_blocks(ir.serde.serialize_graph(model.graph), example, output, row_shape)
+
+
+class _Placeholders(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.searchsorted and not kwargs:
+            name, args = "searchsorted", args[::-1]
+        elif getattr(func, "namespace", None) == _DOMAIN:
+            name = func.name().partition("::")[2]
+        else:
+            return result
+        if name not in _OPERATORS:
+            raise ValueError(f"cannot export to ONNX: the operator {name} has no ONNX form")
+        has_forest = isinstance(args[1], Forest)
+        if has_forest and not args[1].n_nodes:
+            # Nothing reads x, so any row's result is every row's.
+            constant = args[3] if name == "tree_linear" else args[-1].sum(0)
+            return constant.expand(result.shape)
+        inputs = [args[0], *args[1], *args[2:]] if has_forest else args
+        return torch.onnx.ops.symbolic(
+            f"{_DOMAIN}::{name}",
+            [tensor for tensor in inputs if tensor is not None],
+            {"has_forest": int(has_forest)},
+            dtype=result.dtype,
+            shape=result.shape,
+            version=1,
+        )
+
+
+class _WithPlaceholders(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor) -> Tensor:
+        with _Placeholders():
+            return self.module(x)
+
+
+def _fill(graph: ir.Graph, node: ir.Node) -> None:
+    rows, *others = node.inputs
+    arguments: list[Any] = [_array(node, value) for value in others]
+    if node.attributes.get_int("has_forest"):
+        count = len(Forest._fields)
+        arguments[:count] = [Forest(*map(torch.tensor, arguments[:count]))]
+    op = Builder()
+    result = _OPERATORS[node.op_type](op, rows, *arguments)
+    ir.convenience.replace_nodes_and_values(
+        graph, node, [node], op.tape.nodes, node.outputs, [result]
+    )
+
+
+def _array(node: ir.Node, value: ir.Value | None) -> np.ndarray:
+    if value is None or value.const_value is None:
+        raise ValueError(f"cannot export to ONNX: the weights of {node.op_type} are not constant")
+    return value.const_value.numpy()
+
+
+def _in_blocks(
+    body: onnx.GraphProto, example: Tensor, output: str, row_shape: list[int]
+) -> onnx.ModelProto:
+    """Run `body` a block of rows at a time, so that memory does not grow with the batch."""
+    text = _BLOCKS.format(
+        input="double" if example.dtype == torch.float64 else "float",
+        width=example.shape[1],
+        output=output,
+        shape=", ".join(map(str, ["rows", *row_shape])),
+        flat_shape=", ".join(map(str, [-1, *row_shape])),
+        block=BLOCK_ROWS,
+    )
+    graph = onnx.parser.parse_graph(text)
+    del body.value_info[:]
+    body = onnx.compose.add_prefix_graph(body, "block/", inplace=True)
+    graph.initializer.extend(body.initializer)
+    del body.initializer[:]
+    scan = next(node for node in graph.node if node.op_type == "Scan")
+    scan.attribute.append(onnx.helper.make_attribute("body", body))
+    opsets = [onnx.helper.make_opsetid("", OPSET)]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on its own internals, and on torchvision being absent."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
