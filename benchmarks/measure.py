@@ -1,0 +1,97 @@
+"""Time, peak memory, and the limits of the machine."""
+
+import ctypes
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+Call = Callable[[], object]
+
+
+def seconds(calls: Mapping[str, Call], device: str, budget: float = 1.0) -> dict[str, float]:
+    """The median time of each call, spending about `budget` seconds on each.
+
+    On a CPU they take turns, so that a drift in the machine's speed reaches all alike.
+    """
+    if device == "cuda":
+        from triton.testing import do_bench  # flushes the L2 cache between calls
+
+        rep = int(200 * budget)
+        return {k: do_bench(f, rep=rep, return_mode="median") / 1e3 for k, f in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(3):
+        for name, call in calls.items():
+            end = time.perf_counter() + budget / 3
+            while True:
+                start = time.perf_counter()
+                call()
+                samples[name].append(time.perf_counter() - start)
+                if start + samples[name][-1] > end:
+                    break
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(call: Call, device: str) -> int:
+    """What a call adds to the memory in use, results included. On a CPU this needs Linux."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    # Resident memory, since PyTorch's profiler would miss the kernels' own scratch.
+    def status(field: str) -> int:
+        return 1024 * int(
+            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        )
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    result = call()
+    peak = max(status("VmHWM"), status("VmRSS"))
+    del result
+    return max(peak - before, 0)
+
+
+def kept_bytes(forward: Call) -> int:
+    """The memory that autograd holds between the two passes, inputs included."""
+    storages: dict[int, int] = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        result = forward()
+    del result
+    return sum(storages.values())
+
+
+def limits(device: str) -> dict[str, float]:
+    """Operations a second in a large float32 product, and bytes a second in a large copy."""
+    n = 8192 if device == "cuda" else 1536
+    a, b = torch.randn(2, n, n, device=device)
+    product, source, target = torch.empty_like(a), *torch.ones(2, 2**25, device=device)
+    calls: dict[str, Call] = {
+        "blas": lambda: torch.mm(a, b, out=product),
+        "copy": lambda: target.copy_(source),
+    }
+    if device == "cpu":
+        # NumPy's BLAS is the faster on some processors.
+        calls["numpy"] = lambda: a.numpy() @ b.numpy()
+    times = seconds(calls, device, 0.5)
+    copy = times.pop("copy")
+    return {"flops": 2 * n**3 / min(times.values()), "bytes": 2 * source.nbytes / copy}
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return names[0] if names else platform.machine()
