@@ -1,0 +1,273 @@
+"""`fit_dataset`: the usual fit on a sample, with each network trained on the whole source."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..training.loop import Recipe
+from ..training.ranks import Ranks, join
+from ..training.spill import Spill, SpillBatches
+from . import cells, ensembles, limits, model_file, saving, settings
+from .base import TableModel, matrix
+from .checkpoints import Checkpoints, digest
+from .fitting import Fitting, Member
+from .targets import Outcome
+
+if TYPE_CHECKING:
+    from .parquet import Source
+
+_SAMPLE_ROWS = 200_000
+_SAMPLE_CELLS = 20_000_000
+
+
+class Roles(NamedTuple):
+    """The columns of a source, by what they are for."""
+
+    features: list[str]
+    target: str | list[str]
+    weight: str | None
+    offset: str | list[str] | None
+
+    @property
+    def outcome(self) -> list[str]:
+        return list(dict.fromkeys(name for role in self[1:] for name in cells.listed(role)))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(self.features + self.outcome))
+
+    def split(self, table: Any) -> tuple[Any, ...]:
+        """X, y, sample_weight and offset."""
+        return table.select(self.features), *(cells.pick(table, role) for role in self[1:])
+
+
+class StreamingModel(TableModel):
+    """A family whose members are all trained by gradient descent, so that they can stream."""
+
+    def fit_dataset(
+        self,
+        source: Any,
+        target: str | Sequence[str],
+        *,
+        columns: Sequence[str] | None = None,
+        sample_weight: str | None = None,
+        offset: str | Sequence[str] | None = None,
+        eval_set: Any = None,
+        sample_rows: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Fit to a Parquet file, a folder of them or a pyarrow dataset, in bounded memory.
+
+        `target`, `sample_weight` and `offset` name columns, and `columns` the features: by default
+        all the others. `eval_set` is a second source. Trees and column statistics are fitted on
+        `sample_rows` random rows. With `checkpoint_dir`, the same call resumes a killed run. Under
+        `torchrun`, the processes share the work and end with the same model.
+        """
+        from .parquet import Source
+
+        data = Source(source)
+        held = None if eval_set is None else Source(eval_set, "eval_set")
+        roles = _roles(data, held, columns, target, sample_weight, offset)
+        if sample_rows is None:
+            sample_rows = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(roles.columns), 2000))
+        size = settings.whole("sample_rows", sample_rows, 1, limits.MAX_ROWS // 4)
+        recipe, device = self._recipe(data.n_rows), settings.device(_own_device(self.device))
+        ranks = join(device)
+        if len(set(ranks.gather(lambda: (data.n_rows, *roles.columns)))) > 1:
+            raise ValueError("every rank must be given the same source: each takes its own share")
+        seed = ranks.lead(lambda: int(settings.random(self.random_state).integers(2**63)))
+        checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, seed, ranks)
+        if checkpoints:
+            checkpoints.insist("settings", self._settings(roles, size))
+        rng = np.random.default_rng(checkpoints.run["seed"] if checkpoints else seed)
+
+        rows = self._draw(data, roles, size, rng, ranks)
+        X, *given = roles.split(data.sample(roles.columns, rows, ranks))
+        with _located("a sample of source"):
+            loss, labels, outcome = self._read_training(*given)
+        weigh = self._weigher(self._read_rows("", *given, loss, labels), labels)
+        start = partial(Streaming, ranks=ranks, checkpoints=checkpoints)
+        with (
+            tempfile.TemporaryFile() as file,
+            self._fitting(X, loss, labels, outcome, recipe, device, rng, start) as run,
+        ):
+
+            def read(table: Any) -> tuple[Tensor, Outcome]:
+                X, y, weight, offset = roles.split(table)
+                outcome = weigh(self._read_rows("", y, weight, offset, loss, labels))
+                return matrix(run.design.reader, X, type(self).__name__, outcome), outcome
+
+            facts = {"columns": json.dumps(run.design.reader.to_json()), "classes": repr(labels)}
+            if held:
+                chosen = self._draw(held, roles, size, rng, ranks)
+                x, outcome = read(held.sample(roles.columns, chosen, ranks))
+                run.add_eval_set(x, outcome)
+                facts["eval_set"] = str(digest(0, x.numpy(), *outcome))
+            shares = ranks.gather(lambda: run.fill(file, data, roles, rows, read))
+            run.n_rows, facts["rows"] = sum(n for n, _ in shares), str(sum(h for _, h in shares) % 2**64)
+            if checkpoints:
+                estimator = getattr(self, "estimator", None)
+                if estimator is not None and ensembles.is_frozen(estimator):
+                    forest = ensembles.read_frozen(estimator, X)[0]
+                    facts["estimator"] = model_file.checksum("", forest.state())
+                checkpoints.insist("data", {k: model_file.checksum(v, {}) for k, v in facts.items()})
+            self._train(run)
+        return self
+
+    def _draw(
+        self, data: Source, roles: Roles, size: int, rng: np.random.Generator, ranks: Ranks
+    ) -> np.ndarray:
+        """Sorted random rows, and a few more for the classes and labels that they miss."""
+        rows = np.sort(rng.choice(data.n_rows, min(size, data.n_rows), replace=False))
+        classes = cells.listed(roles.target) if hasattr(self, "predict_proba") else []
+        declared = cells.listed(self.categorical_features)
+        labelled = [
+            name
+            for j, name in enumerate(roles.features)
+            if data.holds_labels(name) or name in declared or j in declared
+        ]
+        rare = data.survey(roles.outcome, classes + labelled, rows, ranks)
+        if any(name not in rare for name in classes):
+            raise ValueError(
+                f"column {classes[0]!r} has more than {limits.MAX_CLASSES:,} classes, which is the "
+                "limit. If it holds quantities, use a regressor."
+            )
+        extra = np.concatenate([rows[:0], *rare.values()])[: size + 2 * limits.MAX_CLASSES]
+        return np.union1d(rows, extra)
+
+    def _settings(self, roles: Roles, sample_rows: int) -> dict[str, str]:
+        values = saving.parameters(self, deep=True) | roles._asdict()
+        values |= {"model": type(self).__name__, "sample_rows": sample_rows, "verbose": None}
+        return {name: json.dumps(value) for name, value in values.items()}
+
+
+@dataclass(kw_only=True, eq=False)
+class Streaming(Fitting):
+    """A fit whose `table` is only a sample. Training adds every row that the sample lacks."""
+
+    checkpoints: Checkpoints | None
+
+    def __post_init__(self) -> None:
+        # Sums may round differently on other machines, so the first rank's results hold.
+        self.target, normal = self.ranks.lead(
+            lambda: (self.target, self.design.normalizer.state_dict())
+        )
+        self.design.normalizer.load_state_dict(normal)
+        super().__post_init__()
+        self.n_rows = 0
+        self._places: dict[torch.nn.Module, tuple[int, dict[str, Any] | None]] = {}
+
+    def fill(
+        self,
+        file: IO[bytes],
+        data: Source,
+        roles: Roles,
+        sampled: np.ndarray,
+        read: Callable[[Any], tuple[Tensor, Outcome]],
+    ) -> tuple[int, int]:
+        """Write this rank's rows to `file`. Returns how many have weight, and a hash of all."""
+        from .parquet import within
+
+        rng = np.random.default_rng([self.rng.integers(2**63), self.ranks.rank])
+        self.spill, total = Spill(file, self.table, rng), 0
+        unit = self.outcome.weight[self.rows].mean()
+        for first, table in data.chunks(roles.columns, self.ranks):
+            with _located(f"the rows of source from {first} on"):
+                x, outcome = read(table)
+            if self.checkpoints:
+                total += digest(first, x.numpy(), *outcome)
+            # A row's tag is its place in the sample, or else -1.
+            tags, inside = np.full(len(x), -1), within(sampled, first, len(x))
+            tags[sampled[inside] - first] = np.arange(inside.start, inside.stop)
+            batch, kept = self.prepare(x, self.target.scaled(outcome, unit)), outcome.weight > 0
+            if not kept.all():
+                batch = batch.take(torch.from_numpy(np.flatnonzero(kept)).to(self.device))
+            self.spill.add(batch, tags[kept])
+        self.spill.flush()
+        return sum(self.spill.blocks), total
+
+    def build(self, architecture: dict[str, Any], state: Mapping[str, Tensor]) -> Member:
+        index = len(self._places)
+        saved = self.checkpoints.read(index) if self.checkpoints else None
+        # Trees grown again, or on another rank, might differ from those that the weights are for.
+        if saved:
+            architecture, state = saved["architecture"], saved["trainer"]["network"]
+        else:
+            architecture, state = self.ranks.lead(
+                lambda: (architecture, {name: t.cpu() for name, t in state.items()})
+            )
+        member = super().build(architecture, state)
+        self._places[member.network] = index, saved
+        return member
+
+    def train(
+        self, member: Member, rows: np.ndarray, validation_rows: np.ndarray, recipe: Recipe
+    ) -> None:
+        trainer, first = self.trainer(member, recipe), len(self.history)
+        index, saved = self._places[member.network]
+        if saved:
+            trainer.load_state_dict(saved.pop("trainer"))
+            self.history += saved["history"]
+
+        def save() -> None:
+            if self.checkpoints:
+                state = {"trainer": trainer.state_dict(), "history": self.history[first:]}
+                self.checkpoints.write(index, state | {"architecture": member.architecture})
+
+        skip = np.ones(len(self.outcome.y) + 1, bool)
+        skip[rows] = skip[-1] = False
+        total = self.n_rows - len(self.rows) + len(rows)
+        count = -(-total // recipe.batch_size)
+        mean_rows = total / count / self.ranks.size
+        batches = SpillBatches(self.spill, skip, count, mean_rows, trainer.generator)
+        self.run(member, trainer, batches, self.batches(validation_rows) or None, save)
+
+
+def _roles(
+    data: Source, held: Source | None, columns: Any, target: Any, weight: Any, offset: Any
+) -> Roles:
+    given = {"target": target, "sample_weight": weight, "offset": offset, "columns": columns}
+    for name, value in given.items():
+        names = cells.listed(value) if isinstance(value, str | Sequence) or name == "columns" else [value]
+        needed = name == "target" or value is not None
+        if needed and not (names and all(isinstance(item, str) for item in names)):
+            raise TypeError(f"{name} must name columns of source, got a {type(value).__name__}")
+    roles = Roles([], *(v if v is None or isinstance(v, str) else list(v) for v in (target, weight, offset)))
+    others = [name for name in data.columns if name not in roles.outcome]
+    roles = roles._replace(features=others if columns is None else cells.listed(columns))
+    for source in filter(None, (data, held)):
+        if not source.n_rows:
+            raise ValueError(f"{source.name} has no rows")
+        source.require(roles.columns)
+    if leaked := [name for name in cells.listed(target) if name in roles.features]:
+        raise ValueError(f"columns lists {leaked[0]!r}, which is the target")
+    if not roles.features:
+        raise ValueError("source has no columns to learn from")
+    limits.check("source", len(roles.features), "columns", limits.MAX_COLUMNS)
+    return roles
+
+
+def _own_device(device: Any) -> Any:
+    """Under `torchrun`, a GPU without an index is the one that goes with this process."""
+    wants_gpu = str(device) == "cuda" or (device == "auto" and torch.cuda.is_available())
+    return f"cuda:{os.environ['LOCAL_RANK']}" if wants_gpu and "LOCAL_RANK" in os.environ else device
+
+
+@contextmanager
+def _located(where: str) -> Iterator[None]:
+    """The checks count rows from the start of what they are given, so say what that was."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in {where}: {error}") from None

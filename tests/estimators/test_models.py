@@ -1,0 +1,205 @@
+import datetime as dt
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+import xgboost as xgb
+from catboost import CatBoostRegressor
+from lightgbm import LGBMRegressor
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
+from sklearn.frozen import FrozenEstimator
+
+from deeptlf_kernels import (
+    DeepTLFClassifier,
+    DeepTLFRegressor,
+    Forest,
+    NeuroTreeClassifier,
+    NeuroTreeRegressor,
+    TreeDrivenEncoder,
+    encode,
+    load,
+    unpack,
+)
+
+from .common import CLASSIFIERS, ESTIMATORS, REGRESSORS, problem, quick, scores, table
+
+ENSEMBLES = [
+    xgb.XGBRegressor(n_estimators=10, max_depth=3, n_jobs=1),
+    LGBMRegressor(n_estimators=10, verbose=-1, n_jobs=1),
+    CatBoostRegressor(iterations=10, depth=3, verbose=False, allow_writing_files=False),
+    RandomForestRegressor(n_estimators=4, max_depth=4),
+    HistGradientBoostingRegressor(max_iter=10),
+]
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_container_and_dtype_do_not_change_the_model(kind):
+    X, y = problem(kind)
+    forms = [
+        (X.astype({"colour": "category", "town": "category", "count": float}), pd.Series(y)),
+        (X.convert_dtypes(dtype_backend="pyarrow"), pd.Series(y).convert_dtypes()),
+        (pl.from_pandas(X), pl.Series(y)),
+        (X.to_numpy(), y.tolist()),
+    ]
+    expected = scores(quick(kind).fit(X, y), X)
+    for other, target in forms:
+        assert_array_equal(scores(quick(kind).fit(other, target), other), expected)
+
+
+@pytest.mark.parametrize("kind", REGRESSORS)
+def test_useless_and_extreme_columns_do_no_harm(kind):
+    X, y = table(900)
+    X = X.assign(
+        size=np.exp(20 * X["size"]) * 1e200,
+        count=X["count"] + 10**15,
+        constant=7,
+        empty=None,
+        word="same",
+        identifier=[f"row-{i}" for i in range(900)],
+    )
+    assert quick(kind, max_epochs=15).fit(X[:600], y[:600]).score(X[600:], y[600:]) > 0.75
+
+
+@pytest.mark.parametrize("kind", REGRESSORS)
+@pytest.mark.parametrize("cell", [None, 1.0, "a"])
+def test_a_table_without_information_predicts_the_mean(kind, cell):
+    X, y = [[cell]] * 100, np.tile([4.0, 6.0], 50)
+    assert_allclose(quick(kind).fit(X, y).predict(X), 5, atol=0.4)
+
+
+@pytest.mark.parametrize("kind", REGRESSORS)
+def test_a_gap_can_be_the_signal(kind):
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, 2, 400).astype(float)
+    X = np.where(y, np.nan, rng.normal(size=400))[:, None]
+    assert quick(kind, max_epochs=15).fit(X, y).score(X, y) > 0.9
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_rows_are_predicted_alone_and_may_hold_new_values(kind):
+    X, y = problem(kind)
+    model = quick(kind, n_networks=2).fit(X, y)
+    alone = [scores(model, X[i : i + 1])[0] for i in range(8)]
+    assert_allclose(alone, scores(model, X)[:8], rtol=1e-12, atol=1e-12)
+    assert len(model.predict(X[:0])) == 0
+
+    unseen = scores(model, X.assign(town="Atlantis", colour="mauve", count=np.nan, size=np.inf))
+    assert np.isfinite(unseen).all()
+    assert_array_equal(
+        unseen, scores(model, X.assign(town=None, colour=None, count=None, size=1e9))
+    )
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        [False, True],
+        [-7, 3, 2**60 + 1],
+        [0.5, 1.0, 4.5],
+        ["é", "a\nb", ""],
+        [b"a", b"b"],
+        [1, "one", 2.5],
+        [dt.date(2024, 1, 1), dt.date(2024, 6, 1)],
+        np.array(["2024-01-01", "2024-06-01"], "datetime64[ns]"),
+    ],
+    ids=str,
+)
+def test_labels_of_any_type_come_back_also_from_a_file(classes, tmp_path):
+    codes = np.arange(120) % len(classes)
+    y = [classes[code] for code in codes] if isinstance(classes, list) else classes[codes]
+    model = quick(DeepTLFClassifier, max_epochs=12).fit(codes[:, None], y)
+    model.save(tmp_path / "model")
+    for each in (model, load(tmp_path / "model")):
+        assert list(each.predict(codes[:, None])) == list(y)
+        assert each.classes_.dtype == model.classes_.dtype
+
+
+@pytest.mark.parametrize("kind", CLASSIFIERS)
+def test_classes_of_one_or_two_rows(kind):
+    X, _ = table(63)
+    y = ["big"] * 60 + ["pair", "pair", "single"]
+    probability = quick(kind, n_networks=2).fit(X, y).predict_proba(X)
+    assert probability.shape == (63, 3)
+    assert_allclose(probability.sum(axis=1), 1)
+    assert quick(kind).fit(X[59:61], y[59:61]).classes_.tolist() == ["big", "pair"]
+
+
+def test_bad_labels():
+    X, y = problem(NeuroTreeClassifier, 20)
+    model = quick(NeuroTreeClassifier)
+    with pytest.raises(ValueError, match=r"y contains NaN.*row 19"):
+        model.fit(X, pd.Series([*y[1:], None], dtype="category"))
+    with pytest.raises(ValueError, match="eval_set's y has the class maybe"):
+        model.fit(X, y, eval_set=(X, ["maybe"] * 20))
+    with pytest.raises(ValueError, match="class_weight has the key 'Yes'"):
+        model.set_params(class_weight={"Yes": 2}).fit(X, y)
+
+
+@pytest.mark.parametrize("estimator", ENSEMBLES, ids=lambda e: type(e).__name__)
+def test_any_ensemble_is_fitted_on_the_raw_table(estimator):
+    X, y = table(400)
+    model = quick(DeepTLFRegressor, estimator=estimator, use_columns=False, max_epochs=10)
+    assert model.fit(X, y).score(X, y) > 0.6
+    assert_array_equal(model.predict(X), clone(model).fit(X, y).predict(X))
+
+
+@pytest.mark.parametrize("estimator", ENSEMBLES, ids=lambda e: type(e).__name__)
+def test_a_frozen_ensemble_keeps_its_trees_and_its_rules(estimator, tmp_path):
+    X, y = table(400)
+    X = X[["size", "count", "colour"]].replace("blü", "blue").astype({"colour": "category"})
+    source = clone(estimator)
+    if isinstance(source, xgb.XGBRegressor):
+        source.set_params(enable_categorical=True)
+    elif isinstance(source, CatBoostRegressor | RandomForestRegressor):
+        X = X.drop(columns="colour")
+    source.fit(X, y)
+    model = clone(quick(DeepTLFRegressor, estimator=FrozenEstimator(source), unique=False))
+    model.fit(X[:100], y[:100])
+    bits = unpack(encode(model.to_tensor(X), model.forest_), model.forest_.n_nodes)
+    assert_array_equal(bits, TreeDrivenEncoder.from_model(source).transform(X))
+    model.save(tmp_path / "model")
+    loaded = load(tmp_path / "model", "cpu")
+    assert_array_equal(loaded.predict(X), model.predict(X))
+    with pytest.raises(ValueError, match=r"set_params\(estimator"):
+        loaded.fit(X, y)
+
+
+def test_a_forest_is_taken_as_it_is():
+    X = 1e6 + np.random.default_rng(0).uniform(-8, 8, (300, 2))
+    y = (X[:, 0] >= 1e6).astype(float)
+    forest = Forest.from_arrays([0], [1e6], [True])
+    model = quick(DeepTLFRegressor, estimator=forest, use_columns=False, max_epochs=25)
+    assert clone(model).fit(X, y).score(X, y) > 0.9
+
+
+def test_no_trees_is_a_plain_mlp():
+    X, y = table(400)
+    model = quick(DeepTLFRegressor, n_trees=0, max_epochs=15).fit(X, y)
+    assert model.forest_.n_nodes == 0
+    assert model.score(X, y) > 0.7
+
+
+def test_the_network_is_an_mlp_on_centred_bits():
+    X, y = table()
+    model = quick(DeepTLFRegressor, use_columns=False).fit(X, y)
+    x, (network,) = model.to_tensor(X), model.module_.members
+    bits = unpack(encode(x, model.forest_), model.forest_.n_nodes, torch.float64)
+    hidden = (bits - bits.mean(0)) @ network.bits.weight + network.bits.bias
+    expected = network.layers[0](torch.nn.functional.silu(hidden))
+    torch.testing.assert_close(model.module_(x), expected, atol=1e-6, rtol=0)
+
+
+def test_each_neurotree_option_learns_and_changes_the_model():
+    X, y = table(400)
+    options = [{"oblivious": True}, {"n_layers": 3}, {"embedding_size": 2}]
+    options += [{"gate_activation": name} for name in ("identity", "tanh", "hardtanh")]
+    models = [
+        quick(NeuroTreeRegressor, max_epochs=15, learning_rate=0.05, **o).fit(X, y) for o in options
+    ]
+    results = [model.score(X, y) for model in models]
+    assert min(results) > 0.75
+    assert len(set(results)) == len(options)

@@ -1,0 +1,172 @@
+import datetime as dt
+import json
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from deeptlf_kernels.estimators.table import Schema
+
+NAN = np.nan
+DAYS = [dt.date(2024, 1, 1), dt.date(2024, 1, 2), dt.date(2024, 1, 4), None]
+CELLS = {
+    "n": [3, None, 1, 2],
+    "text": ["b", "é", None, "b"],
+    "flag": [True, False, None, True],
+    "day": DAYS,
+}
+EXPECTED = [[3, 0, 1, -86400], [NAN, 1, 0, 0], [1, NAN, NAN, 172800], [2, 0, 1, NAN]]
+FRAME = pd.DataFrame(CELLS)
+FORMS = {
+    "pandas": FRAME,
+    "objects": FRAME.astype(object),
+    "nullable": FRAME.convert_dtypes(),
+    "arrow types": pa.table(CELLS).to_pandas(types_mapper=pd.ArrowDtype),
+    "category": FRAME.astype({"text": pd.CategoricalDtype(["z", "é", "b"])}),
+    "timestamps": FRAME.astype({"day": "datetime64[ns]", "n": "float32"}),
+    "zoned": FRAME.assign(
+        day=pd.to_datetime(FRAME.day, utc=True).dt.tz_convert("Asia/Tokyo"),
+    ),
+    "iso text": FRAME.assign(day=[day and day.isoformat() for day in DAYS]),
+    "decimals": FRAME.assign(n=[n and Decimal(n) for n in CELLS["n"]]),
+    "polars": pl.DataFrame(CELLS),
+    "polars category": pl.DataFrame(CELLS).cast({"text": pl.Categorical}),
+    "polars enum": pl.DataFrame(CELLS).cast({"text": pl.Enum(["é", "b"])}),
+    "arrow": pa.table(CELLS),
+    "arrow dictionary": pa.table({**CELLS, "text": pa.array(CELLS["text"]).dictionary_encode()}),
+    "numpy": FRAME.convert_dtypes().to_numpy(),
+    "lists": [list(row) for row in zip(*CELLS.values(), strict=True)],
+}
+
+
+def column(values, **options):
+    X = pd.DataFrame({"c": values})
+    schema = Schema.fit(X, **options)
+    return schema, schema.transform(X)[:, 0]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_container_gives_the_same_matrix(form):
+    X = FORMS[form]
+    assert_array_equal(Schema.fit(X).transform(X), np.float32(EXPECTED))
+    assert_array_equal(Schema.fit(FORMS["lists"]).transform(X), np.float32(EXPECTED))
+
+
+def test_masked_cells_are_gaps():
+    X = np.ma.array([[1, 5], [2, 6], [3, 7]], mask=[[0, 0], [1, 0], [0, 0]])
+    assert_array_equal(Schema.fit(X).transform(X), [[1, 5], [NAN, 6], [3, 7]])
+
+
+def test_schema_survives_json_and_shows_values():
+    schema = Schema.fit(FRAME)
+    assert Schema.from_json(json.loads(json.dumps(schema.to_json()))) == schema
+    shown = [c.show(v) for c, v in zip(schema.columns, EXPECTED[0], strict=True)]
+    assert shown == ["3", "b", "1", "2024-01-01"]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(-(2**50), 2**50), st.integers(-900, 900))
+def test_float32_keeps_neighbours_apart_at_any_offset_and_size(start, exponent):
+    _, stored = column(np.ldexp(start + np.arange(50.0), exponent))
+    assert np.isfinite(stored).all()
+    assert (np.diff(stored) > 0).all()
+
+
+def test_an_outlier_or_infinity_does_not_flatten_the_rest():
+    _, stored = column([-np.inf, *range(20), 1e300])
+    assert np.isfinite(stored).all()
+    assert (np.diff(stored) > 0).all()
+
+
+def test_timestamps_a_millisecond_apart_stay_apart():
+    _, stored = column(pd.date_range("2031-05-01", periods=100, freq="ms"))
+    assert (np.diff(stored) > 0).all()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [["1.5", " ", "20", "3"], ["1.5", "?", " 20", "3"], ["1,5", "", "20", "3"], [1.5, "?", 20, 3]],
+)
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_numbers_read_as_text_warn_and_give_the_clean_result(text, dtype):
+    with pytest.warns(UserWarning, match="column 'c' holds numbers as text"):
+        _, stored = column(pd.Series(text, dtype=dtype))
+    assert_array_equal(stored, [1.5, NAN, 20, 3])
+
+
+@pytest.mark.parametrize(
+    "text", [["1,500", "900", "12,250"], ["$4", "$5.50", "$7"], [*"12345678", "error"]]
+)
+def test_unclear_numbers_warn_and_stay_text(text):
+    with pytest.warns(UserWarning, match="column 'c' looks like numbers"):
+        schema, _ = column(text)
+    assert schema.columns[0].labels == tuple(sorted(text))
+
+
+@pytest.mark.filterwarnings("error")
+def test_declared_categories_match_by_value_in_any_type():
+    for schema, _ in (column(pd.Categorical([10, 2, 10])), column([10, 2], categorical=["c"])):
+        for later in ([2, 10, 7], [2.0, 10.0, NAN], ["2", "10", "x"]):
+            assert_array_equal(schema.transform(pd.DataFrame({"c": later}))[:, 0], [1, 0, NAN])
+    assert column(["007", "7"], categorical=[0])[0].columns[0].labels == ("007", "7")
+    assert len(column([2**60, 2**60 + 1], categorical=[0])[0].columns[0].labels) == 2
+
+
+def test_rare_labels_count_as_unseen():
+    assert_array_equal(column(["a", "b", "a"], min_count=2)[1], [0, NAN, 0])
+    assert column(["x", "y", "z"], min_count=2)[0].columns[0].kind == "empty"
+
+
+def test_columns_match_by_name():
+    schema = Schema.fit(FRAME)
+    shuffled = FRAME[FRAME.columns[::-1]].assign(extra=1)
+    assert_array_equal(schema.transform(shuffled), np.float32(EXPECTED))
+    with pytest.raises(ValueError, match=r"lacks columns .*\['flag'\]"):
+        schema.transform(FRAME.drop(columns="flag"))
+    with pytest.warns(UserWarning, match="fitted order"):
+        schema.transform(FORMS["lists"])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("n", ["1", "two"]),
+        ("n", DAYS[:2]),
+        ("day", [1, 2]),
+        ("text", [1.5, 2.5]),
+        ("n", ["1,5"] * 2),
+    ],
+)
+def test_a_column_that_changed_kind_is_named(name, values):
+    with pytest.raises(ValueError, match=f"column '{name}' held"):
+        Schema.fit(FRAME).transform(FRAME[:2].assign(**{name: values}))
+
+
+@pytest.mark.parametrize("gap", [None, NAN, pd.NA, pd.NaT])
+def test_a_column_of_gaps_suits_any_kind(gap):
+    X = pd.DataFrame({name: [gap] for name in CELLS})
+    assert np.isnan(Schema.fit(FRAME).transform(X)).all()
+
+
+@pytest.mark.parametrize(
+    ("X", "message"),
+    [
+        (scipy.sparse.eye(3), "sparse"),
+        (pl.DataFrame(CELLS).lazy(), "collect"),
+        (np.zeros(3), "Reshape"),
+        (np.zeros((0, 3)), "0 sample"),
+        (pd.DataFrame({"deep": [[1], [2]]}), "'deep' holds a nested"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "'a'"),
+        (pd.DataFrame([[1, 2]], columns=[1, "1"]), "'1'"),
+    ],
+)
+def test_unreadable_tables(X, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Schema.fit(X)
