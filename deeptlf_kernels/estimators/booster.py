@@ -1,61 +1,114 @@
-"""The XGBoost forest that DeepTLF grows when it is given none."""
+"""XGBoost inside the estimators: DeepTLF's default forest, and the Hybrid's booster."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..forest import Forest
+from ..training.batches import Batch
 from ..training.losses import Loss
-from .targets import Outcome
 
-# Splits into sets overfit a category with more labels, so its codes are split as numbers instead.
-_MAX_SET_LABELS = 64
-PARAMS: dict[str, Any] = {"eta": 0.1, "subsample": 0.8, "colsample_bynode": 0.5}
+# Splits into sets overfit a category with more labels.
+MAX_SET_LABELS = 64
+_SHARED = {"subsample": 0.8, "colsample_bynode": 0.5, "reg_lambda": 10}
+# Rounds between looks at the validation loss, and looks without gain before stopping.
+_STRIDE, _PATIENCE = 10, 5
+
+
+class Grown(NamedTuple):
+    """A forest, and how much each of its nodes lowered the booster's loss, if that is known."""
+
+    forest: Forest
+    gain: np.ndarray | None = None
 
 
 def grow_forest(
-    x: np.ndarray,
+    rows: Batch, n_labels: Sequence[int], loss: Loss, n_trees: int, depth: int, seed: int
+) -> Grown:
+    """About `n_trees` trees in all. They leave categories with many labels to the network."""
+    x = rows.inputs[0]
+    many = torch.tensor(n_labels, device=x.device) > MAX_SET_LABELS
+    rows = rows._replace(inputs=(x.masked_fill(many, 0),))
+    rounds = -(-n_trees // rows.offset.shape[1])
+    booster = boost(rows, None, n_labels, loss, rounds, eta=0.1, max_depth=depth, seed=seed)
+    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
+    # Grown level by level, XGBoost's nodes are already in the forest's order.
+    gains = [np.array(tree["loss_changes"])[np.array(tree["left_children"]) >= 0] for tree in trees]
+    return Grown(Forest.from_model(booster), np.concatenate(gains))
+
+
+def boost(
+    rows: Batch,
+    validation: Batch | None,
     n_labels: Sequence[int],
     loss: Loss,
-    scaled: Outcome,
-    n_trees: int,
-    depth: int,
-    seed: int,
-) -> Forest:
-    """About `n_trees` trees in all, boosted on the outcome as the network will see it."""
+    rounds: int,
+    **settings: Any,
+) -> Any:
+    """A booster whose leaves add up to a network's output, cut at its best validation loss."""
     import xgboost as xgb
 
-    y, weight, offset = scaled
-    width = offset.shape[1]
-    params = {"max_depth": depth, "seed": seed, "nthread": torch.get_num_threads(), **PARAMS}
-    objective = None
-    match loss.link:
-        case "logit":
-            params["objective"] = "binary:logistic"
-        case "softmax":
-            params |= {"objective": "multi:softprob", "num_class": width}
-        case "identity" if loss.name == "absolute_error":
-            y = y.clip(-5, 5)
-        case "log":
-            params["max_delta_step"] = 1.0
+    def matrix(batch: Batch, **options: Any) -> Any:
+        x, y, weight, offset = (t.numpy(force=True) for t in (batch.inputs[0], *batch[1:]))
+        return xgb.QuantileDMatrix(
+            x,
+            y,
+            weight=weight[:, 0],
+            base_margin=offset,
+            feature_types=["c" if 2 < n <= MAX_SET_LABELS else "q" for n in n_labels],
+            enable_categorical=True,
+            nthread=torch.get_num_threads(),
+            **options,
+        )
 
-            # XGBoost's own deviances do not take several targets.
-            def objective(margin: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-                mean = np.exp(margin.reshape(y.shape))
-                factor = weight[:, None] * mean ** (1 - loss.power)
-                return factor * (mean - y), factor * mean
+    params, objective = _objective(loss, rows)
+    params |= _SHARED | {"nthread": torch.get_num_threads()} | settings
+    data = matrix(rows)
+    held = [] if validation is None else [matrix(validation, ref=data)]
+    booster = xgb.Booster(params, [data, *held])
+    judge = Loss("squared_error") if loss.name == "gaussian" else loss
+    best, best_loss = rounds, np.inf
+    for done in range(1, rounds + 1):
+        booster.update(data, done - 1, objective)
+        if validation is None or (done % _STRIDE and done < rounds):
+            continue
+        margin = torch.from_numpy(booster.predict(*held, output_margin=True, strict_shape=True))
+        value = mean_loss(judge, margin.to(validation.offset) - validation.offset, validation)
+        if value < best_loss:
+            best, best_loss = done, float(value)
+        elif done - best >= _STRIDE * _PATIENCE:
+            break
+    return booster[:best]
 
-    data = xgb.QuantileDMatrix(
-        x,
-        y,
-        weight=weight,
-        base_margin=offset,
-        feature_types=["c" if 2 < n <= _MAX_SET_LABELS else "q" for n in n_labels],
-        enable_categorical=True,
-        nthread=params["nthread"],
-    )
-    return Forest.from_model(xgb.train(params, data, -(-n_trees // width), obj=objective))
+
+def mean_loss(loss: Loss, output: Tensor, rows: Batch) -> Tensor:
+    return (loss(output, rows.target, rows.offset) * rows.weight).mean() / rows.weight.mean()
+
+
+def _objective(loss: Loss, rows: Batch) -> tuple[dict[str, Any], Callable[..., Any] | None]:
+    if loss.link == "logit":
+        return {"objective": "binary:logistic"}, None
+    if loss.link == "softmax":
+        return {"objective": "multi:softprob", "num_class": rows.offset.shape[1]}, None
+    if loss.name in ("squared_error", "gaussian"):
+        return {"objective": "reg:squarederror"}, None
+    y, weight = rows.target.numpy(force=True), rows.weight.numpy(force=True)
+
+    # XGBoost's own deviances do not take several targets.
+    def slopes(margin: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
+        margin = margin.reshape(y.shape)
+        if loss.link == "identity":
+            # Reweighted least squares, whose fixed point is the median.
+            curvature = weight / np.maximum(np.abs(margin - y), 0.1)
+            return curvature * (margin - y), curvature
+        mean = np.exp(margin)
+        factor = weight * mean ** (1 - loss.power)
+        return factor * (mean - y), factor * mean
+
+    return {"max_delta_step": 1.0}, slopes

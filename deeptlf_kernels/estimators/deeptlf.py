@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from sklearn.utils.validation import check_is_fitted
@@ -12,35 +12,38 @@ from torch import Tensor
 
 from ..forest import Forest
 from ..nn.columns import Normalizer
-from ..nn.networks import DeepTLFNetwork
-from ..ops import encode, unpack
-from . import ensembles, settings
-from .base import CHUNK_ROWS, Design, TableModel, matrix
-from .booster import grow_forest
+from ..nn.networks import ACTIVATIONS, DeepTLFNetwork, prefixed
+from ..training.batches import Batch
+from . import ensembles, priors, settings
+from .base import TableModel, matrix
+from .booster import Grown, grow_forest
+from .fitting import Design, Fitting
+from .label_means import label_means
 from .table import Schema
 from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
-
-# Where a network's `state_dict` keeps its forest.
-_FOREST = "bits.forest."
-# Enough rows to know how often each bit is set.
-_MEAN_ROWS = 16_384
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DeepTLFModel(TableModel):
     estimator: Any = field(default=None, kw_only=False)
-    n_trees: int = 100
+    n_trees: int = 200
     depth: int = 5
     unique: bool = True
-    center: bool = True
+    normalize: bool = True
     use_columns: bool = True
     hidden_sizes: Sequence[int] = (128, 128)
-    dropout: float = 0.1
+    activation: str = "relu"
+    dropout: float = 0.15
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.02
 
     @property
     def forest_(self) -> Forest:
-        """The forest whose bits the networks read from `to_tensor(X)`."""
+        """The forest whose bits the first network reads from `to_tensor(X)`.
+
+        The others read the same one if `estimator` was given, and otherwise each has its own.
+        """
         check_is_fitted(self)
         network: Any = self.module_.members[0]
         return network.bits.forest.get()
@@ -50,21 +53,22 @@ class DeepTLFModel(TableModel):
             raise ValueError(f"hidden_sizes must be a tuple of integers, got {self.hidden_sizes!r}")
         architecture = {
             "hidden_sizes": [settings.whole("hidden_sizes", size, 1) for size in self.hidden_sizes],
+            "activation": settings.choice("activation", self.activation, ACTIVATIONS),
             "dropout": settings.real("dropout", self.dropout, 0, 1),
             "embedding_size": settings.whole("embedding_size", self.embedding_size, 1),
         }
-        unique, center = settings.flag("unique", self.unique), settings.flag("center", self.center)
+        unique = settings.flag("unique", self.unique)
+        normalize = settings.flag("normalize", self.normalize)
         use_columns = settings.flag("use_columns", self.use_columns)
-        reader, x, forest = self._forest(X, target, outcome, seed)
-        forest = forest.unique() if unique else forest
-        state = {_FOREST + name: tensor for name, tensor in forest.state().items()}
-        state["bit_means"] = _bit_means(x, forest) if center else torch.zeros(forest.n_nodes)
+        reader, x, forest = self._given_forest(X, target, outcome, seed)
+        state = {} if forest is None else priors.bit_state(Grown(forest), x, unique, normalize)
         normalizer = Normalizer.fit(x, reader.n_labels if use_columns else [], self.embedding_size)
         return Design(reader, x, normalizer, architecture, state)
 
-    def _forest(
+    def _given_forest(
         self, X: Any, target: Target, outcome: Outcome, seed: int
-    ) -> tuple[Schema | ensembles.SourceReader, Tensor, Forest]:
+    ) -> tuple[Schema | ensembles.SourceReader, Tensor, Forest | None]:
+        """The table, and the forest that all networks share, unless each is to grow its own."""
         if self.estimator is not None and ensembles.is_frozen(self.estimator):
             if self.categorical_features is not None:
                 raise ValueError(
@@ -73,18 +77,26 @@ class DeepTLFModel(TableModel):
             forest, source = ensembles.read_frozen(self.estimator, X)
             return source, matrix(source, X, type(self).__name__, outcome), forest
         n_trees = settings.whole("n_trees", self.n_trees, 0)
-        depth = settings.whole("depth", self.depth, 1)
+        settings.whole("depth", self.depth, 1)
         schema, x = self._read_table(X, outcome)
         if self.estimator is not None:
             forest = ensembles.fit_clone(self.estimator, x.numpy(), target.loss, outcome, seed)
-        elif n_trees:
-            scaled = target.scaled(outcome)
-            forest = grow_forest(
-                x.numpy(), schema.n_labels, target.loss, scaled, n_trees, depth, seed
+            return schema, x, forest
+        return schema, x, None if n_trees else Forest.from_arrays([], [], [])
+
+    def _train(self, run: Fitting) -> None:
+        splits = run.splits(self.validation_fraction)
+        for _ in range(self.n_networks):
+            rows, validation_rows = next(splits)
+            batch = run.take(rows)
+            # A forest that had seen the validation rows would make training stop too late.
+            state = run.design.state or grown_state(
+                run, batch, self.n_trees, self.depth, self.unique, self.normalize
             )
-        else:
-            forest = Forest.from_arrays([], [], [])
-        return schema, x, forest
+            state = state | prefixed("features.", label_means(run, batch))
+            member = run.build(run.design.architecture, state)
+            run.train(member, rows, validation_rows, run.recipe)
+            run.members.append(member)
 
     @staticmethod
     def _network(
@@ -93,18 +105,18 @@ class DeepTLFModel(TableModel):
         architecture: dict[str, Any],
         state: Mapping[str, Tensor],
     ) -> torch.nn.Module:
-        trees = {k.removeprefix(_FOREST): v for k, v in state.items() if k.startswith(_FOREST)}
-        forest = Forest.from_state(trees)
-        return DeepTLFNetwork(
-            normalizer, n_outputs, forest=forest, bit_means=state["bit_means"], **architecture
-        )
+        return DeepTLFNetwork(normalizer, n_outputs, state, **architecture)
 
 
-def _bit_means(x: Tensor, forest: Forest) -> Tensor:
-    sample = x[:: -(-len(x) // _MEAN_ROWS)]
-    chunks = sample.split(CHUNK_ROWS // 8)
-    counts = [unpack(encode(chunk, forest), forest.n_nodes).sum(0) for chunk in chunks]
-    return torch.stack(counts).sum(0) / len(sample)
+def grown_state(
+    run: Fitting, rows: Batch, n_trees: int, depth: int, unique: bool, normalize: bool
+) -> dict[str, Tensor]:
+    """Boost a forest on `rows`, and return what a `DeepTLFNetwork` takes from it."""
+    schema = cast(Schema, run.design.reader)
+    seed = int(run.rng.integers(2**31))
+    grown = grow_forest(rows, schema.n_labels, run.target.loss, n_trees, depth, seed)
+    state = priors.bit_state(grown, rows.inputs[0], unique, normalize)
+    return state | {"features.importance": priors.importance(grown, schema.n_labels)}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

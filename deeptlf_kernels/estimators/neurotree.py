@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ..nn.columns import Normalizer
-from ..nn.networks import GATE_ACTIVATIONS, NeuroTreeNetwork
+from ..nn.networks import GATE_ACTIVATIONS, NeuroTreeNetwork, prefixed
 from ..ops.checks import MAX_DEPTH
 from . import settings
-from .base import Design, TableModel
+from .base import TableModel
+from .fitting import Design, Fitting
+from .label_means import label_means
 from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
 
@@ -27,6 +29,7 @@ class NeuroTreeModel(TableModel):
     hidden_size: int = 16
     gate_activation: str = "tanh"
     learning_rate: float = 0.01
+    weight_decay: float = 0.1
 
     def _design(self, X: Any, target: Target, outcome: Outcome, seed: int) -> Design:
         architecture = {
@@ -44,6 +47,15 @@ class NeuroTreeModel(TableModel):
         normalizer = Normalizer.fit(x, schema.n_labels, self.embedding_size)
         return Design(schema, x, normalizer, architecture, {})
 
+    def _train(self, run: Fitting) -> None:
+        splits = run.splits(self.validation_fraction)
+        for _ in range(self.n_networks):
+            rows, validation_rows = next(splits)
+            state = prefixed("features.", label_means(run, run.take(rows)))
+            member = run.build(run.design.architecture, state)
+            run.train(member, rows, validation_rows, run.recipe)
+            run.members.append(member)
+
     @staticmethod
     def _network(
         normalizer: Normalizer,
@@ -51,7 +63,7 @@ class NeuroTreeModel(TableModel):
         architecture: dict[str, Any],
         state: Mapping[str, Tensor],
     ) -> torch.nn.Module:
-        return NeuroTreeNetwork(normalizer, n_outputs, **architecture)
+        return NeuroTreeNetwork(normalizer, n_outputs, state, **architecture)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

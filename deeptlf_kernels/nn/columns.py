@@ -95,22 +95,6 @@ class Normalizer(torch.nn.Module):
         return torch.cat([score, flags], dim=1), first + code.where(known, -1).long()
 
 
-class Embeddings(torch.nn.Module):
-    """Appends `size` learned numbers for each code of a `Normalizer` to its dense columns."""
-
-    def __init__(self, normalizer: Normalizer, size: int) -> None:
-        super().__init__()
-        self.width = normalizer.width + size * len(normalizer.embedded)
-        # From zero, a label that is never trained stays neutral, and a rare one nearly so.
-        rows = int((normalizer.embedded_sizes + 1).sum())
-        self.weight = torch.nn.Parameter(torch.zeros(rows, size))
-
-    def forward(self, dense: Tensor, codes: Tensor) -> Tensor:
-        if not codes.shape[1]:
-            return dense
-        return torch.cat([dense, torch.embedding(self.weight, codes).flatten(1)], dim=1)
-
-
 def _bounded(x: Tensor) -> Tensor:
     return x.clamp(-1e37, 1e37)
 

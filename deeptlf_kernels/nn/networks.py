@@ -1,24 +1,31 @@
 """The networks inside the estimators.
 
-Each takes `(x, dense, codes)`: the table's tensor, and what a `Normalizer` makes of it.
+Each takes `(x, dense, codes)`: the table's tensor, and what a `Normalizer` makes of it. Each is
+built from a `state`: the tensors that are settled before training, named as in its `state_dict`.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..forest import Forest
-from ..ops import neurotree
-from .columns import Embeddings, Normalizer
+from ..ops import neurotree, tree_linear
+from ..ops.soft_forest import soft_forest
+from .columns import Normalizer
+from .features import Features, LabelMeans
+from .forest_buffers import ForestBuffers
 from .neurotree import NeuroTree
 from .tree_linear import TreeLinear
 
+ACTIVATIONS = {"relu": F.relu, "swish": F.silu}
 GATE_ACTIVATIONS = {"identity": torch.positive, "tanh": torch.tanh, "hardtanh": F.hardtanh}
+# A gate's first L1 norm; and a factor on leaves, whose mean over trees would move too slowly.
+_GATE_NORM, _LEAF_SCALE = 3.5, 12
 
 
 class Committee(torch.nn.Module):
@@ -45,54 +52,96 @@ class Committee(torch.nn.Module):
         return (outputs * self.weights).sum(2)
 
 
+def under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
 class DeepTLFNetwork(torch.nn.Module):
-    """An MLP whose first layer reads the forest's bits, and the columns beside them."""
+    """An MLP whose first layer reads `(bits - bit_means) * bit_scales`, and the columns."""
 
     bit_means: Tensor
+    bit_scales: Tensor
 
     def __init__(
         self,
         normalizer: Normalizer,
         n_outputs: int,
+        state: Mapping[str, Tensor],
         *,
-        forest: Forest,
-        bit_means: Tensor,
         hidden_sizes: Sequence[int],
+        activation: str,
         dropout: float,
         embedding_size: int,
     ) -> None:
         super().__init__()
         sizes = [*hidden_sizes, n_outputs]
-        self.dropout = dropout
-        self.bits = TreeLinear(forest, sizes[0])
-        self.register_buffer("bit_means", bit_means.clone())
-        self.embeddings = Embeddings(normalizer, embedding_size)
-        bound = max(self.embeddings.width, 1) ** -0.5
-        weight = torch.empty(self.embeddings.width, sizes[0]).uniform_(-bound, bound)
+        self.activation, self.dropout = ACTIVATIONS[activation], dropout
+        self.bits = TreeLinear(Forest.from_state(under("bits.forest.", state)), sizes[0], False)
+        self.register_buffer("bit_means", state["bit_means"])
+        self.register_buffer("bit_scales", state["bit_scales"])
+        self.features = Features(normalizer, embedding_size, under("features.", state))
+        bound = max(self.features.width, 1) ** -0.5
+        weight = torch.empty(self.features.width, sizes[0]).uniform_(-bound, bound)
         self.column_weight = torch.nn.Parameter(weight)
+        self.bias = torch.nn.Parameter(torch.empty(sizes[0]).uniform_(-0.1, 0.1))
         self.layers = torch.nn.ModuleList(torch.nn.Linear(*io) for io in itertools.pairwise(sizes))
 
     def forward(
         self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
     ) -> Tensor:
-        # Centring the bits only shifts the bias, so the bits are still never formed.
-        hidden = self.bits(x) - self.bit_means @ self.bits.weight
-        hidden = hidden.addmm(self.embeddings(dense, codes), self.column_weight)
+        hidden = self.bias
+        if len(self.bit_means):
+            # Scaling and centring move into the weights, so the bits are still never formed.
+            weight = self.bits.weight * self.bit_scales[:, None]
+            bias = hidden - self.bit_means @ weight
+            hidden = tree_linear(x, self.bits.forest.get(), weight, bias)
+        hidden = hidden.addmm(self.features(x, dense, codes), self.column_weight)
         for depth, layer in enumerate(self.layers):
-            hidden = F.silu(hidden)
+            hidden = self.activation(hidden)
             if self.training and self.dropout and depth < 2:
-                # F.dropout would draw from the caller's global generator.
-                keep = 1 - self.dropout
-                mask = torch.empty_like(hidden).bernoulli_(keep, generator=generator)
-                hidden = hidden * mask.div_(keep)
+                hidden = _dropout(hidden, self.dropout, generator)
             hidden = layer(hidden)
         return hidden
+
+
+def _dropout(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:
+    """`F.dropout` draws from the caller's generator, and once a cell; this draws once for four."""
+    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64, device=x.device)
+    noise = words.random_(-(2**63), None, generator=generator).view(torch.int16)
+    keep = noise[: x.numel()].view_as(x).to(x.dtype).ge_(2**16 * (rate - 0.5))
+    return x * keep.div_(1 - rate)
+
+
+class SoftBooster(torch.nn.Module):
+    """A booster with fixed sigmoid gates, on the columns of x and then their label means."""
+
+    threshold: Tensor
+    sharpness: Tensor
+    leaves: Tensor
+    bias: Tensor
+
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.forest = ForestBuffers(Forest.from_state(under("forest.", state)))
+        self.label_means = LabelMeans(state["label_means.means"])
+        for name in SoftBooster.__annotations__:
+            self.register_buffer(name, state[name])
+
+    def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
+        x = torch.cat([x, self.label_means(x, codes).to(x.dtype)], dim=1)
+        forest = self.forest.get()
+        return soft_forest(x, forest, self.threshold, self.sharpness, self.leaves) + self.bias
 
 
 class ScaledNeuroTree(NeuroTree):
     """Soft trees whose gate weights pass through an activation, then get a learned L1 norm.
 
-    Sharing a fixed norm makes a gate's weights compete, so that it comes to read few columns.
+    Sharing a fixed norm makes a gate's weights compete, and squaring them (with their signs) widens
+    the leader's advantage, so that a gate comes to read few columns.
     """
 
     def __init__(
@@ -104,9 +153,9 @@ class ScaledNeuroTree(NeuroTree):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.activation(self.weight)
-        scale = 4 * self.scale.exp()
-        weight = weight * (scale / (weight.abs().sum(2) + 1e-8))[:, :, None]
-        return neurotree(x, weight, self.bias * scale, self.leaves * 4)
+        scale = _GATE_NORM * self.scale.exp()
+        weight = weight * weight.abs() * (scale / (weight.square().sum(2) + 1e-12))[:, :, None]
+        return neurotree(x, weight, self.bias * scale, self.leaves * _LEAF_SCALE)
 
 
 class NeuroTreeNetwork(torch.nn.Module):
@@ -116,6 +165,7 @@ class NeuroTreeNetwork(torch.nn.Module):
         self,
         normalizer: Normalizer,
         n_outputs: int,
+        state: Mapping[str, Tensor],
         *,
         n_trees: int,
         depth: int,
@@ -126,9 +176,9 @@ class NeuroTreeNetwork(torch.nn.Module):
         embedding_size: int,
     ) -> None:
         super().__init__()
-        self.embeddings = Embeddings(normalizer, embedding_size)
+        self.features = Features(normalizer, embedding_size, under("features.", state))
         stacked = n_layers > 1
-        sizes = [max(self.embeddings.width, 1), *[hidden_size if stacked else n_outputs] * n_layers]
+        sizes = [max(self.features.width, 1), *[hidden_size if stacked else n_outputs] * n_layers]
         self.layers = torch.nn.ModuleList(
             ScaledNeuroTree(*io, n_trees, depth, oblivious, gate_activation)
             for io in itertools.pairwise(sizes)
@@ -138,8 +188,8 @@ class NeuroTreeNetwork(torch.nn.Module):
     def forward(
         self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
     ) -> Tensor:
-        hidden = self.embeddings(dense, codes)
-        if not self.embeddings.width:  # every column was constant or empty
+        hidden = self.features(x, dense, codes)
+        if not self.features.width:  # every column was constant or empty
             hidden = F.pad(hidden, (0, 1))
         first, *others = self.layers
         hidden = first(hidden)

@@ -14,7 +14,7 @@ from .softening import SHARES, gate_geometry
 # by this many of its standard deviations.
 THRESHOLD_GAIN, SHARPNESS_GAIN, LEAF_GAIN = 10.0, 5.0, 5.0
 # The share of the output's variance by which the first soft output may stray from the hard one.
-TOLERANCE = 0.01
+TOLERANCE = 0.003
 _SAMPLE_ROWS, _CHECK_ROWS = 32_768, 1024
 
 

@@ -1,0 +1,219 @@
+"""The models that the estimators are compared with, each behind one small interface.
+
+Every rival reads the raw table through the library's own `Schema`, so that all see the same numbers
+and category codes, and the time that reading takes is counted for all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
+
+from deeptlf_kernels.estimators.table import Schema
+
+ROUNDS, PATIENCE = 3000, 50
+
+
+class Problem(NamedTuple):
+    """Training rows. `y` holds class codes if `classify`, and counts if there is an `exposure`."""
+
+    X: pd.DataFrame
+    y: np.ndarray
+    classify: bool
+    exposure: np.ndarray | None
+    threads: int
+
+
+# Raw rows to class probabilities, or to means (per unit of exposure).
+Predictor = Callable[[pd.DataFrame], np.ndarray]
+
+
+class _Prepared:
+    """A problem as numeric columns, with a tenth of its rows set aside for early stopping."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.schema = Schema.fit(problem.X)
+        self.categories = [j for j, n in enumerate(self.schema.n_labels) if n]
+        self.numbers = [j for j, n in enumerate(self.schema.n_labels) if not n]
+        self.classify, self.counts = problem.classify, problem.exposure is not None
+        self.x = self.schema.transform(problem.X)
+        # A Poisson rate weighted by its exposure is the same model as a count with an offset.
+        self.weight = np.ones(len(self.x)) if problem.exposure is None else problem.exposure
+        self.y = problem.y / self.weight if self.counts else problem.y
+        self.train, self.valid = train_test_split(
+            np.arange(len(self.x)),
+            test_size=0.1,
+            random_state=0,
+            stratify=self.y if self.classify else None,
+        )
+
+    def predictor(self, model: Any, convert: Callable[[np.ndarray], Any] = np.asarray) -> Predictor:
+        predict = model.predict_proba if self.classify else model.predict
+        return lambda X: predict(convert(self.schema.transform(X)))
+
+    def xgboost(self, threads: int, **settings: Any) -> Any:
+        import xgboost as xgb
+
+        return (xgb.XGBClassifier if self.classify else xgb.XGBRegressor)(
+            enable_categorical=True,
+            feature_types=["c" if n else "q" for n in self.schema.n_labels],
+            n_jobs=threads,
+            random_state=0,
+            **({"objective": "count:poisson"} if self.counts else {}),
+            **settings,
+        )
+
+    def linear(self, strength: float) -> Any:
+        if self.classify:
+            return LogisticRegression(C=1 / strength, max_iter=300)
+        if self.counts:
+            return PoissonRegressor(alpha=strength / len(self.x), max_iter=300)
+        return Ridge(alpha=strength)
+
+
+def xgboost(problem: Problem) -> Predictor:
+    data = _Prepared(problem)
+    model = data.xgboost(
+        problem.threads,
+        n_estimators=ROUNDS,
+        early_stopping_rounds=PATIENCE,
+        learning_rate=0.03,
+        max_depth=6,
+        subsample=0.8,
+        colsample_bytree=0.8,
+    )
+    model.fit(
+        data.x[data.train],
+        data.y[data.train],
+        sample_weight=data.weight[data.train],
+        eval_set=[(data.x[data.valid], data.y[data.valid])],
+        sample_weight_eval_set=[data.weight[data.valid]],
+        verbose=False,
+    )
+    return data.predictor(model)
+
+
+def lightgbm(problem: Problem) -> Predictor:
+    import lightgbm as lgb
+
+    data = _Prepared(problem)
+    model = (lgb.LGBMClassifier if data.classify else lgb.LGBMRegressor)(
+        objective="poisson" if data.counts else None,
+        n_estimators=ROUNDS,
+        learning_rate=0.03,
+        colsample_bytree=0.8,
+        n_jobs=problem.threads,
+        random_state=0,
+        verbose=-1,
+    )
+    model.fit(
+        data.x[data.train],
+        data.y[data.train],
+        sample_weight=data.weight[data.train],
+        eval_set=[(data.x[data.valid], data.y[data.valid])],
+        eval_sample_weight=[data.weight[data.valid]],
+        categorical_feature=data.categories,
+        callbacks=[lgb.early_stopping(PATIENCE, verbose=False)],
+    )
+    return data.predictor(model)
+
+
+def catboost(problem: Problem) -> Predictor:
+    import catboost as cb
+
+    data = _Prepared(problem)
+
+    def frame(x: np.ndarray) -> pd.DataFrame:
+        codes = dict.fromkeys(data.categories, int)
+        return pd.DataFrame(x).fillna(dict.fromkeys(data.categories, -1)).astype(codes)
+
+    def pool(rows: np.ndarray) -> Any:
+        return cb.Pool(
+            frame(data.x[rows]),
+            data.y[rows],
+            weight=data.weight[rows],
+            cat_features=data.categories,
+        )
+
+    model = (cb.CatBoostClassifier if data.classify else cb.CatBoostRegressor)(
+        iterations=ROUNDS,
+        learning_rate=0.06,
+        early_stopping_rounds=PATIENCE,
+        thread_count=problem.threads,
+        random_seed=0,
+        verbose=False,
+        allow_writing_files=False,
+        **({"loss_function": "Poisson"} if data.counts else {}),
+    )
+    model.fit(pool(data.train), eval_set=pool(data.valid))
+    return data.predictor(model, frame)
+
+
+def random_forest(problem: Problem) -> Predictor:
+    data = _Prepared(problem)
+    shared = {"n_estimators": 100, "n_jobs": problem.threads, "random_state": 0}
+    model = (
+        RandomForestClassifier(min_samples_leaf=3, **shared)
+        if data.classify
+        else RandomForestRegressor(min_samples_leaf=2, max_features=1 / 3, **shared)
+    )
+    return data.predictor(model.fit(data.x, data.y, sample_weight=data.weight))
+
+
+def linear(problem: Problem) -> Predictor:
+    data = _Prepared(problem)
+    normal = QuantileTransformer(
+        n_quantiles=min(256, len(data.x)), output_distribution="normal", random_state=0
+    )
+    impute = SimpleImputer(add_indicator=True, keep_empty_features=True)
+    one_hot = OneHotEncoder(handle_unknown="infrequent_if_exist", min_frequency=50)
+    columns = make_column_transformer(
+        (make_pipeline(normal, impute), data.numbers), (one_hot, data.categories)
+    )
+    model = data.linear(1.0).fit(columns.fit_transform(data.x), data.y, sample_weight=data.weight)
+    return data.predictor(model, columns.transform)
+
+
+def leaves_linear(problem: Problem) -> Predictor:
+    """He et al. (2014): a linear model on the one-hot leaves of a booster."""
+    data = _Prepared(problem)
+    train, valid = data.train, data.valid
+    booster = data.xgboost(problem.threads, n_estimators=100, max_depth=4, learning_rate=0.1)
+    booster.fit(data.x[train], data.y[train], sample_weight=data.weight[train])
+    one_hot = OneHotEncoder(handle_unknown="ignore")
+    leaves = one_hot.fit_transform(booster.apply(data.x))
+
+    def validation_loss(model: Any) -> float:
+        if data.classify:
+            return log_loss(data.y[valid], model.predict_proba(leaves[valid]))
+        return mean_squared_error(
+            data.y[valid], model.predict(leaves[valid]), sample_weight=data.weight[valid]
+        )
+
+    candidates = [
+        data.linear(strength).fit(leaves[train], data.y[train], sample_weight=data.weight[train])
+        for strength in (3.0, 100.0, 3000.0)
+    ]
+    best = min(candidates, key=validation_loss)
+    return data.predictor(best, lambda x: one_hot.transform(booster.apply(x)))
+
+
+RIVALS: dict[str, Callable[[Problem], Predictor]] = {
+    "linear": linear,
+    "random_forest": random_forest,
+    "xgboost": xgboost,
+    "lightgbm": lightgbm,
+    "catboost": catboost,
+    "leaves_linear": leaves_linear,
+}
