@@ -52,7 +52,8 @@ if(NVCC)
   enable_language(CUDA)
   set_target_properties(_C PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
-  target_sources(_C PRIVATE csrc/cuda/encode.cu csrc/cuda/tree_linear.cu csrc/cuda/unpack.cu)
+  target_sources(_C PRIVATE
+    csrc/cuda/encode.cu csrc/cuda/soft_forest.cu csrc/cuda/tree_linear.cu csrc/cuda/unpack.cu)
   target_compile_definitions(_C PRIVATE DEEPTLF_CUDA=1)
 else()
   message(STATUS "No nvcc: building the CPU kernels only")

@@ -10,6 +10,8 @@
 
 namespace deeptlf {
 
+using torch::stable::accelerator::DeviceGuard;
+
 template <class Params>
 void run_on_cpu(cpu::Kernel<Params>* kernel, const Params& params) {
   auto run = [](int64_t n, void (*task)(int64_t, const void*), const void* context) {
@@ -36,7 +38,7 @@ inline cuda::Stream current_stream(int32_t device) {
 template <class Params>
 void run_on_cuda(void (*launcher)(const Params&, cuda::Stream), const Params& params,
                  const Tensor& x) {
-  const torch::stable::accelerator::DeviceGuard guard(x.get_device_index());
+  const DeviceGuard guard(x.get_device_index());
   launcher(params, current_stream(x.get_device_index()));
 }
 

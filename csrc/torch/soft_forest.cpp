@@ -5,9 +5,9 @@
 namespace deeptlf {
 namespace {
 
-// Keeps the contiguous parameters and the workspace alive for as long as `p` points at them.
+// Keeps the contiguous parameters alive for as long as `p` points at them.
 struct SoftForest {
-  Tensor threshold, sharpness, leaves, workspace;
+  Tensor threshold, sharpness, leaves;
   SoftForestParams p;
 
   SoftForest(const Tensor& x, const ForestTensors& forest, const Tensor& t, const Tensor& s,
@@ -15,7 +15,6 @@ struct SoftForest {
       : threshold(dense(t)),
         sharpness(dense(s)),
         leaves(dense(l)),
-        workspace(x),
         p{.x = matrix_of("x", x),
           .forest = forest_of(forest, x),
           .trees = trees_of(forest, x),
@@ -32,29 +31,44 @@ struct SoftForest {
   }
 };
 
+void run(SoftForestParams p, const Tensor& x, bool backward) {
+#if DEEPTLF_CUDA
+  if (x.is_cuda()) {
+    // The size depends on the device. PyTorch frees the workspace in the stream's order.
+    const DeviceGuard guard(x.get_device_index());
+    const Tensor workspace =
+        allocate(x, {cuda::soft_forest_workspace(p, backward)}, ScalarType::Byte);
+    p.workspace = workspace.mutable_data_ptr();
+    return run_on_cuda(backward ? cuda::soft_forest_backward : cuda::soft_forest, p, x);
+  }
+#endif
+  run_on_cpu(backward ? cpu::active().soft_forest_backward : cpu::active().soft_forest, p);
+}
+
 Tensor soft_forest(const Tensor& x, const ForestTensors& forest, const Tensor& threshold,
                    const Tensor& sharpness, const Tensor& leaves) {
   SoftForest call(x, forest, threshold, sharpness, leaves);
   Tensor out = allocate(x, {x.size(0), call.p.outputs}, leaves.scalar_type());
   call.p.out = out.mutable_data_ptr();
-  if (out.numel()) run_on_cpu(cpu::active().soft_forest, call.p);
+  if (out.numel()) run(call.p, x, false);
   return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> soft_forest_backward(
-    const Tensor& grad, const Tensor& x, const ForestTensors& forest, const Tensor& threshold,
-    const Tensor& sharpness, const Tensor& leaves, bool need_x, bool deterministic) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> soft_forest_backward(const Tensor& grad, const Tensor& x,
+                                                                const ForestTensors& forest,
+                                                                const Tensor& threshold,
+                                                                const Tensor& sharpness,
+                                                                const Tensor& leaves, bool need_x) {
   SoftForest call(x, forest, threshold, sharpness, leaves);
   SoftForestParams& p = call.p;
   check("grad", grad, {p.x.rows, p.outputs}, leaves.scalar_type(), x);
   p.grad = matrix_of("grad", grad);
-  p.deterministic = deterministic;
   std::tuple grads{
       need_x ? gradient(grad, {p.x.rows, p.x.columns}, p.out) : gradient(grad, {0}, p.out),
       gradient(grad, {p.forest.n_nodes}, p.grad_threshold),
       gradient(grad, {p.forest.n_nodes}, p.grad_sharpness),
       gradient(grad, {leaves.size(0), p.outputs}, p.grad_leaves)};
-  if (p.x.rows) run_on_cpu(cpu::active().soft_forest_backward, p);
+  if (p.x.rows) run(p, x, true);
   return grads;
 }
 
@@ -71,9 +85,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(deeptlf, m) {
       "Tensor leaves) -> Tensor");
   m.def(
       "_soft_forest_fused_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "
-      "Tensor sharpness, Tensor leaves, bool need_x, bool deterministic) "
-      "-> (Tensor, Tensor, Tensor, Tensor)");
+      "Tensor sharpness, Tensor leaves, bool need_x) -> (Tensor, Tensor, Tensor, Tensor)");
 }
 STABLE_TORCH_LIBRARY_IMPL(deeptlf, CPU, m) { add_kernels(m); }
+#if DEEPTLF_CUDA
+STABLE_TORCH_LIBRARY_IMPL(deeptlf, CUDA, m) { add_kernels(m); }
+#endif
 
 }  // namespace deeptlf

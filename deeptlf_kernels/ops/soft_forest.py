@@ -71,11 +71,8 @@ def _backward(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor,
     check_like("grad", grad, _check(x, forest, *rest[:3]), "leaves", rest[2])
     if x.is_cuda and not has_cuda_kernels():
         return _backward_twin(grad, x, forest, *rest)
-    op, ordered = (
-        _ops._soft_forest_fused_backward.default,
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    grad_x, *others = widened(op, grad, x, forest, *rest, ordered, dtype=grad.dtype)
+    op = _ops._soft_forest_fused_backward.default
+    grad_x, *others = widened(op, grad, x, forest, *rest, dtype=grad.dtype)
     return grad_x.to(x.dtype), *others
 
 
