@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,14 +21,15 @@ from torch import Tensor
 from ..nn.columns import Normalizer
 from ..nn.networks import Committee
 from ..training.loop import Recipe
-from ..training.losses import Loss
-from . import settings, targets
+from . import limits, settings, targets
 from .fitting import CHUNK_ROWS, Design, Fitting, Reader
 from .table import Schema
-from .targets import Outcome, Target
+from .targets import Outcome, Target, Task
 
 # Modules draw their first weights from the global generator, which is borrowed under this lock.
 _GLOBAL_GENERATOR = threading.Lock()
+# `patience="auto"` waits for both. A small table's epoch is too few steps to judge by.
+_PATIENCE_STEPS, _PATIENCE_EPOCHS = 150, 4
 
 
 class Fitted(NamedTuple):
@@ -44,11 +46,11 @@ class Fitted(NamedTuple):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TableModel(BaseEstimator):
-    """A model family supplies `_design` and `_network`; a task supplies the three `_read` steps."""
+    """A model family supplies `_design`, `_network` and `_train`; a task supplies `_task`."""
 
     n_networks: int = 5
-    max_epochs: int = 200
-    patience: int = 10
+    max_epochs: int = 100
+    patience: int | str = "auto"
     validation_fraction: float = 0.2
     batch_size: int | str = "auto"
     learning_rate: float = 1e-3
@@ -80,11 +82,14 @@ class TableModel(BaseEstimator):
         After Ctrl-C the model keeps the best weights so far, and can predict.
         """
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
-        with self._fitting(X, *self._read_training(y, sample_weight, offset)) as run:
+        limits.check_table(X)
+        task = self._task(y, sample_weight)
+        outcome = task.read(y, sample_weight, offset)
+        recipe = self._recipe(len(outcome.y))
+        device, rng = settings.device(self.device), settings.random(self.random_state)
+        with self._fitting(X, task, outcome, recipe, device, rng) as run:
             if eval_pair:
-                held = self._read_eval(
-                    eval_pair[1], eval_sample_weight, eval_offset, run.target.loss, run.labels
-                )
+                held = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
                 owner = type(self).__name__
                 x = matrix(run.design.reader, eval_pair[0], owner, held, "eval_set's X")
                 run.add_eval_set(x, held)
@@ -93,8 +98,8 @@ class TableModel(BaseEstimator):
 
     def to_tensor(self, X: Any) -> Tensor:
         """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""
-        check_is_fitted(self)
-        return torch.from_numpy(self._fitted.reader.transform(X, type(self).__name__))
+        first, *others = self._chunks(X)
+        return torch.cat([first, *others]) if others else first
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically. `deeptlf_kernels.load` reads it."""
@@ -129,26 +134,10 @@ class TableModel(BaseEstimator):
         raise NotImplementedError
 
     def _train(self, run: Fitting) -> None:
-        """Fill `run.members`, and `run.state` if `_committee` needs any."""
-        splits = run.splits(self.validation_fraction)
-        for _ in range(self.n_networks):
-            member = run.build(run.design.architecture, run.design.state)
-            run.train(member, *next(splits), run.recipe)
-            run.members.append(member)
-
-    @staticmethod
-    def _committee(
-        normalizer: Normalizer, networks: list[torch.nn.Module], state: Mapping[str, Tensor]
-    ) -> Committee:
-        """The whole model. `state` is a `Fitting`'s, or a saved committee's `state_dict`."""
-        return Committee(normalizer, networks)
-
-    def _read_training(self, y: Any, weight: Any, offset: Any) -> tuple[Loss, np.ndarray, Outcome]:
+        """Fill `run.members`, and `run.state["weights"]` if they do not count equally."""
         raise NotImplementedError
 
-    def _read_eval(
-        self, y: Any, weight: Any, offset: Any, loss: Loss, labels: np.ndarray
-    ) -> Outcome:
+    def _task(self, y: Any, weight: Any) -> Task:
         raise NotImplementedError
 
     def _read_table(self, X: Any, outcome: Outcome) -> tuple[Schema, Tensor]:
@@ -158,17 +147,29 @@ class TableModel(BaseEstimator):
 
     @contextmanager
     def _fitting(
-        self, X: Any, loss: Loss, labels: np.ndarray, outcome: Outcome
-    ) -> Iterator[Fitting]:
+        self,
+        X: Any,
+        task: Task,
+        outcome: Outcome,
+        recipe: Recipe,
+        device: torch.device,
+        rng: np.random.Generator,
+        start: Callable[..., Any] = Fitting,
+    ) -> Iterator[Any]:
         """Read the table. On leaving, even by Ctrl-C, become the model of the members so far."""
-        recipe = self._recipe(len(outcome.y))
-        device, rng = settings.device(self.device), settings.random(self.random_state)
-        target = Target.fit(loss, outcome)
-        with torch.inference_mode(False), torch.enable_grad():
+        target = Target.fit(task.loss, outcome)
+        with torch.inference_mode(False), torch.enable_grad(), _full_precision(device):
             design = self._design(X, target, outcome, int(rng.integers(2**31)))
-            build = partial(self._build, design.normalizer, target)
-            run = Fitting(
-                design, target, labels, outcome, recipe, build, device, rng, bool(self.verbose)
+            run = start(
+                design=design,
+                target=target,
+                labels=task.labels,
+                outcome=outcome,
+                recipe=recipe,
+                builder=partial(self._build, design.normalizer, target),
+                device=device,
+                rng=rng,
+                verbose=bool(self.verbose),
             )
             try:
                 yield run
@@ -180,7 +181,7 @@ class TableModel(BaseEstimator):
 
     def _finish(self, run: Fitting) -> None:
         networks, architectures = map(list, zip(*run.members, strict=True))
-        module = self._committee(run.design.normalizer, networks, run.state)
+        module = Committee(run.design.normalizer, networks, run.state.get("weights"))
         self._adopt(
             Fitted(run.design.reader, run.target, architectures, module, run.history, run.labels),
             run.device,
@@ -188,12 +189,13 @@ class TableModel(BaseEstimator):
 
     def _recipe(self, n_rows: int) -> Recipe:
         settings.whole("n_networks", self.n_networks, 1)
-        settings.real("validation_fraction", self.validation_fraction, 0, 1)
+        fraction = settings.real("validation_fraction", self.validation_fraction, 0, 1)
+        batch_size = self._batch_size(n_rows)
         return Recipe(
             max_epochs=settings.whole("max_epochs", self.max_epochs, 1),
-            patience=settings.whole("patience", self.patience, 1),
+            patience=self._patience(math.ceil(n_rows * (1 - fraction) / batch_size)),
             averaging=settings.real("weight_averaging", self.weight_averaging, 0),
-            batch_size=self._batch_size(n_rows),
+            batch_size=batch_size,
             optimizer=settings.optimizer(self.optimizer),
             learning_rate=settings.real("learning_rate", self.learning_rate, 0),
             weight_decay=settings.real("weight_decay", self.weight_decay, 0),
@@ -204,6 +206,11 @@ class TableModel(BaseEstimator):
         if self.batch_size == "auto":
             return int(np.clip(2 ** round(np.log2(4 * n_rows**0.5)), 32, 4096))
         return settings.whole("batch_size, if not 'auto',", self.batch_size, 1)
+
+    def _patience(self, steps_per_epoch: int) -> int:
+        if self.patience == "auto":
+            return max(math.ceil(_PATIENCE_STEPS / steps_per_epoch), _PATIENCE_EPOCHS)
+        return settings.whole("patience, if not 'auto',", self.patience, 1)
 
     @classmethod
     def _build(
@@ -229,16 +236,39 @@ class TableModel(BaseEstimator):
         if fitted.reader.named:
             self.feature_names_in_ = np.array(fitted.reader.names, dtype=object)
 
+    def _chunks(self, X: Any) -> Iterator[Tensor]:
+        """`to_tensor(X)`, a run of rows at a time if X is on disk."""
+        check_is_fitted(self)
+        reader = self._fitted.reader
+        tables: Iterable[Any] = [X]
+        if _is_dataset(X):
+            from .parquet import Source
+
+            source = Source(X, "X")
+            tables = source.tables(reader.names if reader.named else source.columns)
+        for table in tables:
+            limits.check_table(table)
+            yield torch.from_numpy(reader.transform(table, type(self).__name__))
+
     def _outputs(self, X: Any, offset: Any) -> tuple[np.ndarray, np.ndarray]:
         """The margin, and the network output that it came from."""
-        x = self.to_tensor(X)
+        check_is_fitted(self)
         target, module = self._fitted.target, self._fitted.module
-        offset = targets.read_offset("offset", offset, len(x), len(target.center), target.loss)
         device = module.normalizer.knots.device
-        with torch.no_grad():
-            output = torch.cat([module(chunk.to(device)).cpu() for chunk in x.split(CHUNK_ROWS)])
-        values = output.double().numpy()
+        with torch.no_grad(), _full_precision(device):
+            chunks = (rows for x in self._chunks(X) for rows in x.split(CHUNK_ROWS))
+            values = np.concatenate([module(x.to(device)).numpy(force=True) for x in chunks])
+        offset = targets.read_offset("offset", offset, len(values), len(target.center), target.loss)
+        values = values.astype(np.float64, copy=False)
         return target.margin(values, offset), values
+
+
+def _full_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
+
+
+def _is_dataset(X: Any) -> bool:
+    return isinstance(X, str | os.PathLike) or hasattr(X, "get_fragments")
 
 
 def matrix(reader: Reader, X: Any, owner: str, outcome: Outcome, name: str = "X") -> Tensor:

@@ -69,6 +69,11 @@ def as_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
+def listed(names: Any) -> list[Any]:
+    """No column, one column or several, as a list."""
+    return [] if names is None else [names] if isinstance(names, str) else list(names)
+
+
 def _series_values(series: nw.Series[Any]) -> np.ndarray:
     values = series.to_numpy()
     if values.dtype.kind in "fmM":

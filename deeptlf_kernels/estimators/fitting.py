@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,8 +14,9 @@ from tqdm.auto import tqdm
 from ..nn.columns import Normalizer
 from ..training.batches import Batch, Batches, DeviceBatches
 from ..training.loop import Epoch, Recipe, Trainer
+from ..training.ranks import ALONE, Ranks
 from .splits import rotating_splits
-from .targets import Outcome, Target
+from .targets import Outcome, Target, largest_weight
 
 # Rows run at once outside training. More would only spill out of the cache.
 CHUNK_ROWS = 4096
@@ -27,6 +29,8 @@ class Reader(Protocol):
     def named(self) -> bool: ...
     @property
     def names(self) -> list[str]: ...
+    @property
+    def n_labels(self) -> list[int]: ...
     def transform(self, X: Any, owner: str) -> np.ndarray: ...
     def to_json(self) -> dict[str, Any]: ...
 
@@ -48,6 +52,7 @@ class Member(NamedTuple):
     architecture: dict[str, Any]
 
 
+@dataclass(kw_only=True, eq=False)
 class Fitting:
     """What a family's `_train` works with. The model is made of `members` and `state`.
 
@@ -55,24 +60,21 @@ class Fitting:
     those of any `eval_set`; `rows` and `eval_rows` are the ones of each that have weight.
     """
 
-    def __init__(
-        self,
-        design: Design,
-        target: Target,
-        labels: np.ndarray,
-        outcome: Outcome,
-        recipe: Recipe,
-        build: Callable[[dict[str, Any], Mapping[str, Tensor], int], torch.nn.Module],
-        device: torch.device,
-        rng: np.random.Generator,
-        verbose: bool,
-    ) -> None:
-        self.design, self.target, self.labels, self.recipe = design, target, labels, recipe
-        self.device, self.rng, self.verbose, self._build = device, rng, verbose, build
-        design.normalizer.to(device)
-        self.table = self.prepare(design.x, target.scaled(outcome))
-        self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)
-        self._strata = outcome.y[:, 0] * (target.loss.link in ("logit", "softmax"))
+    design: Design
+    target: Target
+    labels: np.ndarray
+    outcome: Outcome
+    recipe: Recipe
+    builder: Callable[[dict[str, Any], Mapping[str, Tensor], int], torch.nn.Module]
+    device: torch.device
+    rng: np.random.Generator
+    verbose: bool
+    ranks: Ranks = ALONE
+
+    def __post_init__(self) -> None:
+        self.design.normalizer.to(self.device)
+        self.table = self.prepare(self.design.x, self.target.scaled(self.outcome))
+        self.rows, self.eval_rows = np.flatnonzero(self.outcome.weight), np.empty(0, np.int64)
         self.members: list[Member] = []
         self.state: dict[str, Tensor] = {}
         self.history: list[dict[str, Any]] = []
@@ -85,6 +87,7 @@ class Fitting:
         return Batch((x, *map(torch.cat, normal)), y, weight[:, None], offset)
 
     def add_eval_set(self, x: Tensor, outcome: Outcome) -> None:
+        largest_weight("eval_set", outcome.weight)
         self.eval_rows = len(self.table.target) + np.flatnonzero(outcome.weight)
         self.table = Batch.join([self.table, self.prepare(x, self.target.scaled(outcome))])
 
@@ -92,14 +95,15 @@ class Fitting:
         """Endless (training, validation) rows: each next `fraction`, or else the `eval_set`."""
         while len(self.eval_rows):
             yield self.rows, self.eval_rows
-        yield from rotating_splits(self._strata, self.rows, fraction, self.rng)
+        strata = self.outcome.y[:, 0] * self.target.loss.classifies
+        yield from rotating_splits(strata, self.rows, fraction, self.rng)
 
     def take(self, rows: np.ndarray) -> Batch:
         return self.table.take(torch.from_numpy(rows).to(self.device))
 
     def build(self, architecture: dict[str, Any], state: Mapping[str, Tensor]) -> Member:
         """A new member on the device, from the family's `_network`."""
-        network = self._build(architecture, state, int(self.rng.integers(2**63)))
+        network = self.builder(architecture, state, int(self.rng.integers(2**63)))
         return Member(network.to(self.device), architecture)
 
     def train(
@@ -124,15 +128,24 @@ class Fitting:
 
     def trainer(self, member: Member, recipe: Recipe) -> Trainer:
         generator = torch.Generator(self.device).manual_seed(int(self.rng.integers(2**63)))
-        return Trainer(member.network, self.target.loss, recipe, generator)
+        return Trainer(member.network, self.target.loss, recipe, generator, self.ranks)
 
     def run(
-        self, member: Member, trainer: Trainer, batches: Batches, validation: Batches | None
+        self,
+        member: Member,
+        trainer: Trainer,
+        batches: Batches,
+        validation: Batches | None,
+        earlier: Sequence[dict[str, Any]] = (),
+        after_epoch: Callable[[list[dict[str, Any]]], None] | None = None,
     ) -> None:
+        """`earlier` is the history of a resumed trainer, as `after_epoch` was last given it."""
         first = len(self.history)
         index = self.history[-1]["network"] + 1 if self.history else 0
         name, total = f"network {index + 1}", trainer.recipe.max_epochs
-        bar = tqdm(total=total, desc=name, unit="epoch", disable=not self.verbose)
+        self.history += earlier
+        quiet = not self.verbose or self.ranks.rank > 0
+        bar = tqdm(total=total, initial=trainer.epoch, desc=name, unit="epoch", disable=quiet)
 
         def note(epoch: Epoch) -> None:
             losses = {
@@ -143,6 +156,8 @@ class Fitting:
             self.history.append({"network": index, "epoch": epoch.number, **losses})
             bar.set_postfix(losses, refresh=False)
             bar.update()
+            if after_epoch:
+                after_epoch(self.history[first:])
 
         try:
             trainer.run(batches, validation, note)

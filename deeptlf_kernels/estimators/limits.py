@@ -26,4 +26,6 @@ def check_table(X: Any) -> None:
 
 def check(name: str, count: int, what: str, most: int, advice: str = "") -> None:
     if count > most:
-        raise ValueError(f"{name} has {count:,} {what}, and the limit is {most:,}. {advice}".strip())
+        raise ValueError(
+            f"{name} has {count:,} {what}, and the limit is {most:,}. {advice}".strip()
+        )

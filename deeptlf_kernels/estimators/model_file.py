@@ -26,7 +26,7 @@ def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Ten
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
         "model": text,
-        "sha256": _checksum(text, tensors),
+        "sha256": checksum(text, tensors),
     }
     write_bytes(path, safetensors.torch.save(tensors, metadata))
 
@@ -61,7 +61,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{name} is damaged, or is not a saved model: {error}") from None
     text = metadata.get("model", "")
-    if metadata.get("sha256") != _checksum(text, tensors):
+    if metadata.get("sha256") != checksum(text, tensors):
         raise ValueError(f"{name} is damaged: its checksum does not match its contents")
     return json.loads(text), tensors
 
@@ -79,7 +79,7 @@ def _check_version(name: str, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())

@@ -69,6 +69,12 @@ class Source:
         if n_waiting:
             yield start, pa.Table.from_batches(waiting)
 
+    def tables(self, columns: Sequence[str]) -> Iterator[Any]:
+        """All the rows, in at least one table."""
+        yield from (table for _, table in self.chunks(columns))
+        if not self.n_rows:
+            yield self.dataset.head(0, columns=list(columns))
+
     def sample(self, columns: Sequence[str], rows: np.ndarray, ranks: Ranks) -> Any:
         """The table of the sorted `rows`, on every rank."""
 
@@ -98,7 +104,9 @@ class Source:
             found: dict[str, list[Any]] = {column: [] for column in labelled}
             for first, table in self.chunks(list(dict.fromkeys([*complete, *labelled])), ranks):
                 for column in complete:
-                    if (gap := pc.index(table[column].is_null(nan_is_null=True), True).as_py()) >= 0:
+                    if (
+                        gap := pc.index(table[column].is_null(nan_is_null=True), True).as_py()
+                    ) >= 0:
                         raise ValueError(
                             f"column {column!r} contains NaN or a missing value, in row "
                             f"{first + gap} of {self.name}. Drop or fill those rows."

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..forest.ensemble import InputRules
 from ..nn.columns import Normalizer
+from ..nn.networks import Committee, under
 from ..training.losses import Loss
 from . import model_file, settings
 from .base import Fitted, TableModel
@@ -33,14 +34,10 @@ _MODULES = {
 
 def save(model: TableModel, path: str | os.PathLike[str]) -> None:
     fitted = model._fitted
-    params = model.get_params(deep=False)
-    del params["device"]
-    if isinstance(params["random_state"], np.random.RandomState | np.random.Generator):
-        params["random_state"] = None
     labels = fitted.labels
     document = {
         "estimator": next(k.__name__ for k in type(model).__mro__ if k.__name__ in _MODULES),
-        "params": {name: _to_json(value, _name_of) for name, value in params.items()},
+        "params": parameters(model),
         "columns": fitted.reader.to_json(),
         "loss": asdict(fitted.target.loss),
         "labels": {
@@ -59,6 +56,15 @@ def save(model: TableModel, path: str | os.PathLike[str]) -> None:
     tensors["target.center"] = torch.tensor(fitted.target.center)
     tensors["target.scale"] = torch.tensor(fitted.target.scale)
     model_file.write(path, document, tensors)
+
+
+def parameters(model: TableModel, deep: bool = False) -> dict[str, Any]:
+    """The constructor's arguments as JSON, but for the device."""
+    params = model.get_params(deep=deep)
+    del params["device"]
+    if isinstance(params["random_state"], np.random.RandomState | np.random.Generator):
+        params["random_state"] = None
+    return {name: _to_json(value, _name_of) for name, value in params.items()}
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> Any:
@@ -92,21 +98,17 @@ def _rebuild(kind: type[TableModel], document: Any, tensors: dict[str, Tensor]) 
     )
     center, scale = (tensors.pop(f"target.{name}").numpy() for name in ("center", "scale"))
     target = Target(Loss(**document["loss"]), center, scale)
-    normalizer = Normalizer(_under("normalizer.", tensors))
+    normalizer = Normalizer(under("normalizer.", tensors))
     architectures = document["architectures"]
     members = [
-        kind._build(normalizer, target, architecture, _under(f"members.{index}.", tensors), 0)
+        kind._build(normalizer, target, architecture, under(f"members.{index}.", tensors), 0)
         for index, architecture in enumerate(architectures)
     ]
-    module = kind._committee(normalizer, members, tensors)
+    module = Committee(normalizer, members, tensors["weights"])
     module.load_state_dict(tensors)
     values = [_from_json(label) for label in document["labels"]["values"]]
     labels = np.fromiter(values, dtype=document["labels"]["dtype"])
     return Fitted(reader, target, architectures, module, document["history"], labels)
-
-
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
 def _to_json(value: Any, otherwise: Callable[[Any], str]) -> Any:

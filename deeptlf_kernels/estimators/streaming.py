@@ -49,7 +49,12 @@ class Roles(NamedTuple):
 
     def split(self, table: Any) -> tuple[Any, ...]:
         """X, y, sample_weight and offset."""
-        return table.select(self.features), *(cells.pick(table, role) for role in self[1:])
+
+        def pick(role: str | list[str] | None) -> np.ndarray | None:
+            arrays = [cells.as_array(table[name]) for name in cells.listed(role)]
+            return np.stack(arrays, axis=1) if isinstance(role, list) else next(iter(arrays), None)
+
+        return table.select(self.features), *map(pick, self[1:])
 
 
 class StreamingModel(TableModel):
@@ -93,35 +98,41 @@ class StreamingModel(TableModel):
         rng = np.random.default_rng(checkpoints.run["seed"] if checkpoints else seed)
 
         rows = self._draw(data, roles, size, rng, ranks)
-        X, *given = roles.split(data.sample(roles.columns, rows, ranks))
+        X, y, weight, offsets = roles.split(data.sample(roles.columns, rows, ranks))
         with _located("a sample of source"):
-            loss, labels, outcome = self._read_training(*given)
-        weigh = self._weigher(self._read_rows("", *given, loss, labels), labels)
+            task = self._task(y, weight)
+            outcome = task.read(y, weight, offsets)
         start = partial(Streaming, ranks=ranks, checkpoints=checkpoints)
         with (
             tempfile.TemporaryFile() as file,
-            self._fitting(X, loss, labels, outcome, recipe, device, rng, start) as run,
+            self._fitting(X, task, outcome, recipe, device, rng, start) as run,
         ):
 
             def read(table: Any) -> tuple[Tensor, Outcome]:
-                X, y, weight, offset = roles.split(table)
-                outcome = weigh(self._read_rows("", y, weight, offset, loss, labels))
+                X, *given = roles.split(table)
+                outcome = task.read(*given)
                 return matrix(run.design.reader, X, type(self).__name__, outcome), outcome
 
-            facts = {"columns": json.dumps(run.design.reader.to_json()), "classes": repr(labels)}
+            facts = {"columns": json.dumps(run.design.reader.to_json())}
+            facts["classes"] = repr(task.labels.tolist())
             if held:
                 chosen = self._draw(held, roles, size, rng, ranks)
                 x, outcome = read(held.sample(roles.columns, chosen, ranks))
                 run.add_eval_set(x, outcome)
                 facts["eval_set"] = str(digest(0, x.numpy(), *outcome))
             shares = ranks.gather(lambda: run.fill(file, data, roles, rows, read))
-            run.n_rows, facts["rows"] = sum(n for n, _ in shares), str(sum(h for _, h in shares) % 2**64)
+            run.n_rows, facts["rows"] = (
+                sum(n for n, _ in shares),
+                str(sum(h for _, h in shares) % 2**64),
+            )
             if checkpoints:
                 estimator = getattr(self, "estimator", None)
                 if estimator is not None and ensembles.is_frozen(estimator):
                     forest = ensembles.read_frozen(estimator, X)[0]
                     facts["estimator"] = model_file.checksum("", forest.state())
-                checkpoints.insist("data", {k: model_file.checksum(v, {}) for k, v in facts.items()})
+                checkpoints.insist(
+                    "data", {k: model_file.checksum(v, {}) for k, v in facts.items()}
+                )
             self._train(run)
         return self
 
@@ -202,11 +213,9 @@ class Streaming(Fitting):
         saved = self.checkpoints.read(index) if self.checkpoints else None
         # Trees grown again, or on another rank, might differ from those that the weights are for.
         if saved:
-            architecture, state = saved["architecture"], saved["trainer"]["network"]
+            architecture, state = saved["architecture"], {**state, **saved["trainer"]["network"]}
         else:
-            architecture, state = self.ranks.lead(
-                lambda: (architecture, {name: t.cpu() for name, t in state.items()})
-            )
+            architecture, state = self.ranks.lead(lambda: (architecture, _on_cpu(state)))
         member = super().build(architecture, state)
         self._places[member.network] = index, saved
         return member
@@ -214,15 +223,14 @@ class Streaming(Fitting):
     def train(
         self, member: Member, rows: np.ndarray, validation_rows: np.ndarray, recipe: Recipe
     ) -> None:
-        trainer, first = self.trainer(member, recipe), len(self.history)
-        index, saved = self._places[member.network]
+        trainer, network = self.trainer(member, recipe), member.network
+        index, saved = self._places[network]
         if saved:
             trainer.load_state_dict(saved.pop("trainer"))
-            self.history += saved["history"]
 
-        def save() -> None:
+        def save(history: list[dict[str, Any]]) -> None:
             if self.checkpoints:
-                state = {"trainer": trainer.state_dict(), "history": self.history[first:]}
+                state = {"trainer": trainer.state_dict(), "history": history}
                 self.checkpoints.write(index, state | {"architecture": member.architecture})
 
         skip = np.ones(len(self.outcome.y) + 1, bool)
@@ -231,7 +239,13 @@ class Streaming(Fitting):
         count = -(-total // recipe.batch_size)
         mean_rows = total / count / self.ranks.size
         batches = SpillBatches(self.spill, skip, count, mean_rows, trainer.generator)
-        self.run(member, trainer, batches, self.batches(validation_rows) or None, save)
+        validation, earlier = (
+            self.batches(validation_rows) or None,
+            saved["history"] if saved else [],
+        )
+        self.run(member, trainer, batches, validation, earlier, save)
+        # The same steps may round differently on other machines.
+        network.load_state_dict(self.ranks.lead(lambda: _on_cpu(network.state_dict())))
 
 
 def _roles(
@@ -239,11 +253,17 @@ def _roles(
 ) -> Roles:
     given = {"target": target, "sample_weight": weight, "offset": offset, "columns": columns}
     for name, value in given.items():
-        names = cells.listed(value) if isinstance(value, str | Sequence) or name == "columns" else [value]
+        names = (
+            cells.listed(value)
+            if isinstance(value, str | Sequence) or name == "columns"
+            else [value]
+        )
         needed = name == "target" or value is not None
         if needed and not (names and all(isinstance(item, str) for item in names)):
             raise TypeError(f"{name} must name columns of source, got a {type(value).__name__}")
-    roles = Roles([], *(v if v is None or isinstance(v, str) else list(v) for v in (target, weight, offset)))
+    roles = Roles(
+        [], *(v if v is None or isinstance(v, str) else list(v) for v in (target, weight, offset))
+    )
     others = [name for name in data.columns if name not in roles.outcome]
     roles = roles._replace(features=others if columns is None else cells.listed(columns))
     for source in filter(None, (data, held)):
@@ -258,10 +278,16 @@ def _roles(
     return roles
 
 
+def _on_cpu(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in state.items()}
+
+
 def _own_device(device: Any) -> Any:
     """Under `torchrun`, a GPU without an index is the one that goes with this process."""
     wants_gpu = str(device) == "cuda" or (device == "auto" and torch.cuda.is_available())
-    return f"cuda:{os.environ['LOCAL_RANK']}" if wants_gpu and "LOCAL_RANK" in os.environ else device
+    return (
+        f"cuda:{os.environ['LOCAL_RANK']}" if wants_gpu and "LOCAL_RANK" in os.environ else device
+    )
 
 
 @contextmanager

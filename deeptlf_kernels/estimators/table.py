@@ -176,7 +176,7 @@ class Schema:
 
 def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:
     positions = set()
-    for item in [] if wanted is None else [wanted] if isinstance(wanted, str) else wanted:
+    for item in cells.listed(wanted):
         if isinstance(item, str) and item in names:
             positions.add(names.index(item))
         elif np.issubdtype(type(item), np.integer) and 0 <= int(item) < len(names):

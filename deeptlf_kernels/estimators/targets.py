@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from sklearn.utils import column_or_1d
 
 from ..training.losses import Loss
-from . import cells
+from . import cells, limits
 
 # More distinct fractions than this are a regression target, not labels such as half stars.
 _MAX_FRACTIONAL_CLASSES = 32
@@ -23,6 +23,34 @@ class Outcome(NamedTuple):
     y: np.ndarray
     weight: np.ndarray
     offset: np.ndarray
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is to be learned, and so how any rows' y, weights and offsets are read."""
+
+    loss: Loss
+    # The classes of a classifier; for a regressor, the shape of one row's target.
+    labels: np.ndarray
+    # Weights are divided by this, so that their sums cannot overflow.
+    weight_unit: float
+    class_weights: np.ndarray | None = None
+
+    def read(self, y: Any, weight: Any, offset: Any, prefix: str = "") -> Outcome:
+        """`prefix` is "eval_" for the arguments that go with an `eval_set`."""
+        name = "eval_set's y" if prefix else "y"
+        if self.loss.classifies:
+            y = class_codes(name, read_labels(name, y), self.labels)
+            width = 1 if self.loss.link == "logit" else len(self.labels)
+        else:
+            y, width = read_regression(name, y, self.loss), int(self.labels.prod())
+            if np.prod(y.shape[1:]) != width:
+                raise ValueError(f"{name} has shape {y.shape}, but y has {width} target(s)")
+        weight = read_weight(f"{prefix}sample_weight", weight, len(y)) / self.weight_unit
+        if self.class_weights is not None:
+            weight = weight * self.class_weights[y]
+        offset = read_offset(f"{prefix}offset", offset, len(y), width, self.loss)
+        return Outcome(y.reshape(len(y), -1), weight, offset)
 
 
 @dataclass(frozen=True)
@@ -57,15 +85,16 @@ class Target:
     def n_outputs(self) -> int:
         return len(self.center) * (2 if self.loss.name == "gaussian" else 1)
 
-    def scaled(self, outcome: Outcome) -> Outcome:
-        """The outcome as the network sees it, in float32."""
+    def scaled(self, outcome: Outcome, unit: float | None = None) -> Outcome:
+        """The outcome for the network, in float32, with weights over `unit` or their mean."""
         y, weight, offset = outcome
         if self.loss.link == "identity":
             y, offset = y - offset - self.center, np.zeros_like(offset)
         else:
             offset = offset + self.center - np.log(self.scale)
-        weight = weight / weight[weight > 0].mean()
-        return Outcome(*(a.astype(np.float32) for a in (y / self.scale, weight, offset)))
+        weight = weight / (unit or weight[weight > 0].mean())
+        with np.errstate(over="ignore"):  # a row of no weight may hold anything
+            return Outcome(*(a.astype(np.float32) for a in (y / self.scale, weight, offset)))
 
     def margin(self, output: np.ndarray, offset: np.ndarray) -> np.ndarray:
         scale = self.scale if self.loss.link == "identity" else 1.0
@@ -133,6 +162,8 @@ def find_classes(labels: np.ndarray) -> np.ndarray:
             f"Unknown label type: continuous. y has {len(classes)} distinct values with fractions; "
             "use a regressor"
         )
+    advice = "If it holds quantities, use a regressor."
+    limits.check("y", len(classes), "classes", limits.MAX_CLASSES, advice)
     return classes
 
 
@@ -152,9 +183,13 @@ def read_weight(name: str, values: Any, n_rows: int) -> np.ndarray:
         raise ValueError(f"{name} must have shape ({n_rows},), got {weight.shape}")
     if (weight < 0).any():
         raise ValueError(f"{name} must not be negative, but its least is {weight.min():g}")
+    return weight
+
+
+def largest_weight(name: str, weight: np.ndarray) -> float:
     if not weight.any():
         raise ValueError(f"{name} must have at least one non-zero weight, but all are zero")
-    return weight / weight.max()
+    return float(weight.max())
 
 
 def read_offset(name: str, values: Any, n_rows: int, width: int, loss: Loss) -> np.ndarray:
@@ -175,6 +210,8 @@ def _complete(name: str, values: Any) -> np.ndarray:
     array = cells.as_array(values)
     if array.ndim == 0:
         raise ValueError(f"{name} must have a value for each row, got {values!r}")
+    if not len(array) and not name.endswith("offset"):
+        raise ValueError(f"{name} has 0 samples, and needs at least 1")
     match array.dtype.kind:
         case "f":
             bad = ~np.isfinite(array)

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from ..training.losses import REGRESSION_LOSSES, Loss, gaussian_std
 from . import settings, targets
 from .base import TableModel
-from .targets import Outcome
+from .targets import Task
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -43,41 +43,29 @@ class Classifier(ClassifierMixin, TableModel):
         likeliest = self.predict_proba(X, offset).argmax(axis=1)
         return self.classes_[likeliest]
 
-    def _read_training(self, y: Any, weight: Any, offset: Any) -> tuple[Loss, np.ndarray, Outcome]:
+    def _task(self, y: Any, weight: Any) -> Task:
         labels = targets.read_labels("y", y)
         classes = targets.find_classes(labels)
-        loss = Loss("binary" if len(classes) == 2 else "multiclass")
-        outcome = _class_outcome("", labels, weight, offset, loss, classes)
-        outcome = self._weighted(outcome, classes)
-        if (count := len(np.unique(outcome.y[outcome.weight > 0]))) < 2:
+        weight = targets.read_weight("sample_weight", weight, len(labels))
+        unit = targets.largest_weight("sample_weight", weight)
+        totals = np.bincount(targets.class_codes("y", labels, classes), weight / unit)
+        factors = self._class_weights(classes, totals)
+        if (count := np.count_nonzero(totals * factors)) < 2:
             raise ValueError(f"y needs at least 2 classes of non-zero weight, got {count} class")
-        return loss, classes, outcome
+        return Task(Loss("binary" if len(classes) == 2 else "multiclass"), classes, unit, factors)
 
-    def _read_eval(
-        self, y: Any, weight: Any, offset: Any, loss: Loss, labels: np.ndarray
-    ) -> Outcome:
-        values = targets.read_labels("eval_set's y", y)
-        return self._weighted(_class_outcome("eval_", values, weight, offset, loss, labels), labels)
-
-    def _weighted(self, outcome: Outcome, classes: np.ndarray) -> Outcome:
-        codes = outcome.y[:, 0]
-        if self.class_weight is None:
-            return outcome
-        if isinstance(self.class_weight, Mapping):
-            given, known = self.class_weight, set(classes)
+    def _class_weights(self, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        given = {} if self.class_weight is None else self.class_weight
+        if isinstance(given, Mapping):
+            known = set(classes)
             unknown = [label for label in given if label not in known]
             # A fold may lack a rare class, so a stray key is an error only if a class has no key.
             if unknown and not known <= given.keys():
                 raise ValueError(f"class_weight has the key {unknown[0]!r}, which is not a class")
-            factor = np.array([settings.real("class_weight", given.get(c, 1), 0) for c in classes])
-        elif self.class_weight == "balanced":
-            total = np.bincount(codes, outcome.weight, minlength=len(classes))
-            factor = 1 / np.where(total > 0, total, 1)
-        else:
-            raise ValueError(
-                f"class_weight must be None, 'balanced' or a dict, got {self.class_weight!r}"
-            )
-        return outcome._replace(weight=outcome.weight * factor[codes])
+            return np.array([settings.real("class_weight", given.get(c, 1), 0) for c in classes])
+        if isinstance(given, str) and given == "balanced":
+            return 1 / np.where(totals > 0, totals, 1)
+        raise ValueError(f"class_weight must be None, 'balanced' or a dict, got {given!r}")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -107,39 +95,13 @@ class Regressor(RegressorMixin, TableModel):
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
         return tags
 
-    def _read_training(self, y: Any, weight: Any, offset: Any) -> tuple[Loss, np.ndarray, Outcome]:
+    def _task(self, y: Any, weight: Any) -> Task:
         name = settings.choice("loss", self.loss, REGRESSION_LOSSES)
         power = {"poisson": 1.0, "gamma": 2.0}.get(name, 0.0)
         if name == "tweedie":
             power = settings.real("tweedie_power", self.tweedie_power, 1)
         loss = Loss(name, power)
         values = targets.read_regression("y", y, loss)
+        weight = targets.read_weight("sample_weight", weight, len(values))
         shape = np.array(values.shape[1:], dtype=np.int64)
-        return loss, shape, _outcome("", values, weight, offset, loss, int(shape.prod()))
-
-    def _read_eval(
-        self, y: Any, weight: Any, offset: Any, loss: Loss, labels: np.ndarray
-    ) -> Outcome:
-        values, width = targets.read_regression("eval_set's y", y, loss), int(labels.prod())
-        if np.prod(values.shape[1:]) != width:
-            raise ValueError(f"eval_set's y has shape {values.shape}, but y has {width} target(s)")
-        return _outcome("eval_", values, weight, offset, loss, width)
-
-
-def _class_outcome(
-    prefix: str, labels: np.ndarray, weight: Any, offset: Any, loss: Loss, classes: np.ndarray
-) -> Outcome:
-    codes = targets.class_codes("eval_set's y" if prefix else "y", labels, classes)
-    return _outcome(prefix, codes, weight, offset, loss, 1 if len(classes) == 2 else len(classes))
-
-
-def _outcome(
-    prefix: str, y: np.ndarray, weight: Any, offset: Any, loss: Loss, width: int
-) -> Outcome:
-    if not len(y):
-        raise ValueError(f"{'eval_set' if prefix else 'y'} has 0 samples, and needs at least 1")
-    return Outcome(
-        y.reshape(len(y), -1),
-        targets.read_weight(f"{prefix}sample_weight", weight, len(y)),
-        targets.read_offset(f"{prefix}offset", offset, len(y), width, loss),
-    )
+        return Task(loss, shape, targets.largest_weight("sample_weight", weight))

@@ -46,7 +46,7 @@ class Batches(Protocol):
 
     @property
     def mean_rows(self) -> float:
-        """The rows of an average batch, over all ranks."""
+        """The rows of an average rank's average batch."""
 
     def __iter__(self) -> Iterator[Batch]: ...
 

@@ -15,9 +15,11 @@ from torch import Tensor
 from .batches import Batch, Batches
 from .losses import Loss
 from .optimizers import Stepper
+from .ranks import ALONE, Ranks
 
 # Averaging reads every weight twice, and neighbouring steps differ too little to repay that.
 _AVERAGE_EVERY = 4
+_PROGRESS = ("epoch", "best_epoch", "start_loss", "best_loss")
 
 
 class Recipe(NamedTuple):
@@ -50,12 +52,20 @@ class Trainer:
     """Trains `network(*inputs, generator=generator)`, and leaves it with its best epoch's weights.
 
     The best epoch has the lowest validation loss, or is the last if there are no such rows.
+    `generator` is seeded afresh for each epoch and rank, so a resumed run draws the same numbers.
     """
 
     def __init__(
-        self, network: torch.nn.Module, loss: Loss, recipe: Recipe, generator: torch.Generator
+        self,
+        network: torch.nn.Module,
+        loss: Loss,
+        recipe: Recipe,
+        generator: torch.Generator,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.network, self.loss, self.recipe, self.generator = network, loss, recipe, generator
+        self.ranks, self.seed = ranks, generator.initial_seed()
+        self.parallel = ranks.parallel(network)
         self.stepper = Stepper(
             network.named_parameters(),
             recipe.optimizer,
@@ -99,8 +109,30 @@ class Trainer:
         if not end < 10 * (1 + abs(self.start_loss)):
             raise _diverged(f"went from {self.start_loss:.3g} to {end:.3g}")
 
+    def state_dict(self) -> dict[str, Any]:
+        """All that `run` needs to go on from the end of an epoch."""
+        return {
+            "network": self.network.state_dict(),
+            "averages": self.averages,
+            "best": self.best,
+            "optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers],
+            **{name: getattr(self, name) for name in _PROGRESS},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        for own, saved in zip(
+            self.averages + self.best, state["averages"] + state["best"], strict=True
+        ):
+            own.copy_(saved)
+        for optimizer, saved in zip(self.stepper.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        vars(self).update({name: state[name] for name in _PROGRESS})
+
     def _train_epoch(self, batches: Batches) -> np.ndarray:
-        self.network.train()
+        self.parallel.train()
+        entropy = np.random.SeedSequence([self.seed, self.epoch, self.ranks.rank])
+        self.generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
         recipe, count, running = self.recipe, len(batches), _Mean()
         for i, batch in enumerate(batches):
             steps = self.epoch * count + i + 1
@@ -111,15 +143,17 @@ class Trainer:
                 memory = min(recipe.averaging * count, steps / 3)
                 stride = min(_AVERAGE_EVERY, i + 1)
                 torch._foreach_lerp_(self.averages, self.weights, -math.expm1(-stride / memory))
-        return running.result()
+        return running.result(self.ranks)
 
     def _backward(self, batch: Batch, mean_rows: float, running: _Mean) -> Tensor:
-        output = self.network(*batch.inputs, generator=self.generator)
+        output = self.parallel(*batch.inputs, generator=self.generator)
         values = self.loss(output, batch.target, batch.offset)
         # The gradient of the weighted mean, given outright to keep it out of the graph.
         share = batch.weight / (mean_rows * values.shape[1])
         values.backward(share.expand_as(values))
-        return running.add(values.detach(), share).sum()
+        objective = running.add(values.detach(), share).sum()
+        # An optimizer that reads the objective, such as L-BFGS, must decide alike on all ranks.
+        return objective if self.stepper.fused else self.ranks.sum(objective) / self.ranks.size
 
     @torch.no_grad()
     def _evaluate(self, network: torch.nn.Module, batches: Batches) -> np.ndarray:
@@ -127,7 +161,7 @@ class Trainer:
         running = _Mean()
         for batch in batches:
             running.add(self.loss(network(*batch.inputs), batch.target, batch.offset), batch.weight)
-        return running.result()
+        return running.result(self.ranks)
 
 
 class _Mean:
@@ -143,8 +177,9 @@ class _Mean:
         self.weight += weight.sum(0)
         return total
 
-    def result(self) -> np.ndarray:
-        return (self.loss / self.weight).numpy(force=True).astype(np.float64)
+    def result(self, ranks: Ranks) -> np.ndarray:
+        sums = ranks.sum(torch.cat([self.loss, self.weight]))
+        return (sums[:-1] / sums[-1]).numpy(force=True).astype(np.float64)
 
 
 def _diverged(how: str) -> ValueError:

@@ -39,6 +39,10 @@ class Loss:
     def link(self) -> Link:
         return _LINKS[self.name]
 
+    @property
+    def classifies(self) -> bool:
+        return self.link in ("logit", "softmax")
+
     def __call__(self, output: Tensor, target: Tensor, offset: Tensor) -> Tensor:
         if self.name == "gaussian":
             mean, spread = output.chunk(2, dim=1)
