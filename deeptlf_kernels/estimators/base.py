@@ -82,6 +82,8 @@ class TableModel(BaseEstimator):
         After Ctrl-C the model keeps the best weights so far, and can predict.
         """
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
+        if _is_dataset(X):
+            raise TypeError("fit takes a table in memory: for Parquet files, use fit_dataset")
         limits.check_table(X)
         task = self._task(y, sample_weight)
         outcome = task.read(y, sample_weight, offset)

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import narwhals as nw
 import numpy as np
 import scipy.sparse
+import torch
 
 Kind = Literal["number", "date", "duration", "category", "empty"]
 
@@ -19,7 +20,7 @@ GAP_WORDS = frozenset(
     ["", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "unknown"]
 )
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
-_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -34,6 +35,8 @@ def split_columns(X: Any) -> tuple[list[RawColumn], bool]:
     if scipy.sparse.issparse(X):
         raise TypeError("X is sparse, and sparse input is not supported: pass X.toarray()")
     frame = nw.from_native(X, pass_through=True)
+    if type(X).__name__ == "RecordBatch":  # NumPy would take it too, but lose its names
+        frame = nw.from_arrow(X, backend="pyarrow")
     if isinstance(frame, nw.LazyFrame):
         raise TypeError("X is a lazy frame: collect it first")
     if isinstance(frame, nw.DataFrame):
@@ -42,13 +45,16 @@ def split_columns(X: Any) -> tuple[list[RawColumn], bool]:
             RawColumn(str(s.name), _series_values(s), s.dtype in (nw.Categorical, nw.Enum))
             for s in frame.iter_columns()
         ]
+    elif fields := getattr(getattr(X, "dtype", None), "names", None):
+        return [RawColumn(name, X[name].reshape(len(X))) for name in fields], True
     else:
         array = as_array(X)
         shape = array.shape
         if array.ndim != 2:
             raise ValueError(
-                f"X must be a table of rows and columns, got shape {shape}. Reshape your data "
-                "with reshape(-1, 1) if it is one column, or reshape(1, -1) if it is one row."
+                f"X must be a data frame or an array of rows and columns, got a {type(X).__name__} "
+                f"of shape {shape}. Reshape your data with reshape(-1, 1) if it is one column, or "
+                "reshape(1, -1) if it is one row."
             )
         columns = [RawColumn(f"x{j}", array[:, j]) for j in range(shape[1])]
     if not columns:
@@ -66,6 +72,8 @@ def as_array(values: Any) -> np.ndarray:
     if isinstance(values, list | tuple):
         # NumPy would turn the numbers of a mixed list into text.
         return np.array(values, dtype=object)
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     return np.asarray(values)
 
 
@@ -75,7 +83,10 @@ def listed(names: Any) -> list[Any]:
 
 
 def _series_values(series: nw.Series[Any]) -> np.ndarray:
-    values = series.to_numpy()
+    dtype = series.dtype
+    if dtype.is_nested():
+        raise _nested(str(series.name), dtype)
+    values = (series.cast(nw.Float64) if dtype in (nw.Int128, nw.UInt128) else series).to_numpy()
     if values.dtype.kind in "fmM":
         return values
     # Arrow's dictionary columns fill their nulls with a real label on the way to NumPy.
@@ -93,11 +104,15 @@ def distinct(column: RawColumn) -> tuple[list[Any], np.ndarray]:
     try:
         positions = [seen.setdefault(cell, len(seen)) for cell in values]
     except TypeError as error:
-        raise TypeError(
-            f"column {column.name!r} holds a nested value ({error}): each cell of the X argument "
-            "must be a string, a date or a number"
-        ) from None
+        raise _nested(column.name, error) from None
     return list(seen), np.array(positions, dtype=np.intp)
+
+
+def _nested(name: str, what: Any) -> TypeError:
+    return TypeError(
+        f"column {name!r} holds a nested value ({what}): each cell of the X argument must be a "
+        "string, a date or a number"
+    )
 
 
 def is_gap(cell: Any) -> bool:
@@ -133,7 +148,10 @@ def measure(cell: Any, decimal: str = ".") -> tuple[Kind, float]:
         kind, values = measure_array(RawColumn("", np.array([cell]))) or ("empty", [math.nan])
         return kind, float(values[0])
     if isinstance(cell, numbers.Real | Decimal | np.bool_):
-        return "number", float(cell)
+        try:
+            return "number", float(cell)
+        except OverflowError:
+            return "number", -math.inf if cell < 0 else math.inf
     if isinstance(cell, dt.datetime):
         moment = cell if cell.tzinfo else cell.replace(tzinfo=dt.UTC)
         return "date", moment.timestamp()
@@ -156,6 +174,7 @@ def _measure_text(text: str, decimal: str) -> tuple[Kind, float]:
             return measure(dt.datetime.fromisoformat(text))
         except ValueError:
             return "category", math.nan
+    text = text.replace("\N{MINUS SIGN}", "-")
     if decimal == ",":
         text = text.translate({ord(","): ".", ord("."): ","})
     return ("number", float(text)) if _NUMBER.fullmatch(text) else ("category", math.nan)

@@ -23,7 +23,7 @@ class Checkpoints:
 
     def __init__(self, folder: str | os.PathLike[str], seed: int, ranks: Ranks) -> None:
         self.folder, self.ranks = Path(folder), ranks
-        ranks.lead(lambda: self.folder.mkdir(parents=True, exist_ok=True))
+        ranks.lead(self._tidy)
         self.earlier: dict[str, Any] | None = ranks.lead(lambda: self._open(0)[0])
         self.run: dict[str, Any] = {"seed": self.earlier["seed"] if self.earlier else seed}
 
@@ -60,6 +60,11 @@ class Checkpoints:
             model_file.write(self._path(index), {"checkpoint": self.run}, {"state": data})
 
         self.ranks.lead(write)
+
+    def _tidy(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in self.folder.glob(".network-*.checkpoint.*.partial"):  # cut short by a kill
+            path.unlink()
 
     def _open(self, index: int) -> tuple[Any, bytes]:
         if not (path := self._path(index)).exists():

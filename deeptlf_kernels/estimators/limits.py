@@ -11,6 +11,8 @@ MAX_CELLS = 2**34
 MAX_CLASSES = 10_000
 MAX_LABELS = 32_768
 MAX_FILE_BYTES = 2**33
+# safetensors reads no header of more than 100 MB.
+MAX_DOCUMENT_BYTES = 90_000_000
 
 
 def check_table(X: Any) -> None:

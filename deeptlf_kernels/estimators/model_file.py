@@ -15,12 +15,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from . import limits
+
 FORMAT = "deeptlf_kernels.model"
 FORMAT_VERSION = 1
 
 
 def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Tensor]) -> None:
     text = json.dumps(document)
+    size = len(json.dumps(text))
+    limits.check("the model", size, "bytes of labels and history", limits.MAX_DOCUMENT_BYTES)
     tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
     metadata = {
         "format": FORMAT,
@@ -28,13 +32,15 @@ def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Ten
         "model": text,
         "sha256": checksum(text, tensors),
     }
-    write_bytes(path, safetensors.torch.save(tensors, metadata))
+    data = safetensors.torch.save(tensors, metadata)
+    limits.check("the model", len(data), "bytes", limits.MAX_FILE_BYTES)
+    write_bytes(path, data)
 
 
 def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace `path` in one step, so that a failure leaves what was there."""
     final = Path(path).resolve()
-    partial = final.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = final.with_name(f".{final.name[:40]}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             file.write(data)
@@ -52,6 +58,7 @@ def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
     name = os.fspath(path)
     Path(path).open("rb").close()  # for the usual errors on an absent file or a folder
+    limits.check(name, os.path.getsize(path), "bytes", limits.MAX_FILE_BYTES)
     try:
         with safetensors.safe_open(name, framework="pt") as file:
             metadata = file.metadata() or {}
@@ -63,15 +70,18 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
     text = metadata.get("model", "")
     if metadata.get("sha256") != checksum(text, tensors):
         raise ValueError(f"{name} is damaged: its checksum does not match its contents")
-    return json.loads(text), tensors
+    try:
+        return json.loads(text), tensors
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is damaged: its description is not JSON: {error}") from None
 
 
 def _check_version(name: str, metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{name} is a safetensors file, but not a model saved by deeptlf_kernels")
     version = metadata.get("format_version", "")
-    if not version.isdecimal() or int(version) < 1:
-        raise ValueError(f"{name} is damaged: its format version is {version!r}")
+    if not version.isdecimal() or len(version) > 9 or int(version) < 1:
+        raise ValueError(f"{name} is damaged: its format version is {version[:20]!r}")
     if int(version) > FORMAT_VERSION:
         raise ValueError(
             f"{name} has format version {version}, which is newer than this release's "

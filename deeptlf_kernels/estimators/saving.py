@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import datetime as dt
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import asdict
 from decimal import Decimal
 from importlib import import_module
@@ -12,15 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import ClassifierMixin
 from torch import Tensor
 
 from ..forest.ensemble import InputRules
 from ..nn.columns import Normalizer
 from ..nn.networks import Committee, under
 from ..training.losses import Loss
-from . import model_file, settings
+from . import limits, model_file, settings
 from .base import Fitted, TableModel
 from .ensembles import SourceReader
+from .fitting import Reader
 from .table import Schema
 from .targets import Target
 
@@ -82,7 +85,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> A
         params = {name: _from_json(value) for name, value in document["params"].items()}
         model = kind(**params, device=device)
         fitted = _rebuild(kind, document, tensors)
-    except (KeyError, TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
+    except Exception as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{os.fspath(path)} is not a valid model: {reason}") from error
     model._adopt(fitted, place)
@@ -90,25 +93,69 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> A
 
 
 def _rebuild(kind: type[TableModel], document: Any, tensors: dict[str, Tensor]) -> Fitted:
-    columns = document["columns"]
-    reader = (
-        SourceReader(InputRules.from_json(columns["source"]))
-        if "source" in columns
-        else Schema.from_json(columns)
-    )
+    reader = _reader(document["columns"])
     center, scale = (tensors.pop(f"target.{name}").numpy() for name in ("center", "scale"))
     target = Target(Loss(**document["loss"]), center, scale)
     normalizer = Normalizer(under("normalizer.", tensors))
     architectures = document["architectures"]
-    members = [
-        kind._build(normalizer, target, architecture, under(f"members.{index}.", tensors), 0)
-        for index, architecture in enumerate(architectures)
-    ]
+    with _Budget(architectures, tensors):
+        members = [
+            kind._build(normalizer, target, architecture, under(f"members.{index}.", tensors), 0)
+            for index, architecture in enumerate(architectures)
+        ]
     module = Committee(normalizer, members, tensors["weights"])
     module.load_state_dict(tensors)
     values = [_from_json(label) for label in document["labels"]["values"]]
-    labels = np.fromiter(values, dtype=document["labels"]["dtype"])
-    return Fitted(reader, target, architectures, module, document["history"], labels)
+    dtype = np.dtype(document["labels"]["dtype"])
+    limits.check("it", dtype.itemsize * len(values), "bytes of classes", limits.MAX_DOCUMENT_BYTES)
+    labels = np.fromiter(values, dtype)
+    fitted = Fitted(reader, target, architectures, module, document["history"], labels)
+    _try_out(fitted, issubclass(kind, ClassifierMixin))
+    return fitted
+
+
+def _reader(columns: Any) -> Reader:
+    if "source" not in columns:
+        return Schema.from_json(columns)
+    rules = InputRules.from_json(columns["source"])
+    limits.check("it", rules.n_features, "columns", limits.MAX_COLUMNS)
+    return SourceReader(rules)
+
+
+def _try_out(fitted: Fitted, classifies: bool) -> None:
+    """A file whose parts do not fit together must fail here, and not at its first prediction."""
+    target, labels = fitted.target, fitted.labels
+    width = len(labels) if classifies else math.prod(labels.tolist())
+    width -= target.loss.link == "logit"
+    shapes = ((width,), (1 if classifies else width,))
+    if target.loss.classifies != classifies or (target.center.shape, target.scale.shape) != shapes:
+        raise ValueError("its loss, labels and outputs do not agree")
+    last = torch.tensor(fitted.reader.n_labels, dtype=torch.float32) - 1
+    with torch.no_grad():
+        output = fitted.module.double().eval()(torch.stack([last, last * 0, last * torch.nan]))
+    if (
+        output.shape != (3, target.n_outputs)
+        or not np.isfinite(target.margin(output.numpy(), 0)).all()
+    ):
+        raise ValueError("it does not predict numbers")
+
+
+class _Budget(torch.overrides.TorchFunctionMode):
+    """Stops a description from making networks far larger than the weights stored with it."""
+
+    _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+
+    def __init__(self, architectures: Any, tensors: Mapping[str, Tensor]) -> None:
+        self.left = 4 * sum(tensor.numel() for tensor in tensors.values()) + 2**16
+        sizes = (v for each in architectures for v in each.values() if isinstance(v, int))
+        limits.check("a network", max(sizes, default=0), "parts of one kind", 2**24)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._FACTORIES:
+            self.left -= 16 + abs(math.prod(args if isinstance(args[0], int) else args[0]))
+            if self.left < 0:
+                raise ValueError("it describes networks larger than its weights")
+        return func(*args, **kwargs or {})
 
 
 def _to_json(value: Any, otherwise: Callable[[Any], str]) -> Any:
@@ -132,8 +179,10 @@ def _to_json(value: Any, otherwise: Callable[[Any], str]) -> Any:
             return {"dict": [_to_json([key, item], otherwise) for key, item in value.items()]}
         case tuple() if type(value) is tuple:
             return {"tuple": _to_json(list(value), otherwise)}
-        case Iterable() if not isinstance(value, tuple) and not hasattr(value, "fit"):
+        case list() | range() | Set():
             return [_to_json(item, otherwise) for item in value]
+        case _ if hasattr(value, "tolist"):
+            return _to_json(value.tolist(), otherwise)
     return otherwise(value)
 
 

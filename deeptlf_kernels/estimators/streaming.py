@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from sklearn.base import is_classifier
 from torch import Tensor
 
 from ..training.loop import Recipe
@@ -141,7 +142,7 @@ class StreamingModel(TableModel):
     ) -> np.ndarray:
         """Sorted random rows, and a few more for the classes and labels that they miss."""
         rows = np.sort(rng.choice(data.n_rows, min(size, data.n_rows), replace=False))
-        classes = cells.listed(roles.target) if hasattr(self, "predict_proba") else []
+        classes = cells.listed(roles.target) if is_classifier(self) else []
         declared = cells.listed(self.categorical_features)
         labelled = [
             name

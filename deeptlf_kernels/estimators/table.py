@@ -17,13 +17,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from deeptlf_kernels.estimators import cells
-from deeptlf_kernels.estimators.cells import Kind, RawColumn
+from . import cells
+from .cells import Kind, RawColumn
+from .limits import MAX_LABELS
 
-MAX_LABELS = 32_768
 # Far enough below float32's limit that a difference of two values is still finite.
 LARGEST = 1e37
-_NUMBER_LIKE = re.compile(r"[\s$€£+-]*\d[\d\s.,']*[\s$€£%]*")
+_NUMBER_LIKE = re.compile(r"[\s$€£+\N{MINUS SIGN}-]*[.,]?\d[\d\s.,']*([eE][+-]?\d+)?[\s$€£%]*")
+_DATE_LIKE = re.compile(r"\s*\d{1,4}([-/.])(\d\d?|[A-Za-z]{3})\1\d{1,4}([ T].*)?")
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
 _HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
 
@@ -169,6 +170,7 @@ class Schema:
         columns = tuple(Column(**{**c, "labels": tuple(c["labels"])}) for c in data["columns"])
         for column in columns:
             usable = math.isfinite(column.origin) and 0 < column.scale < math.inf
+            usable &= all(isinstance(text, str) for text in (column.name, *column.labels))
             if column.kind not in get_args(Kind) or not usable:
                 raise ValueError(f"column {column.name!r} has an invalid description")
         return cls(columns, bool(data["named"]))
@@ -195,54 +197,72 @@ def _fit_column(raw: RawColumn, forced: bool, min_count: int) -> Column:
         return _measured_column(raw.name, *typed)
     found, rows = cells.distinct(raw)
     present = [cell for cell in found if not cells.is_gap(cell)]
-    has_text = any(isinstance(cell, str | bytes) for cell in present)
-    # Text is read alike in every dtype, so a category dtype only decides for other values.
-    if not forced and (has_text or not raw.declared_category):
-        column = _parsed_column(raw.name, present, has_text)
-        if column is not None:
-            return column
+    # Text and booleans are read alike in every dtype, so a category dtype decides only the rest.
+    alike = any(isinstance(cell, str | bytes | bool | np.bool_) for cell in present)
+    parsed = not forced and (alike or not raw.declared_category)
+    if parsed and (column := _parsed_column(raw.name, present)):
+        return column
     counts: Counter[str] = Counter()
     for cell, count in zip(found, np.bincount(rows).tolist(), strict=True):
         if not cells.is_gap(cell):
             counts[cells.label(cell)] += count
+    if parsed:
+        _warn_of_lookalikes(raw.name, counts)
     common = [label for label, count in counts.items() if count >= min_count]
+    if len(common) > MAX_LABELS:
+        warnings.warn(
+            f"column {raw.name!r} has {len(common):,} labels, and the limit is {MAX_LABELS:,}: "
+            "the rarest are taken as unseen",
+            stacklevel=2,
+        )
     kept = sorted(common, key=lambda label: (-counts[label], label))[:MAX_LABELS]
     return Column(raw.name, "category" if kept else "empty", tuple(sorted(kept)))
 
 
-def _parsed_column(name: str, present: Sequence[Any], has_text: bool) -> Column | None:
+def _parsed_column(name: str, present: Sequence[Any]) -> Column | None:
     """The column, if all its cells are of one measurable kind."""
     texts = [cell for cell in present if isinstance(cell, str)]
     # "1,500" alone could be either notation; one "1,5" settles it.
     comma = any("," in text and not _THOUSANDS.fullmatch(text) for text in texts)
     decimal = "," if comma else "."
-    measured = [cells.measure(cell, decimal) for cell in present]
+    measured = []
+    for cell in present:
+        measured.append(cells.measure(cell, decimal))
+        if measured[-1][0] == "category":
+            return None
     kinds = {kind for kind, _ in measured} - {"empty"}
-    if len(kinds) == 1 and kinds != {"category"}:
-        kind = kinds.pop()
-        if kind == "number" and has_text:
-            gaps = [str(c) for c, (k, _) in zip(present, measured, strict=True) if k == "empty"]
-            warnings.warn(
-                f"column {name!r} holds numbers as text. It is read as numbers"
-                + (" with decimal commas" if comma else "")
-                + (f", taking {sorted(gaps)} as gaps" if gaps else "")
-                + ". If they are labels, list the column in categorical_features.",
-                stacklevel=2,
-            )
-        return _measured_column(name, kind, np.array([size for _, size in measured]), decimal)
-    like = [
-        kind == "number" or bool(_NUMBER_LIKE.fullmatch(str(cell)))
-        for cell, (kind, _) in zip(present, measured, strict=True)
-        if kind != "empty"
-    ]
-    if like and np.mean(like) >= 0.8:
-        odd = min((c for c in texts if cells.measure(c)[0] == "category"), default="")
+    if len(kinds) != 1:
+        return None
+    kind = kinds.pop()
+    if kind == "number" and any(isinstance(cell, str | bytes) for cell in present):
+        gaps = [str(c) for c, (k, _) in zip(present, measured, strict=True) if k == "empty"]
         warnings.warn(
-            f"column {name!r} looks like numbers, but holds text such as {odd[:60]!r}, so it is "
-            "read as categories. Convert it to numbers, or list it in categorical_features.",
+            f"column {name!r} holds numbers as text. It is read as numbers"
+            + (" with decimal commas" if comma else "")
+            + (f", taking {sorted(gaps)} as gaps" if gaps else "")
+            + ". If they are labels, list the column in categorical_features.",
             stacklevel=2,
         )
-    return None
+    return _measured_column(name, kind, np.array([size for _, size in measured]), decimal)
+
+
+def _warn_of_lookalikes(name: str, counts: Counter[str]) -> None:
+    """Warn where most labels, or most rows, were probably meant as dates or numbers."""
+    labels = [label for label in counts if label.strip().lower() not in cells.GAP_WORDS]
+    if not labels:
+        return
+    rows = [counts[label] for label in labels]
+    for kind, pattern in (("date", _DATE_LIKE), ("number", _NUMBER_LIKE)):
+        like = [len(label) < 64 and bool(pattern.fullmatch(label)) for label in labels]
+        if np.mean(like) >= 0.8 or np.average(like, weights=rows) >= 0.95:
+            odd = min(labels, key=lambda label: (cells.measure(label)[0] == kind, label))
+            warnings.warn(
+                f"column {name!r} looks like {kind}s, but holds text such as {odd[:60]!r}, so it "
+                f"is read as categories. Convert it to {kind}s, or list it in "
+                "categorical_features.",
+                stacklevel=2,
+            )
+            return
 
 
 def _measured_column(name: str, kind: Kind, values: np.ndarray, decimal: str = ".") -> Column:

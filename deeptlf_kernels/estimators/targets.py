@@ -96,7 +96,7 @@ class Target:
         with np.errstate(over="ignore"):  # a row of no weight may hold anything
             return Outcome(*(a.astype(np.float32) for a in (y / self.scale, weight, offset)))
 
-    def margin(self, output: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    def margin(self, output: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
         scale = self.scale if self.loss.link == "identity" else 1.0
         return self.center + scale * output[:, : len(self.center)] + offset
 
