@@ -3,6 +3,7 @@
 // To ThreadSanitizer each fiber is a thread, ordered only as CUDA would order it: by the ends of a
 // launch, __syncthreads and __syncwarp, and not by shuffles or ballots. Neighbouring blocks use
 // different fibers, so a race between them shows too. This file itself is not instrumented.
+#include <cxxabi.h>
 #include <dlfcn.h>
 #include <sanitizer/common_interface_defs.h>
 #include <sanitizer/tsan_interface.h>
@@ -135,6 +136,7 @@ void run_block(int threads) {
 }  // namespace
 
 Limits host::limits;
+unsigned host::max_blocks;
 bool host::reversed;
 
 void host::run_grid(void* kernel, dim3 grid, int threads, int64_t shared_bytes, void (*call)(void*),
@@ -144,14 +146,17 @@ void host::run_grid(void* kernel, dim3 grid, int threads, int64_t shared_bytes, 
   require(shared_bytes >= 0 && shared_bytes <= limits.shared_bytes, "too much shared memory");
   Dl_info symbol;
   require(dladdr(kernel, &symbol) && symbol.dli_sname, "the kernel has no name");
-  printf("%s\n", symbol.dli_sname);
+  char* name = abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr);
+  puts(name), free(name);
 
+  grid.x = lesser(grid.x, max_blocks);
   gridDim = grid, blockDim = threads, body = call, body_context = context, current = &scheduler;
   IF_THREAD(scheduler.identity = __tsan_get_current_fiber());
   const int64_t count = int64_t(grid.x) * grid.y;
   // Each block has new shared memory, full of NaN, and no more than it asked for.
   void** memories = new void*[count];
-  for (int64_t i = 0; i < count; ++i) memories[i] = memset(malloc(shared_bytes), 0xff, shared_bytes);
+  for (int64_t i = 0; i < count; ++i)
+    memories[i] = memset(malloc(shared_bytes), 0xff, shared_bytes);
   IF_THREAD(__tsan_release(&launched));
   for (int64_t turn = 0; turn < count; ++turn) {
     const int64_t i = reversed ? count - 1 - turn : turn;

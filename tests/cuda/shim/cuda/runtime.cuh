@@ -3,9 +3,11 @@
 
 #include <atomic>
 #include <cmath>
+#include <initializer_list>
 
 #include "cuda/kernels.h"
 
+#define __CUDA_ARCH__ 900
 #define __global__
 #define __device__
 #define __launch_bounds__(...)
@@ -13,6 +15,10 @@
 struct dim3 {
   unsigned x, y;
   dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+};
+
+struct alignas(16) float4 {
+  float x, y, z, w;
 };
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -26,6 +32,7 @@ struct Limits {
 namespace host {
 
 extern Limits limits;
+extern unsigned max_blocks;  // along x: kernels stride over their work, so they must not mind
 extern bool reversed;  // whether blocks and threads take their turns from the last to the first
 
 // Calls body(context) as every thread of the grid. `kernel` is for the record.
@@ -33,6 +40,8 @@ void run_grid(void* kernel, dim3 grid, int threads, int64_t shared_bytes, void (
               void* context);
 
 uint64_t shuffle(unsigned mask, uint64_t value, int distance);
+
+void commit_fault(int fault, int32_t* out);
 
 }  // namespace host
 
@@ -64,6 +73,11 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 template <class T>
 void atomicAdd(T* to, T value) {
   std::atomic_ref(*to).fetch_add(value, std::memory_order_relaxed);
+}
+
+inline void atomicAdd(float4* to, float4 value) {
+  for (auto part : {&float4::x, &float4::y, &float4::z, &float4::w})
+    atomicAdd(&(to->*part), value.*part);
 }
 
 template <class T>

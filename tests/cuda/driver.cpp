@@ -1,0 +1,162 @@
+// Runs one back end's kernels on calls that arrive on standard input. host.py is the other end.
+//
+// A call is a list of lines: "number NAME VALUE"; "array NAME BYTES" or "result NAME BYTES",
+// followed by those bytes; and "run KERNEL 0". The answer is a line for each launch, an empty line,
+// and the bytes of the results. Every array is its own allocation, with no byte to spare.
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <string>
+#include <vector>
+
+#ifdef DEEPTLF_ISA
+#include "cpu/kernels.h"
+#else
+#include "cuda/runtime.cuh"
+#endif
+
+using namespace deeptlf;
+
+namespace {
+
+struct Array {
+  void* data;
+  int64_t bytes;
+
+  template <class T>
+  operator T*() const {
+    return static_cast<T*>(data);
+  }
+  int32_t count(int item_bytes = 4) const { return bytes / item_bytes; }
+};
+
+// Whatever a call leaves out is zero or null.
+std::map<std::string, int64_t> numbers;
+std::map<std::string, Array> arrays;
+
+// Full of NaN, and of indices that are out of range.
+Array& allocate(const std::string& name, int64_t bytes) {
+  return arrays[name] = {bytes ? memset(malloc(bytes), 0xff, bytes) : nullptr, bytes};
+}
+
+Matrix matrix(const std::string& name) {
+  return {arrays[name],
+          Dtype(numbers[name + ".dtype"]),
+          numbers[name + ".rows"],
+          numbers[name + ".columns"],
+          numbers[name + ".row_stride"],
+          numbers[name + ".column_stride"]};
+}
+
+ForestView forest() {
+  return {.groups = arrays["groups"],
+          .slots = arrays["slots"],
+          .tests = arrays["tests"],
+          .sets = arrays["sets"],
+          .entry_start = arrays["entry_start"],
+          .entries = arrays["entries"],
+          .cuts = arrays["cuts"],
+          .missing = arrays["missing"],
+          .n_nodes = int32_t(numbers["n_nodes"]),
+          .n_features = int32_t(numbers["n_features"]),
+          .n_groups = arrays["groups"].count(16),
+          .n_cuts = arrays["cuts"].count(8),
+          .n_slots = arrays["slots"].count(),
+          .n_set_words = arrays["sets"].count(),
+          .n_entries = arrays["entries"].count(),
+          .keeps_float64 = bool(numbers["keeps_float64"])};
+}
+
+#ifdef DEEPTLF_ISA
+namespace backend = cpu::DEEPTLF_ISA;
+
+// Work is divided as it would be among threads, and done in turn.
+cpu::Threads context() {
+  return {numbers["multiprocessors"], [](int64_t n, auto task, const void* argument) {
+            for (int64_t i = 0; i < n; ++i) task(i, argument);
+          }};
+}
+
+int64_t soft_forest_workspace(const SoftForestParams&, bool) { return 0; }
+#else
+namespace backend = cuda;
+using cuda::soft_forest_workspace;
+
+cuda::Stream context() {
+  cuda::host::limits = {int(numbers["multiprocessors"]), int(numbers["shared_bytes"])};
+  cuda::host::max_blocks = numbers["max_blocks"];
+  cuda::host::reversed = numbers["reversed"];
+  return nullptr;
+}
+#endif
+
+void run(const std::string& kernel) {
+  const auto where = context();
+  const bool backward = kernel.ends_with("_backward");
+  const Dtype dtype = Dtype(numbers["dtype"]);
+  if (kernel == "encode") {
+    backend::encode({matrix("x"), forest(), arrays["out"]}, where);
+  } else if (kernel == "unpack") {
+    backend::unpack({matrix("words"), numbers["n_nodes"], int(numbers["element_size"]),
+                     uint64_t(numbers["one"]), arrays["out"]},
+                    where);
+  } else if (kernel.starts_with("tree_linear")) {
+    TreeLinearParams p{.x = matrix("x"),
+                       .forest = forest(),
+                       .dtype = dtype,
+                       .outputs = numbers["outputs"],
+                       .weight = arrays["weight"],
+                       .bias = arrays["bias"],
+                       .grad = matrix("grad"),
+                       .table = arrays["table"],
+                       .out = arrays["out"]};
+    const int64_t cells = TableShape(p.forest, p.outputs).size();
+    if (!p.table) p.table = allocate("table", cells * (dtype == Dtype::kFloat64 ? 8 : 4));
+    (backward ? backend::tree_linear_backward : backend::tree_linear)(p, where);
+  } else if (kernel.starts_with("soft_forest")) {
+    SoftForestParams p{
+        .x = matrix("x"),
+        .grad = matrix("grad"),
+        .forest = forest(),
+        .trees = {arrays["tree_start"], arrays["links"], arrays["tree_start"].count() - 1,
+                  int32_t(numbers["max_nodes"]), int32_t(numbers["max_depth"])},
+        .dtype = dtype,
+        .outputs = numbers["outputs"],
+        .threshold = arrays["threshold"],
+        .sharpness = arrays["sharpness"],
+        .leaves = arrays["leaves"],
+        .out = arrays["out"],
+        .grad_threshold = arrays["grad_threshold"],
+        .grad_sharpness = arrays["grad_sharpness"],
+        .grad_leaves = arrays["grad_leaves"]};
+    p.workspace = allocate("workspace", soft_forest_workspace(p, backward));
+    (backward ? backend::soft_forest_backward : backend::soft_forest)(p, where);
+  } else {
+#ifndef DEEPTLF_ISA
+    cuda::host::commit_fault(numbers["fault"], arrays["out"]);
+#endif
+  }
+}
+
+}  // namespace
+
+int main() {
+  std::vector<Array> results;
+  char verb[32], name[32];
+  for (long long value; scanf("%31s %31s %lld", verb, name, &value) == 3 && getchar();) {
+    if (!strcmp(verb, "number")) {
+      numbers[name] = value;
+    } else if (strcmp(verb, "run")) {
+      const Array& array = allocate(name, value);
+      if (value && !fread(array.data, value, 1, stdin)) return 1;
+      if (value && !strcmp(verb, "result")) results.push_back(array);
+    } else {
+      run(name);
+      putchar('\n');
+      for (const Array& result : results) fwrite(result.data, 1, result.bytes, stdout);
+      fflush(stdout);
+      for (const auto& entry : arrays) free(entry.second.data);
+      arrays.clear(), numbers.clear(), results.clear();
+    }
+  }
+}
