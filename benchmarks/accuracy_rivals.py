@@ -16,7 +16,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
@@ -84,8 +84,25 @@ class _Prepared:
 
 def xgboost(problem: Problem) -> Predictor:
     data = _Prepared(problem)
+    return data.predictor(_stopped_xgboost(data, data.train, data.valid, problem.threads))
+
+
+def xgboost_bagged(problem: Problem) -> Predictor:
+    """Bagged as the estimators are: five models, each stopped on its own fifth of the rows."""
+    data = _Prepared(problem)
+    folds = (StratifiedKFold if data.classify else KFold)(5, shuffle=True, random_state=0)
+    models = [_stopped_xgboost(data, *s, problem.threads) for s in folds.split(data.x, data.y)]
+
+    def predict(X: pd.DataFrame) -> np.ndarray:
+        x = data.schema.transform(X)
+        return np.mean([m.predict_proba(x) if data.classify else m.predict(x) for m in models], 0)
+
+    return predict
+
+
+def _stopped_xgboost(data: _Prepared, train: np.ndarray, valid: np.ndarray, threads: int) -> Any:
     model = data.xgboost(
-        problem.threads,
+        threads,
         n_estimators=ROUNDS,
         early_stopping_rounds=PATIENCE,
         learning_rate=0.03,
@@ -93,15 +110,14 @@ def xgboost(problem: Problem) -> Predictor:
         subsample=0.8,
         colsample_bytree=0.8,
     )
-    model.fit(
-        data.x[data.train],
-        data.y[data.train],
-        sample_weight=data.weight[data.train],
-        eval_set=[(data.x[data.valid], data.y[data.valid])],
-        sample_weight_eval_set=[data.weight[data.valid]],
+    return model.fit(
+        data.x[train],
+        data.y[train],
+        sample_weight=data.weight[train],
+        eval_set=[(data.x[valid], data.y[valid])],
+        sample_weight_eval_set=[data.weight[valid]],
         verbose=False,
     )
-    return data.predictor(model)
 
 
 def lightgbm(problem: Problem) -> Predictor:
@@ -215,5 +231,6 @@ RIVALS: dict[str, Callable[[Problem], Predictor]] = {
     "xgboost": xgboost,
     "lightgbm": lightgbm,
     "catboost": catboost,
+    "xgboost_bagged": xgboost_bagged,
     "leaves_linear": leaves_linear,
 }

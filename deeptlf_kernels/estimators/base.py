@@ -84,7 +84,8 @@ class TableModel(BaseEstimator):
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
         if _is_dataset(X):
             raise TypeError("fit takes a table in memory: for Parquet files, use fit_dataset")
-        limits.check_table(X)
+        for table in (X, *eval_pair[:1]):
+            limits.check_table(table)
         task = self._task(y, sample_weight)
         outcome = task.read(y, sample_weight, offset)
         recipe = self._recipe(len(outcome.y))

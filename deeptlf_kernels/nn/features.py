@@ -50,7 +50,7 @@ class Features(torch.nn.Module):
     `state` has `label_means.means`, and may have:
 
     - `importance[F]`, a first scale for each column of x, which training then adjusts;
-    - `curved`, the dense columns that also pass through a mix of cosines of learned frequencies.
+    - `curved`, the dense columns that also pass through a mix of sines of learned frequencies.
     """
 
     importance: Tensor | None
@@ -70,9 +70,9 @@ class Features(torch.nn.Module):
         sources.append(normalizer.embedded.repeat_interleave(size))
         if self.curved is not None:
             count = len(self.curved)
-            self.wave_scale = torch.nn.Parameter(0.1 * torch.randn(count, 1, _WAVES))
-            self.wave_bias = torch.nn.Parameter(2 * math.pi * torch.rand(count, 1, _WAVES))
-            self.wave_weight = torch.nn.Parameter(0.75 * torch.randn(count, _WAVES, _WAVE_OUTPUTS))
+            self.wave_scale = torch.nn.Parameter(0.1 * torch.randn(count, _WAVES, 1))
+            self.wave_bias = torch.nn.Parameter(2 * math.pi * torch.rand(count, _WAVES, 1))
+            self.wave_weight = torch.nn.Parameter(0.75 * torch.randn(count, _WAVE_OUTPUTS, _WAVES))
             curved = self.curved.to(normalizer.numbers.device)
             sources.append(normalizer.numbers[curved].repeat_interleave(_WAVE_OUTPUTS))
         self.register_buffer("sources", torch.cat(sources), persistent=False)
@@ -85,9 +85,9 @@ class Features(torch.nn.Module):
         if codes.shape[1]:
             parts.append(torch.embedding(self.weight, codes).flatten(1))
         if self.curved is not None:
-            numbers = dense.T[self.curved][:, :, None]
-            waves = torch.baddbmm(self.wave_bias, numbers, 2 * math.pi * self.wave_scale).cos()
-            parts.append(waves.bmm(self.wave_weight).transpose(0, 1).flatten(1))
+            numbers = dense.T[self.curved][:, None]
+            waves = self.wave_bias.addcmul(2 * math.pi * self.wave_scale, numbers).sin()
+            parts.append(self.wave_weight.bmm(waves).flatten(0, 1).T)
         out = torch.cat(parts, dim=1)
         if self.importance is not None:
             out = out * (self.importance * (_SCALE_PACE * self.scale).exp())[self.sources]

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from ..forest import Forest
@@ -96,9 +98,8 @@ class DeepTLFNetwork(torch.nn.Module):
         hidden = self.bias
         if len(self.bit_means):
             # Scaling and centring move into the weights, so the bits are still never formed.
-            weight = self.bits.weight * self.bit_scales[:, None]
-            bias = hidden - self.bit_means @ weight
-            hidden = tree_linear(x, self.bits.forest.get(), weight, bias)
+            weight, mean = _ScaledWeight.apply(self.bits.weight, self.bit_scales, self.bit_means)
+            hidden = tree_linear(x, self.bits.forest.get(), weight, hidden - mean)
         hidden = hidden.addmm(self.features(x, dense, codes), self.column_weight)
         for depth, layer in enumerate(self.layers):
             hidden = self.activation(hidden)
@@ -106,6 +107,26 @@ class DeepTLFNetwork(torch.nn.Module):
                 hidden = _dropout(hidden, self.dropout, generator)
             hidden = layer(hidden)
         return hidden
+
+
+class _ScaledWeight(torch.autograd.Function):
+    """The scaled weight of the bits, and its product with their means.
+
+    Autograd would make three more tensors of this size, which cost more than `tree_linear` itself.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, scales: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(scales, means)
+        weight = weight * scales[:, None]
+        return weight, means @ weight
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, grad_mean: Tensor) -> tuple[Tensor, None, None]:
+        scales, means = ctx.saved_tensors
+        # `tree_linear` made `grad` for this call alone.
+        return grad.addcmul_(means[:, None], grad_mean).mul_(scales[:, None]), None, None
 
 
 def _dropout(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:

@@ -3,15 +3,16 @@ HERE := $(dir $(lastword $(MAKEFILE_LIST)))
 CSRC := $(HERE)../../csrc
 FLAGS := -std=c++20 -Og -g1 -MMD -MP -Wno-psabi -I$(HERE)shim -I$(CSRC)
 ADDRESS := -fsanitize=address,undefined -fno-sanitize-recover=all
+CPU := $(ADDRESS) -O0
 
 cuda-address := $(ADDRESS)
 cuda-thread := -fsanitize=thread -DTHREAD_SANITIZER
-baseline := $(ADDRESS) -DDEEPTLF_ISA=baseline
-avx2 := $(ADDRESS) -DDEEPTLF_ISA=avx2 -mavx2 -mfma
-avx512 := $(ADDRESS) -DDEEPTLF_ISA=avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+baseline := $(CPU) -DDEEPTLF_ISA=baseline
+avx2 := $(CPU) -DDEEPTLF_ISA=avx2 -mavx2 -mfma
+avx512 := $(CPU) -DDEEPTLF_ISA=avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
 
 OBJECTS := driver.o encode.o soft_forest.o tree_linear.o unpack.o
-ifneq ($(filter cuda-%,$(BACKEND)),)
+ifneq ($(filter cuda-%,$(TARGET)),)
 OBJECTS += faults.o grid.o
 vpath %.cu $(CSRC)/cuda $(HERE)
 else
@@ -19,15 +20,15 @@ vpath %.cpp $(CSRC)/cpu
 endif
 
 driver: $(OBJECTS)
-	$(CXX) $($(BACKEND)) -rdynamic $^ -ldl -o $@
+	$(CXX) $($(TARGET)) -rdynamic $^ -ldl -o $@
 driver.o: $(HERE)driver.cpp
-	$(CXX) $(FLAGS) $($(BACKEND)) -fno-sanitize=all -c $< -o $@
+	$(CXX) $(FLAGS) $($(TARGET)) -fno-sanitize=all -c $< -o $@
 grid.o: $(HERE)shim/grid.cpp
-	$(CXX) $(FLAGS) $($(BACKEND)) -fno-sanitize=all -c $< -o $@
+	$(CXX) $(FLAGS) $($(TARGET)) -fno-sanitize=all -c $< -o $@
 %.o: %.cpp
-	$(CXX) $(FLAGS) $($(BACKEND)) -c $< -o $@
+	$(CXX) $(FLAGS) $($(TARGET)) -c $< -o $@
 %.o: %.cu
-	$(CXX) $(FLAGS) $($(BACKEND)) -x c++ -c $< -o $@
+	$(CXX) $(FLAGS) $($(TARGET)) -x c++ -c $< -o $@
 
 $(OBJECTS): $(HERE)Makefile
 -include *.d

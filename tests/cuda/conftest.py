@@ -7,12 +7,12 @@ from tests.cuda.host import Host
 
 @pytest.fixture(scope="session")
 def hosts():
-    """One driver for each back end, built and started when a test first needs it."""
+    """One driver for each target, built and started when a test first needs it."""
     started = []
 
     @functools.cache
-    def start(backend):
-        started.append(Host(backend))
+    def start(target):
+        started.append(Host(target))
         return started[-1]
 
     yield start
@@ -20,9 +20,9 @@ def hosts():
 
 
 @pytest.fixture
-def host(hosts, backend):
-    host = hosts(backend)
+def host(hosts, target):
+    host = hosts(target)
     host.reset()
     # A result that depends on the order of threads then shows under one sanitizer or the other.
-    host.device["reversed"] = backend == "cuda-thread"
+    host.device["reversed"] = target == "cuda-thread"
     return host

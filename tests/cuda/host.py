@@ -1,4 +1,4 @@
-"""Builds driver.cpp for a back end and calls its kernels on CPU tensors."""
+"""Builds driver.cpp for a target and calls its kernels on CPU tensors."""
 
 import fcntl
 import os
@@ -19,12 +19,12 @@ class DriverError(Exception):
     """The driver stopped. The message is what it, or a sanitizer, printed."""
 
 
-def build(backend):
-    folder = HERE.parents[1] / "build" / "host" / backend
+def build(target):
+    folder = HERE.parents[1] / "build" / "host" / target
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        command = ["make", "-s", "-f", HERE / "Makefile", f"BACKEND={backend}"]
+        command = ["make", "-s", "-f", HERE / "Makefile", f"TARGET={target}"]
         subprocess.run(command, cwd=folder, check=True)
     return folder / "driver"
 
@@ -35,10 +35,10 @@ def unwritten(*shape, dtype):
 
 
 class Host:
-    """`backend` is cuda-address, cuda-thread or an instruction set."""
+    """`target` is cuda-address, cuda-thread or an instruction set."""
 
-    def __init__(self, backend):
-        self.program, self.process = build(backend), None
+    def __init__(self, target):
+        self.program, self.process = build(target), None
         self.reset()
 
     def reset(self):

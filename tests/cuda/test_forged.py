@@ -8,7 +8,7 @@ from deeptlf_kernels import _C, encode, reference
 from tests.cuda.host import PLAN
 from tests.forests import KINDS, probing_rows, random_forest
 
-pytestmark = pytest.mark.parametrize("backend", ["cuda-address", *_C.instruction_sets()])
+pytestmark = pytest.mark.parametrize("target", ["cuda-address", *_C.instruction_sets()])
 
 
 def forge(forest, rng):
@@ -38,12 +38,12 @@ def forge(forest, rng):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_forged_forests(host, backend, kind):
+def test_forged_forests(host, target, kind):
     rng = np.random.default_rng(list(KINDS).index(kind))
     sound = random_forest(kind, n_trees=5, depth=3)
     rows = probing_rows(sound, 140, torch.float64)
     assert torch.equal(host.encode(rows, sound), reference.encode(rows, sound))
-    for _ in range(8 if backend == "cuda-address" else 25):
+    for _ in range(8 if target == "cuda-address" else 25):
         forest = forge(sound, rng)
         dtype, outputs = [torch.float32, torch.float64][rng.integers(2)], rng.choice([1, 3, 9])
         x = rows[: rng.choice([1, 17, 140]), torch.arange(forest.n_features) % 7].to(dtype)

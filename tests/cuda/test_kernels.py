@@ -7,7 +7,7 @@ from deeptlf_kernels import Forest, reference
 from deeptlf_kernels.ops.tree_linear import build_table
 from tests.forests import KINDS, chain, probing_rows, random_forest
 
-pytestmark = pytest.mark.parametrize("backend", ["cuda-address", "cuda-thread"])
+pytestmark = pytest.mark.parametrize("target", ["cuda-address", "cuda-thread"])
 
 F32, F64 = torch.float32, torch.float64
 # Each kind of forest with the type of x that it treats most specially.

@@ -12,13 +12,13 @@ def run(host, fault):
     return out
 
 
-@pytest.mark.parametrize("backend", ["cuda-address", "cuda-thread"])
+@pytest.mark.parametrize("target", ["cuda-address", "cuda-thread"])
 def test_a_sound_kernel_passes(host):
     assert torch.equal(run(host, 0), torch.arange(256).roll(-32).int().expand(2, -1))
 
 
 @pytest.mark.parametrize(
-    ("fault", "backend", "report"),
+    ("fault", "target", "report"),
     [
         pytest.param(1, "cuda-thread", "data race", id="a warp's barrier for a block's"),
         pytest.param(2, "cuda-address", "deadlock", id="a thread skips a barrier"),

@@ -1,24 +1,32 @@
 """Small tables and quick models."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
 from deeptlf_kernels import (
     DeepTLFClassifier,
     DeepTLFRegressor,
+    HybridClassifier,
+    HybridRegressor,
     NeuroTreeClassifier,
     NeuroTreeRegressor,
 )
 
 CLASSIFIERS = [DeepTLFClassifier, NeuroTreeClassifier]
 REGRESSORS = [DeepTLFRegressor, NeuroTreeRegressor]
-ESTIMATORS = CLASSIFIERS + REGRESSORS
+ESTIMATORS = [*CLASSIFIERS, *REGRESSORS, HybridClassifier, HybridRegressor]
+# Files that earlier releases wrote, with what they predicted. Add to them; never replace one.
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def quick(kind, **settings):
     small = {"n_networks": 1, "max_epochs": 3, "n_trees": 8, "depth": 3, "learning_rate": 0.02}
     if kind in (DeepTLFClassifier, DeepTLFRegressor):
         small |= {"hidden_sizes": (16,), "learning_rate": 0.01}
+    if kind in (HybridClassifier, HybridRegressor):
+        small = {"n_networks": 1, "max_epochs": 3}
     return kind(**{**small, "random_state": 0, "device": "cpu", **settings})
 
 
@@ -42,7 +50,7 @@ def table(n=200, seed=0):
 
 def problem(kind, n=200, seed=0):
     X, signal = table(n, seed)
-    return X, np.where(signal > 0, "yes", "no") if kind in CLASSIFIERS else signal
+    return X, np.where(signal > 0, "yes", "no") if hasattr(kind, "predict_proba") else signal
 
 
 def scores(model, X, **options):

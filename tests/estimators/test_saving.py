@@ -3,13 +3,14 @@ import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors
 import safetensors.torch
 import torch
+import xgboost as xgb
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -17,10 +18,8 @@ from sklearn.exceptions import NotFittedError
 from deeptlf_kernels import DeepTLFClassifier, DeepTLFRegressor, NeuroTreeRegressor, load
 from deeptlf_kernels.estimators import model_file
 
-from .common import ESTIMATORS, problem, quick, scores, table
+from .common import ESTIMATORS, FIXTURES, problem, quick, scores, table
 
-# Files that earlier releases wrote, with what they predicted. Add to them; never replace one.
-FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
 
 
@@ -55,6 +54,17 @@ def test_the_fitted_model_is_saved_whatever_the_parameters_became(path):
     )
 
 
+def test_a_frozen_booster_is_saved_by_name(path):
+    X, y = table()
+    X = X[["size", "count"]]
+    booster = xgb.train({"nthread": 1}, xgb.DMatrix(X, y), 3)
+    model = quick(DeepTLFRegressor, estimator=booster).fit(X, y)
+    model.save(path)
+    loaded = load(path, "cpu")
+    assert loaded.estimator == "xgboost.core.Booster"
+    assert_array_equal(loaded.predict(X), model.predict(X))
+
+
 def test_parameters_that_json_lacks(path):
     settings = {"class_weight": {np.int64(1): 2.0}, "categorical_features": np.array([1])}
     X, y = table()
@@ -66,10 +76,8 @@ def test_parameters_that_json_lacks(path):
 
 @pytest.mark.parametrize("name", EXPECTED["predictions"])
 def test_files_of_earlier_releases_predict_the_same(name):
-    import pandas as pd
-
     model = load(FIXTURES / name, device="cpu")
-    X = pd.DataFrame(EXPECTED["rows"])
+    X = pd.DataFrame(EXPECTED["rows"])[model.feature_names_in_]
     assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=1e-9)
 
 
@@ -111,7 +119,7 @@ def test_other_and_newer_files_are_refused(path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"estimator": "os.system"}, {"n_networks": 9}, {"columns": {}}, {"params": 3}]
+    "change", [{"estimator": "os.system"}, {"architectures": []}, {"columns": {}}, {"params": 3}]
 )
 def test_a_document_that_makes_no_sense_is_refused(path, change):
     document, tensors = model_file.read(path)

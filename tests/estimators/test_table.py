@@ -41,6 +41,10 @@ FORMS = {
     "polars enum": pl.DataFrame(CELLS).cast({"text": pl.Enum(["é", "b"])}),
     "arrow": pa.table(CELLS),
     "arrow dictionary": pa.table({**CELLS, "text": pa.array(CELLS["text"]).dictionary_encode()}),
+    "arrow batch": pa.record_batch(CELLS),
+    "records": FRAME.to_records(index=False),
+    "boolean category": FRAME.astype({"flag": "category"}),
+    "wide integers": pl.DataFrame(CELLS).cast({"n": pl.Int128}),
     "numpy": FRAME.convert_dtypes().to_numpy(),
     "lists": [list(row) for row in zip(*CELLS.values(), strict=True)],
 }
@@ -80,7 +84,7 @@ def test_float32_keeps_neighbours_apart_at_any_offset_and_size(start, exponent):
 
 
 def test_an_outlier_or_infinity_does_not_flatten_the_rest():
-    _, stored = column([-np.inf, *range(20), 1e300])
+    _, stored = column(pd.Series([-(10**400), *range(20), 1e300], dtype=object))
     assert np.isfinite(stored).all()
     assert (np.diff(stored) > 0).all()
 
@@ -102,12 +106,27 @@ def test_numbers_read_as_text_warn_and_give_the_clean_result(text, dtype):
 
 
 @pytest.mark.parametrize(
-    "text", [["1,500", "900", "12,250"], ["$4", "$5.50", "$7"], [*"12345678", "error"]]
+    "text",
+    [["1,500", "900", "12,250"], ["$4", "$5.50", "$7"], [*"12345678", "error"], [*"01" * 20, "x"]],
 )
 def test_unclear_numbers_warn_and_stay_text(text):
     with pytest.warns(UserWarning, match="column 'c' looks like numbers"):
         schema, _ = column(text)
-    assert schema.columns[0].labels == tuple(sorted(text))
+    assert schema.columns[0].labels == tuple(sorted(set(text)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ["1/2/2024", "1/13/2024"],
+        ["01.02.2024", "3.4.24"],
+        ["2-Jan-24"],
+        ["2024-01-02", "0000-00-00"],
+    ],
+)
+def test_unclear_dates_warn_and_stay_text(text):
+    with pytest.warns(UserWarning, match="column 'c' looks like dates"):
+        assert column(text)[0].columns[0].kind == "category"
 
 
 @pytest.mark.filterwarnings("error")
@@ -163,6 +182,8 @@ def test_a_column_of_gaps_suits_any_kind(gap):
         (np.zeros(3), "Reshape"),
         (np.zeros((0, 3)), "0 sample"),
         (pd.DataFrame({"deep": [[1], [2]]}), "'deep' holds a nested"),
+        (pl.DataFrame({"deep": [{"a": 1, "b": 2}]}), "'deep' holds a nested"),
+        ({"a": [1, 2]}, "got a dict"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "'a'"),
         (pd.DataFrame([[1, 2]], columns=[1, "1"]), "'1'"),
     ],

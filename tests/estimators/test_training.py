@@ -1,6 +1,7 @@
 import inspect
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import mean_squared_error
 
-from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
+from deeptlf_kernels import DeepTLFRegressor, Forest, HybridRegressor, NeuroTreeRegressor, load
 from deeptlf_kernels.estimators.splits import rotating_splits
 
 from .common import ESTIMATORS, REGRESSORS, problem, quick, scores, table
@@ -44,6 +45,12 @@ def test_early_stopping_restores_the_best_epoch(kind, averaging):
     losses = [record["valid_loss"] for record in model.history_]
     assert len(losses) == np.argmin(losses) + 5 < 300
     assert mean_squared_error(y[80:], model.predict(X[80:])) == pytest.approx(min(losses), 1e-5)
+
+
+@pytest.mark.parametrize(("batch_size", "patience"), [(32, 30), (4, 4)])
+def test_automatic_patience_is_150_steps_and_at_least_4_epochs(batch_size, patience):
+    model = quick(NeuroTreeRegressor, max_epochs=50, learning_rate=0, batch_size=batch_size)
+    assert len(model.fit(*table(200)).history_) == 1 + patience
 
 
 def test_without_validation_every_epoch_runs():
@@ -93,6 +100,34 @@ def test_fits_in_threads_do_not_disturb_each_other():
 
 
 @pytest.mark.parametrize("kind", REGRESSORS)
+def test_threads_can_share_a_model(kind):
+    X, y = table()
+    model = quick(kind).fit(X, y)
+    parts = [X[k::8] for k in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(list(pool.map(model.predict, parts)), list(map(model.predict, parts)))
+
+
+@contextmanager
+def doubles_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("kind", [*REGRESSORS, HybridRegressor])
+def test_float64_may_be_the_callers_default(kind, tmp_path):
+    X, y = table()
+    with doubles_by_default():
+        model = quick(kind, max_epochs=10).fit(X, y)
+        model.save(tmp_path / "model")
+        assert_array_equal(load(tmp_path / "model", "cpu").predict(X), model.predict(X))
+    assert model.score(X, y) > 0.5
+
+
+@pytest.mark.parametrize("kind", [*REGRESSORS, HybridRegressor])
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
@@ -199,8 +234,6 @@ def test_bad_fit_arguments_are_named():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("kind", "settings"), [(NeuroTreeRegressor, {}), (DeepTLFRegressor, {})])
 def test_auto_trains_on_the_gpu_and_loads_on_the_cpu(kind, settings, tmp_path):
-    from deeptlf_kernels import Forest, load
-
     X, y = table(400)
     if kind is DeepTLFRegressor:  # a hand-made forest, so that no tree library is needed
         X = X[["size", "count"]]

@@ -211,6 +211,7 @@ def with_vectors(data, vectors):
         at = trees._field(slot)
         core[at : at + 4] = struct.pack("<I", len(core) - at)
         core += struct.pack("<I", len(values)) + np.asarray(values, "<i4").tobytes()
+    core += trees.data  # offsets point forwards, so a new vector can only refer to this copy
     return cbm.MAGIC + struct.pack("<I", len(core)) + core
 
 
@@ -223,8 +224,7 @@ def test_small_catboost_file_that_stands_for_billions_of_nodes(saved, load):
 
 def test_catboost_features_that_share_their_borders(saved, load):
     def copies_of_the_first(trees):
-        pointers = len(trees.data) + 4 + 4 * np.arange(1000)
-        return {5: trees.tables(5)[0].start - pointers}
+        return {5: trees.tables(5)[0].start + 4 * np.arange(1000, 0, -1)}
 
     with pytest.raises(ValueError, match="overlap"):
         load(with_vectors(saved("SymmetricTree.cbm"), copies_of_the_first))
