@@ -78,9 +78,9 @@ def probing_rows(forest, n_rows, dtype=torch.float32, seed=0):
     """Ordinary values, gaps, extremes, and each threshold and category with its neighbours."""
     rng = np.random.default_rng(seed)
     forest = forest.to("cpu")
-    wide = forest.threshold64.numel() > 0
-    limit = (forest.threshold64.view(torch.float64) if wide else forest.threshold).double().numpy()
-    listed = (forest.category64.view(torch.float64) if wide else forest.category).double().numpy()
+    wide = forest.bound64.numel() > 0
+    limit = (forest.bound64.view(torch.float64) if wide else forest.threshold).double().numpy()
+    listed = (forest.category64.view(torch.float64) if wide else forest.category32).double().numpy()
     x = rng.normal(size=(n_rows, forest.n_features))
     for j, column in enumerate(x.T):
         mine = forest.feature.numpy() == j

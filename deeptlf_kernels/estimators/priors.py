@@ -54,7 +54,7 @@ def _gain_of_tests(grown: Grown, tests: Forest) -> np.ndarray:
     """For each of the distinct `tests`, the gain of all the nodes that make it."""
 
     def keys(forest: Forest) -> np.ndarray:
-        listed = forest.category.double().add(1).sin().numpy()  # a sum of these names a set
+        listed = forest.category32.double().add(1).sin().numpy()  # a sum of these names a set
         sets = np.bincount(forest.category_node.numpy(), listed, forest.n_nodes).round(9)
         parts = (forest.feature, forest.threshold.nan_to_num(), forest.default_left)
         return np.column_stack([*(part.numpy() for part in parts), sets])

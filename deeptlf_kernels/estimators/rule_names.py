@@ -28,8 +28,8 @@ def rule_names(forest: Forest, inclusive: bool, names: Sequence[str], show: Show
     """Distinct names. They avoid brackets, commas and `<`, which tree libraries refuse in names."""
     trees = Trees(*(getattr(forest, field).numpy() for field in Trees._fields))
     bound = trees.threshold
-    if len(trees.threshold64):
-        bound = trees.threshold64.view(np.float64)
+    if len(trees.bound64):
+        bound = trees.bound64.view(np.float64)
     elif inclusive:
         with np.errstate(over="ignore", under="ignore"):
             bound = np.nextafter(bound, np.float32(-np.inf))

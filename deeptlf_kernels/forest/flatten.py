@@ -86,9 +86,9 @@ def flatten(source: SourceTrees) -> tuple[Forest, np.ndarray]:
         links=children.reshape(-1, 2),
         missing=missing[~np.isnan(missing)],
         rule=rule if rule.any() else rule[:0],
-        threshold64=bound[wide].view(np.int64),
+        bound64=bound[wide].view(np.int64),
         category_node=owner,
-        category=exactly_float32(category),
+        category32=exactly_float32(category),
         category64=category[wide].view(np.int64),
     )
     return from_trees(trees), leaves

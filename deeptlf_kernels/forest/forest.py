@@ -26,6 +26,7 @@ class Forest(NamedTuple):
     """
 
     # The operators index these by position (csrc/torch/forest.h), so only ever append.
+    # No name may begin with another: torch.export rewrites its guards by plain text replacement.
     feature: Tensor
     threshold: Tensor
     default_left: Tensor
@@ -35,9 +36,9 @@ class Forest(NamedTuple):
     links: Tensor
     missing: Tensor
     rule: Tensor
-    threshold64: Tensor
+    bound64: Tensor
     category_node: Tensor
-    category: Tensor
+    category32: Tensor
     category64: Tensor
     # The `Plan`.
     groups: Tensor

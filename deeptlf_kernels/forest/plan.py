@@ -72,8 +72,8 @@ def make_plan(trees: Trees) -> Plan:
     nan_right = np.flatnonzero(~trees.default_left)
     group_ids, group = np.unique(trees.feature.astype(np.int64) * 8 + kind, return_inverse=True)
 
-    if len(trees.threshold64):
-        least_right = _keys(trees.threshold64.view(np.float64)) + 1
+    if len(trees.bound64):
+        least_right = _keys(trees.bound64.view(np.float64)) + 1
     else:
         least_right = _keys(trees.threshold.astype(np.float64)) + never_right
     owner, listed_key, _ = _distinct_cuts(

@@ -42,10 +42,10 @@ class Trees(NamedTuple):
     links: np.ndarray  # [N, 2]: the children, likewise; or [0, 2] without tree structure
     missing: np.ndarray  # [1]: a value that counts as NaN
     rule: np.ndarray  # [N]: a Kind and flags
-    threshold64: np.ndarray  # [N]: float64 input is not rounded, and goes left when x <= this
+    bound64: np.ndarray  # [N]: float64 input is not rounded, and goes left when x <= this
     category_node: np.ndarray  # [K]
-    category: np.ndarray  # [K]: NaN where float32 cannot hold the value
-    category64: np.ndarray  # [K]: present with threshold64
+    category32: np.ndarray  # [K]: NaN where float32 cannot hold the value
+    category64: np.ndarray  # [K]: present with bound64
 
     def rules(self) -> np.ndarray:
         return self.rule if len(self.rule) else np.zeros(len(self.feature), np.uint8)
@@ -57,7 +57,7 @@ class Trees(NamedTuple):
 
     def categories(self) -> np.ndarray:
         wide = len(self.category64)
-        return self.category64.view(np.float64) if wide else self.category.astype(np.float64)
+        return self.category64.view(np.float64) if wide else self.category32.astype(np.float64)
 
 
 DTYPES = dict(
@@ -100,10 +100,10 @@ def _check_layout(trees: Trees) -> None:
         "links": [(n if trees.roots.size else 0, 2)],
         "missing": [(0,), (1,)],
         "rule": [(0,), (n,)],
-        "threshold64": [(0,), (n,)],
+        "bound64": [(0,), (n,)],
         "category_node": [(k,)],
-        "category": [(k,)],
-        "category64": [(k if trees.threshold64.size else 0,)],
+        "category32": [(k,)],
+        "category64": [(k if trees.bound64.size else 0,)],
     }
     for name, array in trees._asdict().items():
         allowed = shapes.get(name, [(n,)])
@@ -149,12 +149,12 @@ def validate(trees: Trees) -> None:
     _require((owner >= 0) & (owner < len(rule)), "a category's node is out of range")
     _require(~numeric[owner], "a numeric node lists a category")
     _require(~np.isnan(trees.categories()), "a category is NaN")
-    if len(trees.threshold64):
-        bound = trees.threshold64.view(np.float64)
+    if len(trees.bound64):
+        bound = trees.bound64.view(np.float64)
         agree = (least_above(bound) == trees.threshold) & (never_right == (bound == np.inf))
         _require(agree | ~numeric, "a threshold differs between float32 and float64")
         _require(
-            np.array_equal(exactly_float32(trees.categories()), trees.category, equal_nan=True),
+            np.array_equal(exactly_float32(trees.categories()), trees.category32, equal_nan=True),
             "a category differs between float32 and float64",
         )
 
@@ -169,7 +169,7 @@ def distinct(trees: Trees) -> Trees:
     for owner, values in zip(owners, np.split(trees.categories()[order], starts)[1:], strict=True):
         listed[owner] = set_ids.setdefault((values + 0.0).tobytes(), len(set_ids) + 1)
 
-    bound = trees.threshold64.view(np.float64) if len(trees.threshold64) else trees.threshold
+    bound = trees.bound64.view(np.float64) if len(trees.bound64) else trees.threshold
     bound = np.where(np.isnan(trees.threshold), 0.0, bound)
     keys = np.stack([trees.feature, bound, trees.default_left, trees.rules(), listed])
     order = np.lexsort(keys)
@@ -182,12 +182,12 @@ def distinct(trees: Trees) -> Trees:
         return array[mask] if len(array) else array
 
     keep_category = keep[trees.category_node]
-    per_node = ("feature", "threshold", "default_left", "rule", "threshold64")
+    per_node = ("feature", "threshold", "default_left", "rule", "bound64")
     return trees._replace(
         **{name: kept(getattr(trees, name), keep) for name in per_node},
         roots=trees.roots[:0],
         links=trees.links[:0],
         category_node=(np.cumsum(keep) - 1)[trees.category_node[keep_category]].astype(np.int32),
-        category=kept(trees.category, keep_category),
+        category32=kept(trees.category32, keep_category),
         category64=kept(trees.category64, keep_category),
     )

@@ -7,19 +7,19 @@ from ..forest.trees import KIND_MASK, LISTED_RIGHT, NEVER_RIGHT, ZERO_BAND, Kind
 
 def goes_right(x: Tensor, forest: Forest) -> Tensor:
     """Bool `[B, n_nodes]`: the node rule."""
-    wide = x.dtype == torch.float64 and forest.threshold64.numel() > 0
+    wide = x.dtype == torch.float64 and forest.bound64.numel() > 0
     x = x if wide else x.float()
     if forest.missing.numel():
         x = x.masked_fill(x.float() == forest.missing, torch.nan)
     value = x.gather(1, forest.feature.long().expand(x.shape[0], -1))
-    right = value > forest.threshold64.view(torch.float64) if wide else value >= forest.threshold
+    right = value > forest.bound64.view(torch.float64) if wide else value >= forest.threshold
     gap = value.isnan()
     if forest.rule.numel():
         kind = forest.rule & KIND_MASK
         gap = gap | (kind == int(Kind.ZERO_MISSING)) & (value.abs() <= ZERO_BAND)
         code = torch.where(kind == int(Kind.FLOOR), value.floor(), value)
         code = torch.where(kind == int(Kind.TRUNC), value.trunc(), code)
-        category = forest.category64.view(torch.float64) if wide else forest.category
+        category = forest.category64.view(torch.float64) if wide else forest.category32
         matches = (code[:, forest.category_node] == category).int()
         listed = matches.new_zeros(value.shape).index_add(1, forest.category_node, matches) > 0
         right = torch.where(

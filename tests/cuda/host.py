@@ -92,7 +92,7 @@ class Host:
             {name: getattr(forest, name) for name in (*PLAN, "missing")} | dict(arrays),
             n_nodes=forest.n_nodes,
             n_features=forest.n_features,
-            keeps_float64=len(forest.threshold64) > 0,
+            keeps_float64=len(forest.bound64) > 0,
             max_nodes=min(forest.extent.shape[0], forest.n_nodes),
             max_depth=min(forest.extent.shape[1], forest.n_nodes),
             **numbers,

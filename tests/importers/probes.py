@@ -71,7 +71,7 @@ def probe(encoder, X, nan=True, infinite=True):
     """X, and for each node a row that reaches it, with every value that could matter there."""
     forest, bits = encoder.forest_, encoder.transform(X)
     children, features = forest.links.tolist(), forest.feature.tolist()
-    wide = forest.threshold64.numpy().view(np.float64)
+    wide = forest.bound64.numpy().view(np.float64)
     special = [*SPECIAL, *around([-BAND, BAND]), np.nan, np.inf, -np.inf, 1e300]
     rows = [X]
     pending = [(root, np.arange(len(X))) for root in forest.roots.tolist()]

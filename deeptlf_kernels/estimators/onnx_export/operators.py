@@ -135,7 +135,7 @@ class _Groups:
 
         self.columns = op.Gather(op.Transpose(x), feature)
         single = op.cast(self.columns, np.float32)
-        self.value = op.cast(self.columns if len(forest.threshold64) else single, np.float64)
+        self.value = op.cast(self.columns if len(forest.bound64) else single, np.float64)
         self.gap = op.IsNaN(single)
         if len(forest.missing):
             self.gap = op.Or(self.gap, op.Equal(single, forest.missing.numpy()))
