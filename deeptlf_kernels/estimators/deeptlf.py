@@ -15,17 +15,18 @@ from ..nn.columns import Normalizer
 from ..nn.networks import ACTIVATIONS, DeepTLFNetwork, prefixed
 from ..training.batches import Batch
 from . import ensembles, priors, settings
-from .base import TableModel, matrix
+from .base import matrix
 from .booster import Grown, grow_forest
 from .fitting import Design, Fitting
 from .label_means import label_means
+from .streaming import StreamingModel
 from .table import Schema
 from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class DeepTLFModel(TableModel):
+class DeepTLFModel(StreamingModel):
     estimator: Any = field(default=None, kw_only=False)
     n_trees: int = 200
     depth: int = 5

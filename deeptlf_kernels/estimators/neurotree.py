@@ -13,15 +13,15 @@ from ..nn.columns import Normalizer
 from ..nn.networks import GATE_ACTIVATIONS, NeuroTreeNetwork, prefixed
 from ..ops.checks import MAX_DEPTH
 from . import settings
-from .base import TableModel
 from .fitting import Design, Fitting
 from .label_means import label_means
+from .streaming import StreamingModel
 from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class NeuroTreeModel(TableModel):
+class NeuroTreeModel(StreamingModel):
     n_trees: int = 64
     depth: int = 4
     oblivious: bool = False
