@@ -77,8 +77,7 @@ struct SoftForestParams {
   const void *threshold, *sharpness, *leaves;
   void* out;  // [rows, outputs]; backward, the gradient of x, [rows, x.columns], or null
   void *grad_threshold, *grad_sharpness, *grad_leaves;
-  void* workspace;     // a GPU's
-  bool deterministic;  // whether a GPU must add in a fixed order
+  void* workspace;  // a GPU's
 };
 
 }  // namespace deeptlf

@@ -130,6 +130,7 @@ void encode(const EncodeParams& p, const Threads& threads) {
   const bool tall = int64_t(p.forest.n_slots) * kTallest * kVectorBytes <= 28 * 1024;
   const double cycles = double(p.forest.n_nodes) / W + p.forest.n_slots;
   parallel_ranges(threads, p.x.rows, W, cycles, [&](Range range) {
+    const KeepDenormals keep;
     const int64_t rows = range.end - range.begin;
     if (rows <= W) return encode_rows<1>(p, range);
     if (rows <= kTallest / 2 * W || !tall) return encode_rows<kTallest / 2>(p, range);

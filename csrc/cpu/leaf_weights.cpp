@@ -26,7 +26,7 @@ void run(const LeafWeightsParams& p, const Threads& threads) {
   const int64_t leaves = 1 << p.depth, nodes = leaves - 1;
   T* out = static_cast<T*>(p.out);
   parallel_ranges(threads, p.nodes.rows, W, leaves, [&](Range range) {
-    [[maybe_unused]] const FlushDenormals flush;
+    const FlushDenormals flush;
     const Scratch<T> scratch((nodes + leaves) * W);
     const Heap<T, Backward> heap{scratch.data()};
     for (int64_t row = range.begin; row < range.end; row += W) {

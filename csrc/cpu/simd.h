@@ -166,24 +166,34 @@ DEEPTLF_INLINE Vec<T> sigmoid(Vec<T> z) {
   return 1 / (1 + e * Vec<T>(scale));
 }
 
-// Products of saturated gates underflow all the time, and denormals cost a hundred cycles each.
-class FlushDenormals {
+// Sets, for a scope, whether this thread takes denormals for zero.
+template <bool Flush>
+class Denormals {
 #if defined(__x86_64__)
+  static constexpr unsigned kFlags = 0x8040;
   const unsigned saved_ = _mm_getcsr();
-
- public:
-  FlushDenormals() { _mm_setcsr(saved_ | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(saved_); }
+  static void set(unsigned mode) { asm volatile("ldmxcsr %0" ::"m"(mode) : "memory"); }
 #elif defined(__aarch64__)
-  uint64_t saved_;
+  static constexpr uint64_t kFlags = 1 << 24;
+  const uint64_t saved_ = [] {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }();
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
+#else
+  static constexpr unsigned kFlags = 0, saved_ = 0;
+  static void set(unsigned) {}
+#endif
 
  public:
-  FlushDenormals() {
-    asm volatile("mrs %0, fpcr" : "=r"(saved_));
-    asm volatile("msr fpcr, %0" ::"r"(saved_ | 1 << 24) : "memory");
-  }
-  ~FlushDenormals() { asm volatile("msr fpcr, %0" ::"r"(saved_) : "memory"); }
-#endif
+  Denormals() { set(Flush ? saved_ | kFlags : saved_ & ~kFlags); }
+  ~Denormals() { set(saved_); }
 };
+
+// Products of saturated gates underflow all the time, and denormals cost a hundred cycles each.
+using FlushDenormals = Denormals<true>;
+// For whatever decides a route, even under torch.set_flush_denormal: -1e-45 is not category 0.
+using KeepDenormals = Denormals<false>;
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

@@ -82,6 +82,7 @@ class Worker {
   }
 
   void read(const Tile& t, int64_t row) const {
+    const KeepDenormals keep;
     const ForestView forest = p_.forest;
     const Matrix x = p_.x;
     for (int32_t s = 0; s < forest.n_slots; ++s) {

@@ -24,7 +24,7 @@ struct Division {
   template <class F>
   void run(const Threads& threads, const F& body) const {
     parallel(threads, row_parts * tree_parts, [&](int64_t task) {
-      [[maybe_unused]] const FlushDenormals flush;
+      const FlushDenormals flush;
       body(task / tree_parts, task % tree_parts);
     });
   }

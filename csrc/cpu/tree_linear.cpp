@@ -44,6 +44,7 @@ class Bins {
 
  private:
   void fill(int64_t first, Range range) const {
+    const KeepDenormals keep;
     const ForestView forest = p_.forest;
     const Matrix x = p_.x;
     for (int64_t row = range.begin; row < range.end; row += kBinRows) {

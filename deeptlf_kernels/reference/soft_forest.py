@@ -17,7 +17,6 @@ class Level(NamedTuple):
     leaf_places: Tensor
 
 
-@torch.compiler.disable
 def levels_of(forest: Forest) -> list[Level]:
     """The only part that reads the trees' contents, and so cannot be traced."""
     levels, links = [], forest.roots.long()

@@ -135,3 +135,8 @@ def test_a_damaged_state_is_refused(field, change, message):
 def test_a_forest_cannot_be_cast():
     with pytest.raises(TypeError, match="takes a device"):
         random_forest().to(torch.float16)
+
+
+def test_no_field_name_begins_with_another():
+    names = dk.Forest._fields
+    assert [(a, b) for a in names for b in names if a != b and b.startswith(a)] == []

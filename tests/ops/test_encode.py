@@ -86,15 +86,18 @@ def test_extra_columns_are_ignored(backend):
     assert_exact(torch.randn(40, forest.n_features + 30), forest, backend)
 
 
-def test_flushing_denormals_moves_no_threshold():
-    forest = dk.Forest.from_arrays([0, 0], [1e-45, 0.0], [True, True])
-    x = torch.tensor([[0.0], [1e-45], [-1e-45]])
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_flushing_denormals_changes_no_route(kind, dtype):
+    forest = random_forest(kind, n_trees=20)
+    x, weight = probing_rows(forest, 700, dtype), torch.randn(forest.n_nodes, 64)
+    expected = [dk.reference.encode(x, forest), dk.tree_linear(x, forest, weight)]
     torch.set_flush_denormal(True)
     try:
-        words = dk.encode(x, forest)
+        actual = [dk.encode(x, forest), dk.tree_linear(x, forest, weight)]
     finally:
         torch.set_flush_denormal(False)
-    assert words.tolist() == [[2], [3], [0]]
+    torch.testing.assert_close(actual, expected)
 
 
 def test_offsets_past_two_to_the_31(device):
