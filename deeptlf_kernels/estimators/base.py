@@ -48,8 +48,11 @@ class Fitted(NamedTuple):
 class TableModel(BaseEstimator):
     """A model family supplies `_design`, `_network` and `_train`; a task supplies `_task`."""
 
+    # `max_epochs="auto"` lets a network see about this many rows, which bounds a fit's time.
+    _ROW_VISITS = 1_500_000
+
     n_networks: int = 5
-    max_epochs: int = 100
+    max_epochs: int | str = "auto"
     patience: int | str = "auto"
     validation_fraction: float = 0.2
     batch_size: int | str = "auto"
@@ -74,11 +77,13 @@ class TableModel(BaseEstimator):
         *,
         eval_sample_weight: Any = None,
         eval_offset: Any = None,
+        verbose: bool | int | None = None,
     ) -> Self:
         """Fit to a raw table.
 
         `offset` is on the link scale. `eval_set`, `(X, y)` or `[(X, y)]`, stops training in place
         of a split of the training rows; `eval_sample_weight` and `eval_offset` go with it.
+        `verbose` overrides the constructor's for this call.
         After Ctrl-C the model keeps the best weights so far, and can predict.
         """
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
@@ -91,6 +96,8 @@ class TableModel(BaseEstimator):
         recipe = self._recipe(len(outcome.y))
         device, rng = settings.device(self.device), settings.random(self.random_state)
         with self._fitting(X, task, outcome, recipe, device, rng) as run:
+            if verbose is not None:
+                run.verbose = bool(verbose)
             if eval_pair:
                 held = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
                 owner = type(self).__name__
@@ -195,7 +202,7 @@ class TableModel(BaseEstimator):
         fraction = settings.real("validation_fraction", self.validation_fraction, 0, 1)
         batch_size = self._batch_size(n_rows)
         return Recipe(
-            max_epochs=settings.whole("max_epochs", self.max_epochs, 1),
+            max_epochs=self._max_epochs(n_rows),
             patience=self._patience(math.ceil(n_rows * (1 - fraction) / batch_size)),
             averaging=settings.real("weight_averaging", self.weight_averaging, 0),
             batch_size=batch_size,
@@ -205,15 +212,20 @@ class TableModel(BaseEstimator):
             optimizer_params=self.optimizer_params or {},
         )
 
+    def _max_epochs(self, n_rows: int) -> int:
+        if self.max_epochs == "auto":
+            return int(np.clip(self._ROW_VISITS // max(n_rows, 1), 20, 200))
+        return settings.whole("max_epochs, if not 'auto',", self.max_epochs, 1, math.inf)
+
     def _batch_size(self, n_rows: int) -> int:
         if self.batch_size == "auto":
             return int(np.clip(2 ** round(np.log2(4 * n_rows**0.5)), 32, 4096))
-        return settings.whole("batch_size, if not 'auto',", self.batch_size, 1)
+        return settings.whole("batch_size, if not 'auto',", self.batch_size, 1, math.inf)
 
     def _patience(self, steps_per_epoch: int) -> int:
         if self.patience == "auto":
             return max(math.ceil(_PATIENCE_STEPS / steps_per_epoch), _PATIENCE_EPOCHS)
-        return settings.whole("patience, if not 'auto',", self.patience, 1)
+        return settings.whole("patience, if not 'auto',", self.patience, 1, math.inf)
 
     @classmethod
     def _build(

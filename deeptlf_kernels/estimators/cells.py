@@ -14,11 +14,12 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from ..forest.source_input import is_gap
+
 Kind = Literal["number", "date", "duration", "category", "empty"]
 
-GAP_WORDS = frozenset(
-    ["", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "unknown"]
-)
+GAP_WORDS = {"", "?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "none"}
+GAP_WORDS |= {"missing", "unknown", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -87,6 +88,9 @@ def _series_values(series: nw.Series[Any]) -> np.ndarray:
     if dtype.is_nested():
         raise _nested(str(series.name), dtype)
     values = (series.cast(nw.Float64) if dtype in (nw.Int128, nw.UInt128) else series).to_numpy()
+    # Beside a gap, integers come as floats, which would merge long identifiers.
+    if values.dtype.kind == "f" and not dtype.is_float() and (np.abs(values) > 2**53).any():
+        return np.array(series.to_list(), dtype=object)
     if values.dtype.kind in "fmM":
         return values
     # Arrow's dictionary columns fill their nulls with a real label on the way to NumPy.
@@ -113,13 +117,6 @@ def _nested(name: str, what: Any) -> TypeError:
         f"column {name!r} holds a nested value ({what}): each cell of the X argument must be a "
         "string, a date or a number"
     )
-
-
-def is_gap(cell: Any) -> bool:
-    try:
-        return cell is None or bool(cell != cell)
-    except TypeError:  # pandas.NA refuses to be a bool
-        return True
 
 
 def measure_array(column: RawColumn) -> tuple[Kind, np.ndarray] | None:
@@ -192,6 +189,14 @@ def label(cell: Any) -> str:
     if kind == "number":
         return str(int(cell)) if size.is_integer() else repr(size)
     return show(kind, size)
+
+
+def value_of(label: str) -> float:
+    """The number or boolean that a label spells, or NaN. Fractions are rounded to float32."""
+    kind, size = measure({"true": 1, "false": 0}.get(label.strip().lower(), label))
+    if kind != "number" or abs(size) >= 2**53:
+        return math.nan
+    return size if size.is_integer() else float(np.float32(size))
 
 
 def show(kind: Kind, size: float) -> str:

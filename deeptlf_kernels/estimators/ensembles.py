@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
@@ -61,10 +60,7 @@ def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
     else:
         ensemble = import_model(estimator)
         forest, rules = ensemble.forest, ensemble.rules
-    if isinstance(table, nw.DataFrame) and all(isinstance(name, str) for name in table.columns):
-        order = source_input.match_names(rules, table.columns, "the frozen ensemble")
-        rules = replace(rules, names=tuple(table.columns[j] for j in order))
-    return forest, SourceReader(rules)
+    return forest, SourceReader(source_input.settled(rules, table, "the frozen ensemble"))
 
 
 def fit_clone(estimator: Any, x: np.ndarray, loss: Loss, outcome: Outcome, seed: int) -> Forest:

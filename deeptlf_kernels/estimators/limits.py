@@ -10,6 +10,8 @@ MAX_COLUMNS = 100_000
 MAX_CELLS = 2**34
 MAX_CLASSES = 10_000
 MAX_LABELS = 32_768
+# For a setting that sizes the model: trees, networks, layers and their widths.
+MAX_SIZE = 100_000
 MAX_FILE_BYTES = 2**33
 # safetensors reads no header of more than 100 MB.
 MAX_DOCUMENT_BYTES = 90_000_000

@@ -92,7 +92,8 @@ def _check_version(name: str, metadata: Mapping[str, str]) -> None:
 def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
+        kind = str(tensor.dtype).removeprefix("torch.")
+        digest.update(f"{name} {kind} {','.join(map(str, tensor.shape))}\n".encode())
         if tensor.numel():
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -104,11 +104,9 @@ class Source:
             found: dict[str, list[Any]] = {column: [] for column in labelled}
             for first, table in self.chunks(list(dict.fromkeys([*complete, *labelled])), ranks):
                 for column in complete:
-                    if (
-                        gap := pc.index(table[column].is_null(nan_is_null=True), True).as_py()
-                    ) >= 0:
+                    if (gap := _first_gap(table[column])) >= 0:
                         raise ValueError(
-                            f"column {column!r} contains NaN or a missing value, in row "
+                            f"column {column!r} contains NaN, infinity or a missing value, in row "
                             f"{first + gap} of {self.name}. Drop or fill those rows."
                         )
                 number = np.arange(first, first + len(table))
@@ -166,6 +164,12 @@ class Source:
 def within(rows: np.ndarray, first: int, count: int) -> slice:
     """Which of the sorted `rows` lie in a chunk."""
     return slice(*np.searchsorted(rows, [first, first + count]))
+
+
+def _first_gap(values: Any) -> int:
+    if pa.types.is_floating(values.type):
+        return pc.index(pc.is_finite(values.cast(pa.float64())).fill_null(False), False).as_py()
+    return pc.index(values.is_null(), True).as_py()
 
 
 def _open(path: str) -> Any:

@@ -82,8 +82,10 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> A
         if (name := document["estimator"]) not in _MODULES:
             raise ValueError(f"it holds a {name!r}, which may need a newer deeptlf_kernels")
         kind = getattr(import_module(_MODULES[name], __package__), name)
-        params = {name: _from_json(value) for name, value in document["params"].items()}
-        model = kind(**params, device=device)
+        model = kind(device=device)
+        # No prediction reads a parameter, so another release's may be dropped or left at default.
+        known = document["params"].keys() & parameters(model).keys()
+        model.set_params(**{name: _from_json(document["params"][name]) for name in known})
         fitted = _rebuild(kind, document, tensors)
     except Exception as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -148,7 +150,7 @@ class _Budget(torch.overrides.TorchFunctionMode):
     def __init__(self, architectures: Any, tensors: Mapping[str, Tensor]) -> None:
         self.left = 4 * sum(tensor.numel() for tensor in tensors.values()) + 2**16
         sizes = (v for each in architectures for v in each.values() if isinstance(v, int))
-        limits.check("a network", max(sizes, default=0), "parts of one kind", 2**24)
+        limits.check("a network", max(sizes, default=0), "parts of one kind", limits.MAX_SIZE)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._FACTORIES:
@@ -216,6 +218,6 @@ def _name_of(value: Any) -> str:
 
 def _refuse_label(label: Any) -> str:
     raise TypeError(
-        f"cannot save the class {label!r}, a {type(label).__name__}: fit with labels that are "
-        "text, numbers or dates, or pickle the model"
+        f"cannot save the class {label!r} of type {type(label).__name__}: fit with labels that "
+        "are text, numbers or dates, or pickle the model"
     )

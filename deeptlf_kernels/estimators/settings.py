@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from .limits import MAX_SIZE
 
-def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+
+def whole(name: str, value: Any, least: int, most: float = MAX_SIZE) -> int:
     if (
         isinstance(value, bool)
         or not isinstance(value, Integral)
@@ -62,4 +64,4 @@ def random(value: Any) -> np.random.Generator:
         return np.random.default_rng(value.randint(2**31))
     if value is None or isinstance(value, np.random.Generator):
         return np.random.default_rng(value)
-    return np.random.default_rng(whole("random_state", value, 0))
+    return np.random.default_rng(whole("random_state", value, 0, math.inf))

@@ -122,10 +122,8 @@ class StreamingModel(TableModel):
                 run.add_eval_set(x, outcome)
                 facts["eval_set"] = str(digest(0, x.numpy(), *outcome))
             shares = ranks.gather(lambda: run.fill(file, data, roles, rows, read))
-            run.n_rows, facts["rows"] = (
-                sum(n for n, _ in shares),
-                str(sum(h for _, h in shares) % 2**64),
-            )
+            run.n_rows, hashed = map(sum, zip(*shares, strict=True))
+            facts["rows"] = str(hashed % 2**64)
             if checkpoints:
                 estimator = getattr(self, "estimator", None)
                 if estimator is not None and ensembles.is_frozen(estimator):
@@ -160,7 +158,9 @@ class StreamingModel(TableModel):
 
     def _settings(self, roles: Roles, sample_rows: int) -> dict[str, str]:
         values = saving.parameters(self, deep=True) | roles._asdict()
-        values |= {"model": type(self).__name__, "sample_rows": sample_rows, "verbose": None}
+        values |= {"model": type(self).__name__, "sample_rows": sample_rows}
+        # These only say when to stop, so a resumed fit may go further than first planned.
+        values |= dict.fromkeys(["max_epochs", "patience", "n_networks", "verbose"])
         return {name: json.dumps(value) for name, value in values.items()}
 
 
@@ -228,6 +228,11 @@ class Streaming(Fitting):
         index, saved = self._places[network]
         if saved:
             trainer.load_state_dict(saved.pop("trainer"))
+        if trainer.epoch > recipe.max_epochs:
+            raise ValueError(
+                f"the checkpoint has {trainer.epoch} epochs, and max_epochs is "
+                f"{recipe.max_epochs}. Raise it, or choose another checkpoint_dir."
+            )
 
         def save(history: list[dict[str, Any]]) -> None:
             if self.checkpoints:
@@ -240,11 +245,8 @@ class Streaming(Fitting):
         count = -(-total // recipe.batch_size)
         mean_rows = total / count / self.ranks.size
         batches = SpillBatches(self.spill, skip, count, mean_rows, trainer.generator)
-        validation, earlier = (
-            self.batches(validation_rows) or None,
-            saved["history"] if saved else [],
-        )
-        self.run(member, trainer, batches, validation, earlier, save)
+        earlier = saved["history"] if saved else []
+        self.run(member, trainer, batches, self.batches(validation_rows) or None, earlier, save)
         # The same steps may round differently on other machines.
         network.load_state_dict(self.ranks.lead(lambda: _on_cpu(network.state_dict())))
 

@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
@@ -79,16 +80,27 @@ class Column:
     def _codes(self, raw: RawColumn) -> np.ndarray:
         found, rows = cells.distinct(raw)
         position = {label: code for code, label in enumerate(self.labels)}
-        codes = np.array(
-            [np.nan if cells.is_gap(c) else position.get(cells.label(c), np.nan) for c in found],
-            dtype=np.float64,
-        )
+
+        def code(cell: Any) -> float:
+            label = cells.label(cell)
+            if label in position or isinstance(cell, str | bytes):
+                return position.get(label, np.nan)
+            return self._spelled.get(cells.value_of(label), np.nan)
+
+        codes = np.array([np.nan if cells.is_gap(c) else code(c) for c in found], dtype=np.float64)
         present = [cell for cell in found if not cells.is_gap(cell)]
         if present and raw.values.dtype.kind in "biufmM" and np.isnan(codes).all():
             kind = cells.measure(present[0])[0]
             if all(cells.measure(label)[0] != kind for label in self.labels):
                 raise self._mismatch(present[0])
         return codes[rows]
+
+    @cached_property
+    def _spelled(self) -> dict[float, int]:
+        """Codes by value, for labels such as "00501" or "True" that a CSV reader has converted."""
+        values = [cells.value_of(label) for label in self.labels]
+        counts = Counter(values)
+        return {v: code for code, v in enumerate(values) if counts[v] == 1 and not math.isnan(v)}
 
     def _mismatch(self, cell: Any) -> ValueError:
         return ValueError(
@@ -160,6 +172,12 @@ class Schema:
                 "names: its columns are taken in the fitted order",
                 stacklevel=2,
             )
+        elif named and not all(column.name.isdigit() for column in raw):
+            warnings.warn(
+                f"X has feature names, but {owner} was fitted without feature names: its columns "
+                "are taken in their order",
+                stacklevel=2,
+            )
         return raw
 
     def to_json(self) -> dict[str, Any]:
@@ -169,7 +187,7 @@ class Schema:
     def from_json(cls, data: dict[str, Any]) -> Schema:
         columns = tuple(Column(**{**c, "labels": tuple(c["labels"])}) for c in data["columns"])
         for column in columns:
-            usable = math.isfinite(column.origin) and 0 < column.scale < math.inf
+            usable = math.isfinite(column.origin) and 0 < float(column.scale) < math.inf
             usable &= all(isinstance(text, str) for text in (column.name, *column.labels))
             if column.kind not in get_args(Kind) or not usable:
                 raise ValueError(f"column {column.name!r} has an invalid description")

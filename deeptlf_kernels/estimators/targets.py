@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -139,6 +140,8 @@ def read_labels(name: str, values: Any) -> np.ndarray:
     labels = _complete(name, values)
     if labels.ndim > 1:
         labels = column_or_1d(labels, warn=True)
+    if labels.dtype.kind == "T":  # NumPy's own strings have no name to be saved under
+        return labels.astype(object)
     if labels.dtype == object:
         kinds = {type(label) for label in labels}
         if all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds):
@@ -164,6 +167,8 @@ def find_classes(labels: np.ndarray) -> np.ndarray:
         )
     advice = "If it holds quantities, use a regressor."
     limits.check("y", len(classes), "classes", limits.MAX_CLASSES, advice)
+    if len(classes) > max(len(labels) / 2, 20):
+        warnings.warn(f"y has {len(classes)} classes in {len(labels)} rows. {advice}", stacklevel=2)
     return classes
 
 

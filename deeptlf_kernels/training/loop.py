@@ -160,7 +160,10 @@ class Trainer:
         network.eval()
         running = _Mean()
         for batch in batches:
-            running.add(self.loss(network(*batch.inputs), batch.target, batch.offset), batch.weight)
+            # In float32, one wild target's loss would hide what all the other rows gained.
+            dtype = torch.float32 if batch.target.is_mps else torch.float64
+            parts = (network(*batch.inputs), batch.target, batch.offset)
+            running.add(self.loss(*(part.to(dtype) for part in parts)), batch.weight.to(dtype))
         return running.result(self.ranks)
 
 

@@ -32,21 +32,22 @@ class Spill:
         self.record = np.dtype([*layout, ("tag", np.int32)])
         self.block_rows = max(BLOCK_BYTES // self.record.itemsize, 1)
         self.blocks: list[int] = []
-        self._waiting: list[np.ndarray] = []
+        self._waiting = np.empty(0, (np.void, self.record.itemsize))
 
     def add(self, batch: Batch, tags: np.ndarray) -> None:
         records = np.empty(len(tags), self.record)
         records["tag"] = tags
         for name, tensor in zip(self.names, batch.tensors, strict=True):
             records[name] = tensor.numpy(force=True)
-        self._waiting.append(records.view((np.void, self.record.itemsize)))
-        if sum(map(len, self._waiting)) >= self.block_rows:
+        self._waiting = np.concatenate([self._waiting, records.view(self._waiting.dtype)])
+        # Blocks of one size, so that the model does not depend on how the source was cut up.
+        while len(self._waiting) >= self.block_rows:
             self.flush()
 
     def flush(self) -> None:
-        if not self._waiting:
+        block, self._waiting = np.split(self._waiting, [self.block_rows])
+        if not len(block):
             return
-        block, self._waiting = np.concatenate(self._waiting), []
         try:
             self.file.write(block.take(self.rng.permutation(len(block))).view(np.uint8).data)
             self.file.flush()

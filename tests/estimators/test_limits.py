@@ -96,10 +96,10 @@ def test_a_model_that_could_not_be_read_back_is_not_written(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("NeuroTreeRegressor", {"n_trees": 2**24}),
-        ("NeuroTreeRegressor", {"n_layers": 2**24}),
+        ("NeuroTreeRegressor", {"n_trees": 10**5}),
+        ("NeuroTreeRegressor", {"n_layers": 10**5}),
         ("NeuroTreeRegressor", {"n_layers": 2**40}),
-        ("NeuroTreeRegressor", {"embedding_size": 2**24}),
+        ("NeuroTreeRegressor", {"embedding_size": 10**5}),
         ("DeepTLFRegressor", {"hidden_sizes": [2**17, 2**17]}),
     ],
 )

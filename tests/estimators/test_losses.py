@@ -66,7 +66,10 @@ def test_gaussian_learns_the_spread(kind):
     rng = np.random.default_rng(0)
     X = rng.uniform(-1, 1, (2000, 2))
     y = 100 * X[:, 0] + rng.normal(size=2000) * np.where(X[:, 1] > 0, 60, 15)
-    model = quick(kind, loss="gaussian", max_epochs=20).fit(X, y, eval_set=(X, y))
+    model = quick(kind, loss="gaussian", max_epochs=20)
+    if kind is DeepTLFRegressor:  # in so narrow a network, dropout's own noise would count
+        model.set_params(dropout=0)
+    model.fit(X, y, eval_set=(X, y))
     mean, std = model.predict(X, return_std=True)
     assert np.median(std[X[:, 1] > 0]) == pytest.approx(60, rel=0.2)
     assert np.median(std[X[:, 1] < 0]) == pytest.approx(15, rel=0.3)

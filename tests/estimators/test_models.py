@@ -102,6 +102,7 @@ def test_rows_are_predicted_alone_and_may_hold_new_values(kind):
         [0.5, 1.0, 4.5],
         ["é", "a\nb", ""],
         [b"a", b"b"],
+        np.array(["a", "b"], "T"),
         [1, "one", 2.5],
         [dt.date(2024, 1, 1), dt.date(2024, 6, 1)],
         np.array(["2024-01-01", "2024-06-01"], "datetime64[ns]"),
@@ -126,6 +127,11 @@ def test_classes_of_one_or_two_rows(kind):
     assert probability.shape == (63, 3)
     assert_allclose(probability.sum(axis=1), 1)
     assert quick(kind).fit(X[59:61], y[59:61]).classes_.tolist() == ["big", "pair"]
+
+
+def test_a_class_for_each_row_is_a_warning():
+    with pytest.warns(UserWarning, match="30 classes in 30 rows.*regressor"):
+        quick(NeuroTreeClassifier).fit(table(30)[0], np.arange(30))
 
 
 def test_bad_labels():
@@ -185,11 +191,12 @@ def test_no_trees_is_a_plain_mlp():
 
 def test_the_network_is_an_mlp_on_centred_bits():
     X, y = table()
-    model = quick(DeepTLFRegressor, use_columns=False).fit(X, y)
+    model = quick(DeepTLFRegressor, use_columns=False, activation="relu", validation_fraction=0)
+    model.fit(X, y)
     x, (network,) = model.to_tensor(X), model.module_.members
     bits = unpack(encode(x, model.forest_), model.forest_.n_nodes, torch.float64)
-    hidden = (bits - bits.mean(0)) @ network.bits.weight + network.bits.bias
-    expected = network.layers[0](torch.nn.functional.silu(hidden))
+    hidden = ((bits - bits.mean(0)) * network.bit_scales) @ network.bits.weight + network.bias
+    expected = network.layers[0](hidden.relu())
     torch.testing.assert_close(model.module_(x), expected, atol=1e-6, rtol=0)
 
 

@@ -138,6 +138,28 @@ def test_declared_categories_match_by_value_in_any_type():
     assert len(column([2**60, 2**60 + 1], categorical=[0])[0].columns[0].labels) == 2
 
 
+@pytest.mark.parametrize(
+    ("fitted", "later", "codes"),
+    [
+        (["00501", "12345", "A1"], [501, 12345, 7], [0, 1, np.nan]),
+        (["01", "001", "2.50"], [1, 2.5], [np.nan, 2]),
+        (["1.1", "2"], ["1.10", "2"], [np.nan, 1]),
+        (["FALSE", "TRUE"], [True, None, False], [1, np.nan, 0]),
+        ([0.1, 0.2], np.float32([0.2, 0.1]), [1, 0]),
+        (pd.array([2**60 + 1, 2**60 + 2, None], "Int64"), [2**60 + 2, 2**60], [1, np.nan]),
+        ([2**60 + 1, 2**60 + 2], pd.Categorical([2**60 + 2, None]), [1, np.nan]),
+    ],
+)
+def test_labels_that_a_reader_converted_keep_their_codes(fitted, later, codes):
+    schema = Schema.fit(pd.DataFrame({"c": fitted}), ["c"])
+    assert_array_equal(schema.transform(pd.DataFrame({"c": later}))[:, 0], codes)
+
+
+def test_names_that_the_fit_never_saw_are_a_warning():
+    with pytest.warns(UserWarning, match="fitted without feature names"):
+        Schema.fit(np.eye(2)).transform(pd.DataFrame({"b": [1], "a": [2]}))
+
+
 def test_rare_labels_count_as_unseen():
     assert_array_equal(column(["a", "b", "a"], min_count=2)[1], [0, NAN, 0])
     assert column(["x", "y", "z"], min_count=2)[0].columns[0].kind == "empty"

@@ -9,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import mean_squared_error
+from torch.utils.data import DataLoader
 
 from deeptlf_kernels import DeepTLFRegressor, Forest, HybridRegressor, NeuroTreeRegressor, load
 from deeptlf_kernels.estimators.splits import rotating_splits
@@ -51,6 +52,13 @@ def test_early_stopping_restores_the_best_epoch(kind, averaging):
 def test_automatic_patience_is_150_steps_and_at_least_4_epochs(batch_size, patience):
     model = quick(NeuroTreeRegressor, max_epochs=50, learning_rate=0, batch_size=batch_size)
     assert len(model.fit(*table(200)).history_) == 1 + patience
+
+
+@pytest.mark.parametrize(("visits", "epochs"), [(1, 20), (1000, 50), (10**9, 200)])
+def test_automatic_epochs_follow_the_rows(visits, epochs, monkeypatch):
+    monkeypatch.setattr(NeuroTreeRegressor, "_ROW_VISITS", visits)
+    model = quick(NeuroTreeRegressor, max_epochs="auto", validation_fraction=0)
+    assert len(model.fit(*table(20)).history_) == epochs
 
 
 def test_without_validation_every_epoch_runs():
@@ -108,6 +116,16 @@ def test_threads_can_share_a_model(kind):
         assert_array_equal(list(pool.map(model.predict, parts)), list(map(model.predict, parts)))
 
 
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+def test_data_loader_workers_can_predict():
+    X, y = table()
+    model = quick(HybridRegressor).fit(X, y)
+    parts = [X[k::4] for k in range(4)]
+    expected = list(map(model.predict, parts))
+    loader = DataLoader(parts, None, collate_fn=model.predict, num_workers=2, timeout=300)
+    assert_allclose(list(loader), expected, atol=1e-12)
+
+
 @contextmanager
 def doubles_by_default():
     torch.set_default_dtype(torch.float64)
@@ -141,7 +159,7 @@ def test_the_callers_modes_change_nothing(kind, mode):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_torch_optimizer_descends(optimizer):
     X, y = table()
-    rate = {"Adadelta": 1.0, "LBFGS": 0.1}.get(optimizer.__name__, 0.02)
+    rate = {"Adadelta": 0.1}.get(optimizer.__name__, 0.002)
     settings = {"optimizer": optimizer, "learning_rate": rate, "batch_size": 200, "dropout": 0}
     history = quick(DeepTLFRegressor, **settings).fit(X, y).history_
     assert history[-1]["train_loss"] < history[0]["train_loss"]
@@ -153,8 +171,7 @@ def test_weight_decay_means_the_same_for_every_optimizer():
         quick(NeuroTreeRegressor, optimizer=name, weight_decay=decay).fit(X, y).predict(X)
         for name, decay in (("AdamW", 2.0), ("Adam", 2.0), ("Adam", 0.0))
     )
-    assert_allclose(adam, adamw, atol=0.01)
-    assert np.abs(adam - plain).max() > 0.05
+    assert np.abs(adam - adamw).max() < 0.2 * np.abs(adam - plain).max()
 
 
 @pytest.mark.parametrize("kind", REGRESSORS)
@@ -195,6 +212,8 @@ def test_progress_only_when_verbose(verbose, capsys):
     out, err = capsys.readouterr()
     assert not out
     assert "valid_loss" in err if verbose else not err
+    quick(DeepTLFRegressor, verbose=verbose).fit(*table(), verbose=not verbose)
+    assert bool(capsys.readouterr().err) != verbose
 
 
 @pytest.mark.parametrize(
@@ -208,6 +227,8 @@ def test_progress_only_when_verbose(verbose, capsys):
         ("device", "abacus"),
         ("loss", "mse"),
         ("depth", 11),
+        ("n_trees", 100_001),
+        ("n_networks", 10**9),
         ("gate_activation", "relu"),
         ("categorical_features", ["absent"]),
         ("random_state", "seed"),

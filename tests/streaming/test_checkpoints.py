@@ -79,6 +79,15 @@ def test_any_epoch_can_be_the_last_before_a_stop(stop, settings, source, tmp_pat
     assert_array_equal(*(m.predict_proba(source) for m in (resumed, resumable(source, **settings))))
 
 
+def test_a_finished_run_can_be_taken_further(source, tmp_path, epochs):
+    resumable(source, tmp_path / "run", max_epochs=2, n_networks=1)
+    further = resumable(source, tmp_path / "run")
+    assert epochs == [1, 2, 3, 4] * 2
+    assert_array_equal(further.predict_proba(source), resumable(source).predict_proba(source))
+    with pytest.raises(ValueError, match="has 4 epochs, and max_epochs is 3"):
+        resumable(source, tmp_path / "run", max_epochs=3)
+
+
 def test_a_run_without_a_seed_takes_over_the_earlier_one(source, tmp_path):
     first, second = (resumable(source, tmp_path / "run", random_state=None) for _ in range(2))
     assert_array_equal(first.predict_proba(source), second.predict_proba(source))

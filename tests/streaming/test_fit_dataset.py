@@ -185,8 +185,8 @@ def test_a_given_ensemble(frozen, path, tmp_path):
         ({}, {"columns": ["size", "y"]}, "'y', which is the target"),
         ({}, {"sample_rows": 0}, "sample_rows"),
         ({"y": np.nan}, {}, "column 'y' contains NaN.*row 877"),
-        ({"y": np.inf}, {}, "rows of source from 600 on: y contains NaN, infinity.*row 277"),
-        ({"count": -1}, {"sample_weight": "count"}, "sample_weight must not be negative"),
+        ({"y": np.inf}, {}, "column 'y' contains NaN, infinity.*row 877"),
+        ({"count": -1}, {"sample_weight": "count"}, "in the rows.*must not be negative"),
     ],
 )
 def test_bad_rows_and_arguments_are_named(change, arguments, message, path):

@@ -22,7 +22,7 @@ def ranks(tmp_path_factory):
     write(labelled(1501), folder / "sorted", row_group_size=None)
     write(rows.assign(weight=np.arange(900) < 453), folder / "uneven")
     write(rows[:1], folder / "one row")
-    write(rows.assign(y=rows.y.where(rows.index != 877, np.inf)), folder / "bad")
+    write(rows.assign(weight=np.where(rows.index == 877, -1, 1)), folder / "bad")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -52,4 +52,4 @@ def test_two_ranks(ranks):
     assert found["line search"].score(test, test.y) > 0.4
     assert_array_equal(scores(found["resumed"], test), scores(found["sorted"], test))
     for each in ranks:
-        assert "y contains NaN, infinity" in each["error"]
+        assert "sample_weight must not be negative" in each["error"]

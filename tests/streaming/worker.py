@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from sklearn.base import clone
+
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
 from deeptlf_kernels.estimators import checkpoints
 from deeptlf_kernels.training.spill import Spill
@@ -27,7 +29,9 @@ searching.set_params(learning_rate=1, optimizer_params={"line_search_fn": "stron
 found["line search"] = searching.fit_dataset(folder / "uneven", "y", columns=["size", "count"])
 
 try:
-    quick(NeuroTreeRegressor).fit_dataset(folder / "bad", "y", sample_rows=20)
+    clone(uneven).set_params(random_state=0).fit_dataset(
+        folder / "bad", "y", sample_weight="weight", sample_rows=20
+    )
 except ValueError as error:
     found["error"] = str(error)
 
