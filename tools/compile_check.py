@@ -56,7 +56,7 @@ class NeuroTree(NamedTuple):
         grad, *inputs = (torch.empty(s, dtype=self.dtype, device="meta") for s in self.shapes())
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.precision == "tf32" else "ieee"
         # These two only copy, so each tree and each pair of sides will do, without their product.
-        copies = self[:2] == (4, False) or self[2:4] == WIDTHS[0]
+        copies = self[:2] == (4, False) or (self[2:4] == WIDTHS[0] and architecture == 90)
         return offline.compile_triton(
             lambda: (neurotree.forward(*inputs), neurotree.backward(grad, *inputs, True)),
             architecture,
@@ -98,22 +98,20 @@ def tile_choices(precision: str) -> list[NeuroTree]:
 
 
 def jobs(scope: str) -> Iterator[tuple[Case, int]]:
-    cases: list[Case] = []
+    if scope == "sample":
+        yield from [(NeuroTree(), 90), (NeuroTree(2, True, 1, 17), 80), (LeafWeights(3), 90)]
+        return
+    cases: list[Case] = [LeafWeights(depth) for depth in range(1, MAX_DEPTH + 1)]
     if shutil.which("nvcc"):
         cases += [Cuda(path.name) for path in sorted((offline.CSRC / "cuda").glob("*.cu"))]
     else:
         print("No nvcc on PATH: skipping the CUDA kernels")
-    if scope == "sample":
-        yield from [(NeuroTree(), 90), (NeuroTree(9, True, 1, 17), 80), (LeafWeights(3), 90)]
-        return
-    cases += [LeafWeights(depth) for depth in range(1, MAX_DEPTH + 1)]
     for precision in PRECISIONS if scope == "all" else ["float32"]:
         cases += tile_choices(precision)
-    yield from itertools.product(cases, SHARED_LIMIT)
     if scope != "all":
-        # Float32 has two parts to each operand, so it takes as much room as any other type.
-        for precision, width in zip(PRECISIONS[1:], WIDTHS[::-1][2:], strict=True):
-            yield from itertools.product([NeuroTree(4, False, *width, precision)], SHARED_LIMIT)
+        # Float32 has two parts to each operand, so its operands are as large as any other type's.
+        cases += [NeuroTree(4, False, *WIDTHS[-i], PRECISIONS[i]) for i in range(1, 5)]
+    yield from itertools.product(cases, SHARED_LIMIT)
 
 
 def faults(case: Case, architecture: int, kernel: Kernel) -> Iterator[str]:
@@ -139,7 +137,9 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8))
     options = parser.parse_args()
     # Triton reads these as the workers import it.
-    os.environ.update(TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1")
+    os.environ.update(
+        TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1"
+    )
 
     work, count, failures = list(jobs(options.scope)), 0, []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:

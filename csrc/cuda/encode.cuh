@@ -77,7 +77,7 @@ __device__ Pack<int32_t, R> encode_word(const ForestView& forest, const int32_t*
 
 // blockIdx.x strides over tiles, and blockIdx.y over rounds of words.
 template <int R, bool Categorical>
-__global__ void __launch_bounds__(kThreads, 4) encode_tiles(const EncodeParams p) {
+__global__ void __launch_bounds__(kThreads, 3) encode_tiles(const EncodeParams p) {
   using Keys = Pack<int32_t, R>;
   constexpr int kStride = kSlotStride<R>, kTile = 32 * R;
   const ForestView& forest = p.forest;
@@ -98,12 +98,16 @@ __global__ void __launch_bounds__(kThreads, 4) encode_tiles(const EncodeParams p
             .write(words + w * kStride + lane * R);
       }
       __syncthreads();
-      if (lane >= count) continue;
-      for (int r = warp * R; r < kTile; r += kWarps * R) {
-        const Keys word = Keys::read(words + lane * kStride + r);
+      // Each warp stores a run of rows, a lane to a word.
+      constexpr int kRun = kTile / kWarps;
+      const int rows = lane < count ? int(lesser<int64_t>(p.x.rows - row, kTile)) - warp * kRun : 0;
+      int32_t* out = p.words + (row + warp * kRun) * n_words + first + lane;
 #pragma unroll
-        for (int i = 0; i < R; ++i) {
-          if (row + r + i < p.x.rows) p.words[(row + r + i) * n_words + first + lane] = word.v[i];
+      for (int r = 0; r < kRun; r += R) {
+        const Keys word = Keys::read(words + lane * kStride + warp * kRun + r);
+#pragma unroll
+        for (int i = 0; i < R; ++i, out += n_words) {
+          if (r + i < rows) *out = word.v[i];
         }
       }
     }

@@ -72,7 +72,6 @@ def _backward(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor,
     if x.is_cuda and not has_cuda_kernels():
         return _backward_twin(grad, x, forest, *rest)
     op = _ops._soft_forest_fused_backward.default
-    rest = (*rest, False)[: len(op._schema.arguments) - 3]  # until the rebuild
     grad_x, *others = widened(op, grad, x, forest, *rest, dtype=grad.dtype)
     return grad_x.to(x.dtype), *others
 

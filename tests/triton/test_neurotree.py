@@ -52,9 +52,12 @@ def check(operands, tolerance=None):
         assert error <= (tolerance or TOLERANCE[dtype]) * expected.abs().max(), name
 
 
-@pytest.mark.parametrize("oblivious", [False, True])
-@pytest.mark.parametrize("depth", range(1, 11))
-def test_every_depth(make, depth, oblivious):
+# The depths left out have the same tiles as their neighbours, and are slow to interpret.
+@pytest.mark.parametrize(
+    ("depth", "oblivious"),
+    [(d, False) for d in (1, 2, 3, 4, 5, 6, 7, 10)] + [(d, True) for d in (2, 3, 4, 5, 8, 10)],
+)
+def test_every_tree_tile(make, depth, oblivious):
     trees = 35 if depth == 1 else 9 if depth <= 3 else 5 if depth <= 5 else 2 if depth < 8 else 1
     check(make(trees=trees, depth=depth, oblivious=oblivious))
 
@@ -140,16 +143,21 @@ def test_an_infinite_feature_saturates_and_nan_stays_in_its_row(make):
     torch.testing.assert_close(neurotree.forward(x, *parameters), expected, equal_nan=True)
 
 
-def test_tf32_only_when_allowed(make, monkeypatch):
+def test_tf32_only_when_allowed(make):
     operands = make(depth=2)
-    assert neurotree._plan(operands[2], operands[4]).gates.parts == 2
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert neurotree._plan(operands[2], operands[4]).gates.parts == 1
-    check(operands, tolerance=1e-2)
+    check(operands)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        check(operands, tolerance=1e-2)
+        with pytest.raises(AssertionError):
+            check(operands)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has only one order")
 def test_results_repeat_bit_for_bit(make):
-    operands = make(rows=5000 if torch.cuda.is_available() else 70, trees=17, depth=2)
+    operands = make(rows=5000, trees=17, depth=2)
     assert all(map(torch.equal, run(*operands), run(*operands)))
 
 

@@ -111,5 +111,6 @@ def _parameter_pass(
         *(gate_sums, leaf_sums, *grads),
         *(gates, features, outputs, trees, plan.tiles, plan.upper_levels, shares),
         *(plan.tree, plan.gates, plan.leaves),
+        maxnreg=128,  # left to itself, ptxas spills to reach an occupancy that is of no use here
     )
     return grads
