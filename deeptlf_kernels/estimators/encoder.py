@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
-import narwhals as nw
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, TransformerMixin, clone
@@ -83,20 +82,18 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         table = None if X is None and self._is_frozen() else source_input.as_table(X)
         model, schema = self._fit_model(X, y, fit_params)
         ensemble = import_model(model, n_rounds=self.n_rounds, missing=self.missing)
-        rules, names = ensemble.rules, ensemble.rules.names
+        rules = ensemble.rules
         if table is not None and schema is None:
             source_input.to_tensor(rules, table[:1], type(self).__name__)
-        if isinstance(table, nw.DataFrame) and all(isinstance(c, str) for c in table.columns):
-            names = tuple(table.columns[j] for j in source_input.match_names(rules, table.columns))
-            ensemble = replace(ensemble, rules=replace(rules, names=names))
+        rules = source_input.settled(rules, table, type(self).__name__)
 
-        self._ensemble, self._schema = ensemble, schema
+        self._ensemble, self._schema = replace(ensemble, rules=rules), schema
         self.estimator_ = model
         self.forest_ = ensemble.forest.unique() if self.unique else ensemble.forest
         self.n_features_in_ = rules.n_features
         vars(self).pop("feature_names_in_", None)
-        if names is not None:
-            self.feature_names_in_ = np.array(names, dtype=object)
+        if rules.names is not None:
+            self.feature_names_in_ = np.array(rules.names, dtype=object)
         return self
 
     def transform(self, X: Any) -> np.ndarray:

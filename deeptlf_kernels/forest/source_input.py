@@ -9,6 +9,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import narwhals as nw
@@ -93,6 +94,20 @@ def match_names(rules: InputRules, columns: Sequence[Any], owner: str = "the mod
     return list(range(len(columns)))
 
 
+def settled(rules: InputRules, table: Any, owner: str) -> InputRules:
+    """The rules, with what `table` shows and the model leaves open: names, and whose labels."""
+    if not isinstance(table, nw.DataFrame):
+        return rules
+    columns = _model_columns(rules, table, owner)
+    if all(isinstance(name, str) for name in table.columns):
+        rules = replace(rules, names=tuple(column.name for column in columns))
+    labels = _label_columns(rules, columns)
+    if rules.library in _LIGHTGBM and labels:
+        return replace(rules, labelled=tuple(labels))
+    sound = {j for j in labels if set(_declared(columns[j])) == set(labels[j])}
+    return replace(rules, doubtful=tuple(j for j in rules.doubtful if j not in sound))
+
+
 def is_gap(cell: Any) -> bool:
     try:
         return cell is None or bool(cell != cell)
@@ -168,9 +183,13 @@ def _from_sparse(rules: InputRules, csr: Any) -> np.ndarray:
     return matrix
 
 
-def _from_frame(rules: InputRules, frame: nw.DataFrame[Any], owner: str) -> np.ndarray:
+def _model_columns(rules: InputRules, frame: nw.DataFrame[Any], owner: str) -> list[nw.Series[Any]]:
     every = list(frame.iter_columns())
-    columns = [every[j] for j in match_names(rules, frame.columns, owner)]
+    return [every[j] for j in match_names(rules, frame.columns, owner)]
+
+
+def _from_frame(rules: InputRules, frame: nw.DataFrame[Any], owner: str) -> np.ndarray:
+    columns = _model_columns(rules, frame, owner)
     narrow = rules.library not in KEEPS_FLOAT64 or all(c.dtype == nw.Float32 for c in columns)
     matrix = np.full((len(frame), len(columns)), np.nan, np.float32 if narrow else np.float64)
     labels = _label_columns(rules, columns)

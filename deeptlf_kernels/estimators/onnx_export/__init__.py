@@ -1,4 +1,4 @@
-"""`export_onnx`: a fitted estimator as one ONNX file, checked in ONNX Runtime before it is written."""
+"""`export_onnx`: a fitted estimator as one ONNX file, tried in ONNX Runtime before it is kept."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ def export(estimator: TableModel, path: str | os.PathLike[str]) -> None:
         expected = exact(x).numpy()
         # Float32 is several times faster, but too coarse for a target in the thousands.
         predictor = fast if _error(fast(x).numpy(), expected) < TOLERANCE / 10 else exact
-    model = graph.to_model(predictor, x[:3].clone(), "probabilities" if classifies else "prediction")
+    model = graph.to_model(
+        predictor, x[:3].clone(), "probabilities" if classifies else "prediction"
+    )
     model.producer_name = "deeptlf_kernels"
     for key, value in _metadata(fitted, classifies).items():
         text = json.dumps(value, ensure_ascii=False, default=str)
@@ -80,12 +82,14 @@ class _Predictor(torch.nn.Module):
 
 
 def _probe_rows(fitted: Fitted) -> Tensor:
-    """Rows of training quantiles, known codes, gaps, and numbers of every size."""
+    """Rows of values on and between training quantiles, known codes, gaps, and far outliers."""
     reader, normalizer = fitted.reader, fitted.module.normalizer
     rng, shape = np.random.default_rng(0), (_PROBE_ROWS, len(reader.names))
     x = rng.normal(size=shape) * 10 ** rng.uniform(-1, 4, shape)
     for j, knots in zip(normalizer.numbers.tolist(), normalizer.knots.cpu().numpy(), strict=True):
-        x[_PROBE_ROWS // 8 :, j] = rng.choice(knots, _PROBE_ROWS - _PROBE_ROWS // 8)
+        places = rng.uniform(0, len(knots) - 1, _PROBE_ROWS - _PROBE_ROWS // 8)
+        places[::2] = places[::2].round()
+        x[_PROBE_ROWS // 8 :, j] = np.interp(places, np.arange(len(knots)), knots)
     for j, count in enumerate(reader.n_labels):
         if count:
             x[:, j] = rng.integers(count, size=_PROBE_ROWS)
@@ -123,6 +127,7 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
         rules = reader.rules
         labels = rules.labels_by_column().items()
         categories = {names[j]: held for j, held in labels if j not in rules.doubtful}
-        numbers = {}
+        as_it_is = {"kind": "number", "origin": 0.0, "scale": 1.0}
+        numbers = {name: as_it_is for name in names if name not in categories}
     metadata = {"column_names": names, "categories": categories, "numbers": numbers}
     return metadata | ({"classes": fitted.labels.tolist()} if classifies else {})

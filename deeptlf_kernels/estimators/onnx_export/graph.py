@@ -7,6 +7,7 @@ Once constants are folded, operators.py fills these in from the values of their 
 from __future__ import annotations
 
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,12 +29,12 @@ IR_VERSION = 8
 MAX_BYTES = 2**31 - 2**24  # a protobuf message ends at 2 GiB
 BLOCK_ROWS = 128
 _DOMAIN = "deeptlf"
+_ARITHMETIC = re.compile("_*r?(add|sub|mul|div|truediv)_*")
 _OPERATORS: dict[str, Callable[..., ir.Value]] = {
     "searchsorted": operators.searchsorted,
     "tree_linear": operators.tree_linear,
     "neurotree": operators.neurotree,
     "soft_forest": operators.soft_forest,
-    "_hard_forest": operators.hard_forest,
 }
 
 # Equal blocks of at most BLOCK_ROWS rows, the last one padded, and never an empty one.
@@ -103,6 +104,9 @@ def to_model(module: torch.nn.Module, example: Tensor, output: str) -> onnx.Mode
 
 class _Placeholders(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _ARITHMETIC.fullmatch(func.__name__) and args[0].dtype == torch.float64:
+            # The exporter would round a Python float to float32.
+            args = [args[0].new_tensor(a) if isinstance(a, float) else a for a in args]
         result = func(*args, **(kwargs or {}))
         if func is torch.searchsorted and not kwargs:
             name, args = "searchsorted", args[::-1]

@@ -67,21 +67,17 @@ def soft_forest(
     sharpness: np.ndarray,
     leaves: np.ndarray,
 ) -> Value:
-    """A hard route is a value of plus or minus infinity, which saturates the node's gate."""
+    """A hard route is an infinite value, which saturates the gate. So no sharpness may be 0."""
     dtype, groups = leaves.dtype, _Groups(op, x, forest)
     limit, infinity = np.finfo(dtype).max / 4, dtype.type(np.inf)
     value = op.Clip(op.cast(groups.columns, dtype), -limit, limit)
     lines = [op.Where(groups.gap, side, value) for side in (-infinity, infinity)]
-    # Infinity times zero would be NaN.
-    sharpness = np.where(sharpness == 0, np.finfo(dtype).tiny, sharpness)
-    threshold = threshold.clip(-limit, limit)
+    threshold, sharpness = threshold.clip(-limit / 2, limit / 2), sharpness.copy()
     upward = forest.default_left.numpy() == (sharpness < 0)
     line = groups.of_node + groups.count * upward
     if len(listing := np.flatnonzero(groups.categorical[groups.of_node])):
-        routes, start = groups.routes()
-        at = op.Add(op.Gather(groups.bins(), groups.of_node[listing]), start[listing, None])
-        right = op.Reshape(op.take(routes, op.flat(at)), [len(listing), -1])
-        lines.append(op.Mul(op.Sub(op.cast(right, dtype), dtype.type(0.5)), infinity))
+        right = op.cast(groups.goes_right(listing), dtype)
+        lines.append(op.Mul(op.Sub(right, dtype.type(0.5)), infinity))
         line[listing] = 2 * groups.count + np.arange(len(listing))
         threshold[listing], sharpness[listing] = 0, 1
     columns = op.Concat(*lines, axis=0)
@@ -93,41 +89,13 @@ def soft_forest(
     return _soft_trees(op, forest.roots.numpy(), forest.links.numpy(), leaves, gates)
 
 
-def hard_forest(op: Builder, x: Value, forest: Forest, leaves: np.ndarray) -> Value:
-    """Every row steps down every tree at once. A *place* is a root or a child; a leaf stays put."""
-    groups = _Groups(op, x, forest)
-    bins = groups.bins()
-    high = op.Where(op.Equal(bins, np.int32(0)), np.int32(groups.most_bins), bins)
-    slots = op.flat(op.Transpose(op.Concat(bins, high, axis=0)))
-    upward = ~forest.default_left.numpy() & ~groups.categorical[groups.of_node]
-    routes, start = groups.routes()
-
-    link = np.concatenate([forest.roots.numpy(), forest.links.numpy().ravel()])
-    inner, node = link >= 0, link.clip(0)
-    slot = (groups.of_node + groups.count * upward)[node].astype(np.int32)
-    start = np.where(inner, start[node], 0).astype(np.int32)
-    left = np.where(inner, forest.n_trees + 2 * node, np.arange(len(link))).astype(np.int32)
-
-    width = np.int32(2 * groups.count)
-    row = op.Unsqueeze(op.Range(np.int32(0), op.cast(op.Size(slots), np.int32), width), [1])
-    shape = op.Concat(op.Shape(x, end=1), [forest.n_trees], axis=0)
-    row = op.flat(op.Expand(row, shape))
-    at = op.flat(op.Expand(np.arange(forest.n_trees, dtype=np.int32), shape))
-    for _ in _levels(forest.roots.numpy(), forest.links.numpy()):
-        value = op.take(slots, op.Add(row, op.take(slot, at)))
-        right = op.take(routes, op.Add(value, op.take(start, at)))
-        at = op.Add(op.take(left, at), op.cast(right, np.int32))
-    reached = op.Reshape(op.take((~link).clip(0), at), shape)
-    return op.ReduceSum(op.Gather(leaves, reached), [1], keepdims=0)
-
-
 class _Groups:
     """The values `[G, B]` that the forest's groups read, and the bins that they fall in."""
 
     def __init__(self, op: Builder, x: Value, forest: Forest) -> None:
         self.op, self.forest = op, forest
         feature, self.kind, first_cut, self.n_cuts = forest.groups.numpy().T
-        self.count, self.most_bins = len(feature), int(self.n_cuts.max()) + 2
+        self.count = len(feature)
         self.categorical = self.kind >= Kind.FLOOR
         self.first_bin = (first_cut + 2 * np.arange(self.count)).astype(np.int32)[:, None]
         slot = forest.tests[0, : forest.n_nodes].numpy()
@@ -160,21 +128,14 @@ class _Groups:
             row = op.Where(op.Or(listed, ~self.categorical[:, None]), row, base)
         return op.Where(self.gap, self.first_bin, row)
 
-    def bins(self) -> Value:
-        return self.op.Sub(self.table_rows(), self.first_bin)
-
-    def routes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Node n sends bin b right if `routes[start[n] + b]`. From start 0 every bin goes left.
-
-        Numeric nodes share one step from 0 to 1, and send bin `most_bins` right and bin 0 left.
-        """
-        size = self.most_bins + 1
+    def goes_right(self, nodes: np.ndarray) -> Value:
+        """The bits `[nodes, B]` of categorical nodes."""
+        op, group = self.op, self.of_node[nodes]
         words = self.forest.sets.numpy().astype("<i4")
         sets = np.unpackbits(words.view(np.uint8), bitorder="little")
-        routes = np.concatenate([np.repeat(np.uint8([0, 1]), size), sets])
-        limit = self.forest.tests[2, : self.forest.n_nodes].numpy()
-        start = np.where(self.categorical[self.of_node], 2 * size + 32 * limit, size - 1 - limit)
-        return routes, start.astype(np.int32)
+        start = 32 * self.forest.tests[2].numpy()[nodes, None] - self.first_bin[group]
+        at = op.Add(op.Gather(self.table_rows(), group), start)
+        return op.Reshape(op.take(sets, op.flat(at)), [len(nodes), -1])
 
 
 def _search(
