@@ -23,9 +23,10 @@ from sklearn import metrics
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 from threadpoolctl import threadpool_limits
 
-from benchmarks.accuracy_models import MODELS
+from benchmarks.accuracy_models import MODELS, Hybrid
 from benchmarks.accuracy_rivals import RIVALS, Predictor, Problem
 from benchmarks.datasets import Dataset, load
+from deeptlf_kernels.estimators.hybrid import FAMILIES
 
 TABLES = "boston titanic california avocado credit_default cell2cell higgs mslr lambdarank fremtpl2"
 RESULTS = Path(__file__).parent / "results" / "accuracy.json"
@@ -60,13 +61,15 @@ def split(data: Dataset, fold: int) -> tuple[np.ndarray, np.ndarray]:
 
 def evaluate(
     fit: Callable[[Problem], Predictor], data: Dataset, fold: int, threads: int
-) -> dict[str, float]:
+) -> dict[str, dict[str, float]]:
+    """The measures of the model, and of any ablations, by the suffix to the model's name."""
     train, test = split(data, fold)
+    X = data.X.drop(columns=data.text)
     classify = data.task in ("binary", "multiclass")
     y = np.unique(data.y, return_inverse=True)[1] if classify else np.asarray(data.y, float)
     exposure = None if data.exposure is None else np.asarray(data.exposure)
     problem = Problem(
-        data.X.iloc[train],
+        X.iloc[train],
         y[train],
         classify,
         None if exposure is None else exposure[train],
@@ -81,21 +84,26 @@ def evaluate(
         result[f"{step}_cpu_s"] = round(time.process_time() - cpu, 3)
         return value
 
-    prediction = timed("predict", timed("fit", fit, problem), data.X.iloc[test])
-    y = y[test]
-    if classify:
-        result["loss"] = metrics.log_loss(y, prediction)
-    elif exposure is not None:
-        expected = np.maximum(prediction * exposure[test], 1e-9)
-        result["loss"] = metrics.mean_poisson_deviance(y, expected)
-        result["gini"] = gini(y, prediction, exposure[test])
-    else:
-        result["loss"] = metrics.mean_squared_error(y, prediction)
+    def scores(prediction: np.ndarray) -> dict[str, float]:
+        truth = y[test]
+        if classify:
+            return {"loss": metrics.log_loss(truth, prediction)}
+        if exposure is not None:
+            expected = np.maximum(prediction * exposure[test], 1e-9)
+            deviance = metrics.mean_poisson_deviance(truth, expected)
+            return {"loss": deviance, "gini": gini(truth, prediction, exposure[test])}
+        loss = {"loss": metrics.mean_squared_error(truth, prediction)}
         if data.group is None:
-            result["gini"] = gini(y, prediction, np.ones(len(y)))
-        else:
-            result["ndcg"] = ndcg(y, prediction, np.asarray(data.group)[test])
-    return {name: round(float(value), 7) for name, value in result.items()}
+            return loss | {"gini": gini(truth, prediction, np.ones(len(truth)))}
+        return loss | {"ndcg": ndcg(truth, prediction, np.asarray(data.group)[test])}
+
+    predictor = timed("fit", fit, problem)
+    result |= scores(timed("predict", predictor, X.iloc[test]))
+    results = {"": result}
+    if isinstance(predictor, Hybrid):
+        for name, prediction, facts in predictor.ablations(X.iloc[test]):
+            results[f"_{name}"] = facts | scores(prediction)
+    return results
 
 
 def read(path: Path) -> dict[str, dict[str, float]]:
@@ -103,6 +111,7 @@ def read(path: Path) -> dict[str, dict[str, float]]:
 
 
 def record(path: Path, key: str, result: dict[str, float]) -> None:
+    result = {name: round(float(value), 7) for name, value in result.items()}
     # Read again, so that two runs on different models can share the file.
     results = sorted({**read(path), key: result}.items())
     lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in results)
@@ -114,7 +123,10 @@ def record(path: Path, key: str, result: dict[str, float]) -> None:
 def report(results: dict[str, dict[str, float]], tables: list[str], models: list[str]) -> None:
     """Print a Markdown table for each measure. Fewer than five folds show as their count."""
     measures = {"loss": "#.4g", "gini": ".3f", "ndcg": ".3f"}
-    for measure, style in (measures | {"fit_cpu_s": ".1f", "predict_cpu_s": ".2f"}).items():
+    measures |= {"fit_cpu_s": ".1f", "predict_cpu_s": ".2f", "weight": ".2f"}
+    if "hybrid" in models:
+        models = models + [f"hybrid_{how}_{f}" for how in ("only", "without") for f in FAMILIES]
+    for measure, style in measures.items():
         cells = {}
         for table, model in itertools.product(tables, models):
             folds = [results.get(f"{table}/{model}/{fold}", {}) for fold in range(FOLDS)]
@@ -148,8 +160,10 @@ def main() -> None:
             key = f"{table}/{model}/{fold}"
             if key not in read(args.results):
                 with threadpool_limits(args.threads):
-                    result = evaluate(fits[model], data, fold, args.threads)
-                record(args.results, key, result)
+                    results = evaluate(fits[model], data, fold, args.threads)
+                # The model's own entry goes last, since it marks the fold as done.
+                for suffix, result in reversed(results.items()):
+                    record(args.results, f"{table}/{model}{suffix}/{fold}", result)
                 print(f"{key}: loss {result['loss']:.5g}, {result['fit_cpu_s']} s", flush=True)
     report(read(args.results), args.tables, args.models)
 

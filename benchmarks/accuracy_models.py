@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -13,13 +14,21 @@ from torch import Tensor
 
 from benchmarks.accuracy_rivals import Predictor, Problem
 from deeptlf_kernels import Forest, reference
-from deeptlf_kernels.estimators.base import Design
 from deeptlf_kernels.estimators.deeptlf import DeepTLFClassifier, DeepTLFRegressor
+from deeptlf_kernels.estimators.fitting import Fitting, Member
+from deeptlf_kernels.estimators.hybrid import (
+    FAMILIES,
+    HybridClassifier,
+    HybridModel,
+    HybridRegressor,
+    blend,
+)
 from deeptlf_kernels.estimators.neurotree import NeuroTreeClassifier, NeuroTreeRegressor
 from deeptlf_kernels.reference.encode import goes_right
+from deeptlf_kernels.training.batches import Batch
 
 
-def _fit(classifier: type, regressor: type, problem: Problem, **settings: Any) -> Predictor:
+def _fit(classifier: type, regressor: type, problem: Problem, **settings: Any) -> Any:
     settings |= {"random_state": 0, "device": "cpu"}
     if problem.classify:
         return classifier(**settings).fit(problem.X, problem.y).predict_proba
@@ -33,6 +42,53 @@ deeptlf = partial(_fit, DeepTLFClassifier, DeepTLFRegressor)
 neurotree = partial(_fit, NeuroTreeClassifier, NeuroTreeRegressor)
 
 
+class Hybrid:
+    """The default Hybrid, with what its fit saw, so that other blends need no other fit."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.seconds = dict.fromkeys(FAMILIES, 0.0)
+        train, weigh = HybridModel._member, HybridModel._weigh
+
+        def timed(model: HybridModel, fold: Any, family: str) -> Member:
+            start = time.process_time()
+            member = train(model, fold, family)
+            self.seconds[family] += time.process_time() - start
+            return member
+
+        def noted(model: HybridModel, run: Fitting, outputs: Tensor, rows: Batch) -> None:
+            self.members, self.outputs, self.rows = run.members, outputs, rows
+            weigh(model, run, outputs, rows)
+
+        with mock.patch.multiple(HybridModel, _member=timed, _weigh=noted):
+            self.predict = _fit(HybridClassifier, HybridRegressor, problem)
+        self.model = self.predict.__self__
+
+    def __call__(self, X: Any) -> np.ndarray:
+        return self.predict(X)
+
+    def ablations(self, X: Any) -> Iterator[tuple[str, np.ndarray, dict[str, float]]]:
+        """Each family alone, and each left out, weighted afresh on the out-of-fold outputs."""
+        target, x = self.model._fitted.target, self.model.to_tensor(X)
+        with torch.no_grad():
+            inputs = (x, *self.model.module_.normalizer(x))
+            outputs = torch.stack([m.network.double().eval()(*inputs) for m in self.members], 2)
+        outputs = outputs.unflatten(2, (-1, len(FAMILIES))).mean(2).numpy()
+
+        def predict(kept: list[int]) -> np.ndarray:
+            output = outputs[:, :, kept] @ blend(target.loss, self.outputs[:, :, kept], self.rows)
+            answer = target.margin(output, 0), output
+            with mock.patch.object(self.model, "_outputs", return_value=answer):
+                return self.predict(X)
+
+        for k, family in enumerate(FAMILIES):
+            facts = {
+                "fit_cpu_s": self.seconds[family],
+                "weight": self.model.weights_.get(family, 0),
+            }
+            yield f"only_{family}", predict([k]), facts
+            yield f"without_{family}", predict([j for j in range(len(FAMILIES)) if j != k]), {}
+
+
 def deeptlf_paper(problem: Problem) -> Predictor:
     """The paper's network and optimizer, with the settings of its authors' package."""
     import xgboost as xgb
@@ -43,9 +99,10 @@ def deeptlf_paper(problem: Problem) -> Predictor:
         problem,
         estimator=booster(n_estimators=23, max_depth=4, learning_rate=0.5, n_jobs=problem.threads),
         unique=False,
-        center=False,
+        normalize=False,
         use_columns=False,
         hidden_sizes=(128, 128, 128),
+        activation="swish",
         dropout=0.23,
         optimizer=AdaBelief,
         learning_rate=1e-3,
@@ -57,21 +114,26 @@ def deeptlf_paper(problem: Problem) -> Predictor:
 
 def deeptlf_pytorch(problem: Problem) -> Predictor:
     """`deeptlf_single` in plain PyTorch at its fastest: the bits are made once, and kept."""
-    design_of = DeepTLFRegressor._design
+    train, pending = Fitting.train, []
 
-    def with_bits(*args: Any) -> Design:
-        design = design_of(*args)
-        trees = {name.rpartition(".")[2]: tensor for name, tensor in design.state.items()}
-        bits = goes_right(design.x, Forest.from_state(trees))
-        return design._replace(x=torch.cat([design.x, bits], dim=1))
+    def set_aside(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        pending.append(inputs[0])
+        return inputs[1:]
 
     def product(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor) -> Tensor:
-        return bias.addmm(x[:, -forest.n_nodes :], weight)
+        return bias.addmm(pending.pop().float(), weight)
 
-    with (
-        mock.patch("deeptlf_kernels.estimators.deeptlf.DeepTLFModel._design", with_bits),
-        mock.patch("deeptlf_kernels.nn.tree_linear.tree_linear", product),
-    ):
+    def on_bits(run: Fitting, member: Any, *rest: Any) -> None:
+        inputs, forest = run.table.inputs, member.network.bits.forest.get()
+        bits = torch.cat([goes_right(x, forest).to(torch.uint8) for x in inputs[0].split(256)])
+        run.table = run.table._replace(inputs=(bits, *inputs))
+        with (
+            member.network.register_forward_pre_hook(set_aside),
+            mock.patch("deeptlf_kernels.nn.networks.tree_linear", product),
+        ):
+            train(run, member, *rest)
+
+    with mock.patch.object(Fitting, "train", on_bits):
         return deeptlf(problem, n_networks=1)
 
 
@@ -86,6 +148,7 @@ MODELS: dict[str, Callable[[Problem], Predictor]] = {
     "deeptlf_paper": deeptlf_paper,
     "deeptlf": deeptlf,
     "neurotree": neurotree,
+    "hybrid": Hybrid,
     "deeptlf_single": partial(deeptlf, n_networks=1),
     "deeptlf_pytorch": deeptlf_pytorch,
     "neurotree_single": partial(neurotree, n_networks=1),

@@ -24,6 +24,8 @@ from .table import Schema
 from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
 
+_MAX_CURVED = 8
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DeepTLFModel(StreamingModel):
@@ -36,8 +38,8 @@ class DeepTLFModel(StreamingModel):
     hidden_sizes: Sequence[int] = (128, 128)
     activation: str = "relu"
     dropout: float = 0.15
-    learning_rate: float = 2e-3
-    weight_decay: float = 0.02
+    learning_rate: float = 2.5e-3
+    weight_decay: float = 0.1
 
     @property
     def forest_(self) -> Forest:
@@ -117,7 +119,9 @@ def grown_state(
     seed = int(run.rng.integers(2**31))
     grown = grow_forest(rows, schema.n_labels, run.target.loss, n_trees, depth, seed)
     state = priors.bit_state(grown, rows.inputs[0], unique, normalize)
-    return state | {"features.importance": priors.importance(grown, schema.n_labels)}
+    importance = priors.importance(grown, schema.n_labels)
+    curved = priors.curved(run.design.normalizer, _MAX_CURVED, importance)
+    return state | prefixed("features.", {"importance": importance, "curved": curved})
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -32,7 +32,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
     "deeptlf": {"hidden_sizes": [128, 128], "activation": "relu", "dropout": 0.15},
     "mlp": {"hidden_sizes": [128, 128, 128], "activation": "swish", "dropout": 0.1},
     "neurotree": {
-        "n_trees": 64,
+        "n_trees": 128,
         "depth": 4,
         "oblivious": False,
         "n_layers": 1,
@@ -41,9 +41,8 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
     },
 }
 # Each family's factors on `learning_rate` and `weight_decay`.
-_FACTORS = {"deeptlf": (1, 1), "mlp": (4, 10), "neurotree": (5, 5)}
-# Curves cost more than the rest of the MLP, so only the most important numbers get them.
-_MAX_CURVED = 32
+_FACTORS = {"deeptlf": (1, 1), "mlp": (3, 2), "neurotree": (4, 1)}
+_MAX_CURVED = 12
 # A family with less of the blend than this is not worth its time at prediction.
 _LEAST_WEIGHT = 0.03
 # The pull towards equal weights, as a number of rows.
@@ -52,9 +51,11 @@ _PRIOR_ROWS = 10
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class HybridModel(TableModel):
+    _ROW_VISITS = 1_000_000
+
     members: Sequence[str] = FAMILIES
-    learning_rate: float = 2e-3
-    weight_decay: float = 0.02
+    learning_rate: float = 2.5e-3
+    weight_decay: float = 0.1
 
     @property
     def weights_(self) -> dict[str, float]:
@@ -141,16 +142,19 @@ class _Fold:
     def state(self, family: str) -> dict[str, Tensor]:
         """What a network of this family starts from."""
         state = prefixed("features.", self.means)
-        if family == "neurotree":
-            return state
         self.grown = self.grown or grown_state(
             self.run, self.training, DeepTLFModel.n_trees, DeepTLFModel.depth, True, True
         )
         if family == "deeptlf":
             return state | self.grown
         importance = self.grown["features.importance"]
-        order = importance[self.run.design.normalizer.numbers.cpu()].neg().argsort(stable=True)
-        state |= {"features.importance": importance, "features.curved": order[:_MAX_CURVED].clone()}
+        state["features.curved"] = priors.curved(
+            self.run.design.normalizer, _MAX_CURVED, importance
+        )
+        if family == "neurotree":
+            # Its gates already make the columns compete.
+            return state | {"features.importance": importance.sqrt()}
+        state["features.importance"] = importance
         no_trees = Grown(Forest.from_arrays([], [], []))
         return state | priors.bit_state(no_trees, self.training.inputs[0], False, False)
 

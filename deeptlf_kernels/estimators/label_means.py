@@ -53,4 +53,6 @@ def _column(code: Tensor, size: int, groups: Tensor, residual: Tensor, weight: T
     seen = means[1 + groups, code]
     evidence = weight * seen * residual
     useful = evidence.sum(0) > evidence.square().sum(0).sqrt()
-    return torch.where(useful, means / (seen.square().mean(0).sqrt() + tiny), 0).clamp(-8, 8).float()
+    return (
+        torch.where(useful, means / (seen.square().mean(0).sqrt() + tiny), 0).clamp(-8, 8).float()
+    )

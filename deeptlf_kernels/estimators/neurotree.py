@@ -12,17 +12,21 @@ from torch import Tensor
 from ..nn.columns import Normalizer
 from ..nn.networks import GATE_ACTIVATIONS, NeuroTreeNetwork, prefixed
 from ..ops.checks import MAX_DEPTH
-from . import settings
+from . import priors, settings
 from .fitting import Design, Fitting
 from .label_means import label_means
 from .streaming import StreamingModel
 from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
 
+_MAX_CURVED = 12
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class NeuroTreeModel(StreamingModel):
-    n_trees: int = 64
+    _ROW_VISITS = 1_000_000
+
+    n_trees: int = 128
     depth: int = 4
     oblivious: bool = False
     n_layers: int = 1
@@ -49,10 +53,11 @@ class NeuroTreeModel(StreamingModel):
 
     def _train(self, run: Fitting) -> None:
         splits = run.splits(self.validation_fraction)
+        curved = priors.curved(run.design.normalizer, _MAX_CURVED)
         for _ in range(self.n_networks):
             rows, validation_rows = next(splits)
-            state = prefixed("features.", label_means(run, run.take(rows)))
-            member = run.build(run.design.architecture, state)
+            state = label_means(run, run.take(rows)) | {"curved": curved}
+            member = run.build(run.design.architecture, prefixed("features.", state))
             run.train(member, rows, validation_rows, run.recipe)
             run.members.append(member)
 

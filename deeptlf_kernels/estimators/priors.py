@@ -1,4 +1,4 @@
-"""What a DeepTLF network takes from its forest before it trains: the bits, and their scales.
+"""What a network is told before it trains: its bits, their scales, and which columns matter.
 
 Adam moves every weight at about the same speed, so unscaled, the thousands of tests that fit noise
 would be learned as fast as the few that matter.
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..forest import Forest
+from ..nn.columns import Normalizer
 from ..nn.networks import prefixed
 from ..ops import encode, unpack
 from .booster import MAX_SET_LABELS, Grown
@@ -20,7 +21,7 @@ from .fitting import CHUNK_ROWS
 
 # Enough rows to know how often each bit is set.
 _MEAN_ROWS = 8192
-_BIT_SCALE = 0.2
+_BIT_SCALE = 0.12
 # The importance of a category whose many labels an embedding would soon overfit.
 _MANY_LABELS_IMPORTANCE = 0.2
 
@@ -48,6 +49,17 @@ def importance(grown: Grown, n_labels: Sequence[int]) -> Tensor:
     scale = np.sqrt(gain / gain.mean() + 1e-3)
     many = np.array(n_labels) > MAX_SET_LABELS
     return torch.from_numpy(np.where(many, _MANY_LABELS_IMPORTANCE, scale)).float()
+
+
+def curved(normalizer: Normalizer, most: int, importance: Tensor | None = None) -> Tensor:
+    """The dense columns that get learned curves: the most important, or else the least tied.
+
+    Curves cost more than the rest of a small network, and add nothing to a number of few values.
+    """
+    steps = (normalizer.knots.diff() > 0).sum(1).cpu()
+    merit = steps if importance is None else importance[normalizer.numbers.cpu()]
+    order = merit.neg().argsort(stable=True)
+    return order[steps[order] > 2][:most].clone()
 
 
 def _gain_of_tests(grown: Grown, tests: Forest) -> np.ndarray:

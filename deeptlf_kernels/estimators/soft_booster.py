@@ -18,7 +18,7 @@ from .booster import boost, mean_loss
 from .fitting import Fitting
 from .table import Schema
 
-_MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 2000, 20, 100
+_MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 2000, 50, 100
 # Logits per unit of rank, from all but hard to soft. At 40, a gate turns over a tenth of the rows.
 _STEEPNESS = (10_000, 320, 160, 80, 40, 20, 10)
 # The share of rows on each side of a threshold that measures how dense they are there.
@@ -39,6 +39,7 @@ def booster_state(
     x, width = wide.inputs[0].numpy(force=True), rows.offset.shape[1]
     n_labels = cast(Schema, run.design.reader).n_labels
     rounds = min(_ROUNDS_PER_EPOCH * run.recipe.max_epochs, -(-_MAX_TREES * 2 // (width + 1)))
+    classes = run.target.loss.link == "softmax"
     booster = boost(
         wide,
         held,
@@ -46,8 +47,10 @@ def booster_state(
         run.target.loss,
         rounds if held else min(rounds, _UNSTOPPED_ROUNDS),
         eta=min(0.05 * width**0.5, 0.3),
-        max_depth=6,
-        reg_lambda=15,
+        # A class of many has few rows, and so little curvature to set against a penalty.
+        max_depth=8 if classes else 6,
+        reg_lambda=15 / width if classes else 15,
+        min_child_weight=1 / width if classes else 1,
         colsample_bynode=0.4,
         seed=int(run.rng.integers(2**31)),
     )

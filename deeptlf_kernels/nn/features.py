@@ -12,7 +12,7 @@ from .columns import Normalizer
 
 # How much faster than the other weights a column's log-scale moves.
 _SCALE_PACE = 5
-_WAVES, _WAVE_OUTPUTS = 16, 4
+_WAVES, _WAVE_OUTPUTS = 8, 4
 
 
 def row_groups(x: Tensor, count: int) -> Tensor:
@@ -64,7 +64,8 @@ class Features(torch.nn.Module):
         # From zero, a label that is never trained stays neutral, and a rare one nearly so.
         self.weight = torch.nn.Parameter(torch.zeros(len(means), size))
         self.register_buffer("importance", state.get("importance"))
-        self.register_buffer("curved", state.get("curved"))
+        curved = state.get("curved", ())
+        self.register_buffer("curved", state["curved"] if len(curved) else None)
 
         sources = [normalizer.numbers, normalizer.flag_columns]
         sources.append(normalizer.embedded.repeat_interleave(size))
