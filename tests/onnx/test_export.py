@@ -8,7 +8,6 @@ from pathlib import Path
 import lightgbm
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -19,6 +18,7 @@ import deeptlf_kernels as dk
 from deeptlf_kernels.estimators import onnx_export
 from deeptlf_kernels.estimators.onnx_export import graph
 from tests.estimators.common import problem, quick, scores, table
+from tests.onnx.runtime import open_session
 
 X, SIGNAL = table()
 # An export takes seconds, so each estimator stands for a different task and architecture.
@@ -40,7 +40,7 @@ def exported(request, tmp_path_factory):
     model = quick(request.param, **settings).fit(X, y)
     model.save(folder / "model")
     dk.load(folder / "model").export_onnx(folder / "model.onnx")
-    return model, folder / "model.onnx", onnxruntime.InferenceSession(folder / "model.onnx")
+    return model, folder / "model.onnx", open_session(folder / "model.onnx")
 
 
 def new_rows(n=300):
@@ -106,7 +106,7 @@ def test_a_frozen_ensemble_keeps_its_precision_and_labels(tmp_path):
     booster = lightgbm.LGBMRegressor(n_estimators=5, verbose=-1).fit(rows, SIGNAL)
     model = quick(dk.DeepTLFRegressor, estimator=FrozenEstimator(booster)).fit(rows, SIGNAL)
     model.export_onnx(tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = open_session(tmp_path / "model.onnx")
     assert session.get_inputs()[0].type == "tensor(double)"
     assert_reproduces(session, model, rows.assign(time=rows["time"] + 0.5, town=new_rows()["town"]))
     towns = sorted(set(X["town"]))
@@ -117,7 +117,7 @@ def test_a_table_with_nothing_to_split_on(tmp_path):
     rows = pd.DataFrame({"constant": 1.0, "empty": None}, X.index)
     model = quick(dk.HybridRegressor, validation_fraction=0).fit(rows, SIGNAL)
     model.export_onnx(tmp_path / "model.onnx")
-    assert_reproduces(onnxruntime.InferenceSession(tmp_path / "model.onnx"), model, rows)
+    assert_reproduces(open_session(tmp_path / "model.onnx"), model, rows)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Each operator's ONNX form against its twin, on rows that probe every threshold."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from onnxscript import ir
@@ -10,6 +9,7 @@ from deeptlf_kernels import reference
 from deeptlf_kernels.estimators.onnx_export import graph, operators
 from deeptlf_kernels.estimators.onnx_export.builder import Builder
 from tests.forests import KINDS, chain, probing_rows, random_forest
+from tests.onnx.runtime import open_session
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_input = pytest.mark.parametrize("x_dtype", [torch.float32, torch.float64])
@@ -28,7 +28,7 @@ def run(operator, x, *arguments):
     result = operator(op, rows, *arrays)
     body = ir.Graph([rows], [result], nodes=op.tape.nodes, opset_imports={"": graph.OPSET})
     model = ir.to_proto(ir.Model(body, ir_version=graph.IR_VERSION))
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+    session = open_session(model.SerializeToString())
     return torch.from_numpy(session.run(None, {"x": x})[0])
 
 
