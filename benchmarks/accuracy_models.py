@@ -68,11 +68,12 @@ class Hybrid:
 
     def ablations(self, X: Any) -> Iterator[tuple[str, np.ndarray, dict[str, float]]]:
         """Each family alone, and each left out, weighted afresh on the out-of-fold outputs."""
+        families = list(dict.fromkeys(m.architecture["family"] for m in self.members))
         target, x = self.model._fitted.target, self.model.to_tensor(X)
         with torch.no_grad():
             inputs = (x, *self.model.module_.normalizer(x))
             outputs = torch.stack([m.network.double().eval()(*inputs) for m in self.members], 2)
-        outputs = outputs.unflatten(2, (-1, len(FAMILIES))).mean(2).numpy()
+        outputs = outputs.unflatten(2, (-1, len(families))).mean(2).numpy()
 
         def predict(kept: list[int]) -> np.ndarray:
             output = outputs[:, :, kept] @ blend(target.loss, self.outputs[:, :, kept], self.rows)
@@ -80,13 +81,12 @@ class Hybrid:
             with mock.patch.object(self.model, "_outputs", return_value=answer):
                 return self.predict(X)
 
-        for k, family in enumerate(FAMILIES):
-            facts = {
-                "fit_cpu_s": self.seconds[family],
-                "weight": self.model.weights_.get(family, 0),
-            }
+        for k, family in enumerate(families):
+            weight = self.model.weights_.get(family, 0)
+            facts = {"fit_cpu_s": self.seconds[family], "weight": weight}
             yield f"only_{family}", predict([k]), facts
-            yield f"without_{family}", predict([j for j in range(len(FAMILIES)) if j != k]), {}
+            if others := [j for j in range(len(families)) if j != k]:
+                yield f"without_{family}", predict(others), {}
 
 
 def deeptlf_paper(problem: Problem) -> Predictor:

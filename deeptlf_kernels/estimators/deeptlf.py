@@ -38,8 +38,8 @@ class DeepTLFModel(StreamingModel):
     hidden_sizes: Sequence[int] = (128, 128)
     activation: str = "relu"
     dropout: float = 0.15
-    learning_rate: float = 2.5e-3
-    weight_decay: float = 0.1
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.05
 
     @property
     def forest_(self) -> Forest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,10 +42,12 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
     },
 }
 # Each family's factors on `learning_rate` and `weight_decay`.
-_FACTORS = {"deeptlf": (1, 1), "mlp": (3, 2), "neurotree": (4, 1)}
+_FACTORS = {"deeptlf": (1, 1), "mlp": (4, 4), "neurotree": (5, 2)}
 _MAX_CURVED = 12
 # A family with less of the blend than this is not worth its time at prediction.
 _LEAST_WEIGHT = 0.03
+# A family of no weight and this many times the best family's loss trains on no more folds.
+_HOPELESS = 1.5
 # The pull towards equal weights, as a number of rows.
 _PRIOR_ROWS = 10
 
@@ -54,8 +57,8 @@ class HybridModel(TableModel):
     _ROW_VISITS = 1_000_000
 
     members: Sequence[str] = FAMILIES
-    learning_rate: float = 2.5e-3
-    weight_decay: float = 0.1
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.05
 
     @property
     def weights_(self) -> dict[str, float]:
@@ -80,18 +83,25 @@ class HybridModel(TableModel):
     def _train(self, run: Fitting) -> None:
         families = [family for family in FAMILIES if family in self.members]
         splits = run.splits(self.validation_fraction)
-        judged, outputs = [], []
+        judged: list[Batch] = []
+        outputs: dict[str, list[Tensor]] = {family: [] for family in families}
+
+        def stacked() -> Tensor:
+            return torch.stack([torch.cat(outputs[family]) for family in families], dim=2)
+
         for _ in range(self.n_networks):
-            rows, validation_rows = next(splits)
-            fold = _Fold(run, rows, validation_rows)
+            fold = _Fold(run, *next(splits))
             for family in families:
                 run.members.append(self._member(fold, family))
+                if fold.validation:
+                    outputs[family].append(run.outputs(run.members[-1], fold.validation_rows))
             if fold.validation:
                 judged.append(fold.validation)
-                latest = run.members[-len(families) :]
-                outputs.append(torch.stack([run.outputs(m, validation_rows) for m in latest], 2))
+                kept = _contenders(run.target.loss, stacked(), Batch.join(judged))
+                families = list(itertools.compress(families, kept))
+                run.members = [m for m in run.members if m.architecture["family"] in families]
         if judged:
-            self._weigh(run, torch.cat(outputs), Batch.join(judged))
+            self._weigh(run, stacked(), Batch.join(judged))
 
     def _member(self, fold: _Fold, family: str) -> Member:
         run = fold.run
@@ -109,7 +119,7 @@ class HybridModel(TableModel):
         return member
 
     def _weigh(self, run: Fitting, outputs: Tensor, rows: Batch) -> None:
-        """`outputs[rows, n_outputs, families]` are from members that never trained on those rows."""
+        """`outputs[rows, n_outputs, families]` come from members that never saw those rows."""
         weights = np.tile(blend(run.target.loss, outputs, rows), self.n_networks)
         run.members = [m for m, weight in zip(run.members, weights, strict=True) if weight]
         run.state["weights"] = torch.from_numpy(weights[weights > 0] / self.n_networks)
@@ -157,6 +167,15 @@ class _Fold:
         state["features.importance"] = importance
         no_trees = Grown(Forest.from_arrays([], [], []))
         return state | priors.bit_state(no_trees, self.training.inputs[0], False, False)
+
+
+def _contenders(loss: Loss, outputs: Tensor, rows: Batch) -> np.ndarray:
+    """Which families are worth more training. Tables that train longest part them most clearly."""
+    losses = torch.stack([mean_loss(loss, output, rows) for output in outputs.unbind(2)])
+    if loss.name == "gaussian":
+        losses = (2 * (losses - losses.min())).exp()  # as variances
+    close = (losses <= _HOPELESS * losses.min()).numpy(force=True)
+    return close if close.all() else close | (blend(loss, outputs, rows) > 0)
 
 
 def blend(loss: Loss, outputs: Tensor, rows: Batch) -> np.ndarray:

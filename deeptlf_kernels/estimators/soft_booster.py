@@ -18,7 +18,9 @@ from .booster import boost, mean_loss
 from .fitting import Fitting
 from .table import Schema
 
-_MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 2000, 50, 100
+_MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 2000, 100, 100
+# The cells that all rounds together may read, so that a large table gets fewer and longer steps.
+_CELL_VISITS, _LEAST_ROUNDS = 2_000_000_000, 200
 # Logits per unit of rank, from all but hard to soft. At 40, a gate turns over a tenth of the rows.
 _STEEPNESS = (10_000, 320, 160, 80, 40, 20, 10)
 # The share of rows on each side of a threshold that measures how dense they are there.
@@ -38,7 +40,10 @@ def booster_state(
     wide, held = widened(rows, True), validation and widened(validation, False)
     x, width = wide.inputs[0].numpy(force=True), rows.offset.shape[1]
     n_labels = cast(Schema, run.design.reader).n_labels
-    rounds = min(_ROUNDS_PER_EPOCH * run.recipe.max_epochs, -(-_MAX_TREES * 2 // (width + 1)))
+    affordable = max(_CELL_VISITS // (x.size * width), _LEAST_ROUNDS)
+    rounds = min(
+        affordable, _ROUNDS_PER_EPOCH * run.recipe.max_epochs, -(-_MAX_TREES * 2 // (width + 1))
+    )
     classes = run.target.loss.link == "softmax"
     booster = boost(
         wide,
@@ -46,7 +51,7 @@ def booster_state(
         n_labels + [0] * (x.shape[1] - len(n_labels)),
         run.target.loss,
         rounds if held else min(rounds, _UNSTOPPED_ROUNDS),
-        eta=min(0.05 * width**0.5, 0.3),
+        eta=min(max(0.05 * width**0.5, 40 / affordable), 0.3),
         # A class of many has few rows, and so little curvature to set against a penalty.
         max_depth=8 if classes else 6,
         reg_lambda=15 / width if classes else 15,
