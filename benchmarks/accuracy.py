@@ -120,8 +120,10 @@ def record(path: Path, key: str, result: dict[str, float]) -> None:
     partial.replace(path)
 
 
-def report(results: dict[str, dict[str, float]], tables: list[str], models: list[str]) -> None:
-    """Print a Markdown table for each measure. Fewer than five folds show as their count."""
+def report(
+    results: dict[str, dict[str, float]], tables: list[str], models: list[str], n_folds: int
+) -> None:
+    """Print a Markdown table for each measure. A cell with too few folds shows their count."""
     measures = {"loss": "#.4g", "gini": ".3f", "ndcg": ".3f"}
     measures |= {"fit_cpu_s": ".1f", "predict_cpu_s": ".2f", "weight": ".2f"}
     if "hybrid" in models:
@@ -129,9 +131,9 @@ def report(results: dict[str, dict[str, float]], tables: list[str], models: list
     for measure, style in measures.items():
         cells = {}
         for table, model in itertools.product(tables, models):
-            folds = [results.get(f"{table}/{model}/{fold}", {}) for fold in range(FOLDS)]
+            folds = [results.get(f"{table}/{model}/{fold}", {}) for fold in range(n_folds)]
             if values := [fold[measure] for fold in folds if measure in fold]:
-                count = f" ({len(values)})" if len(values) < FOLDS else ""
+                count = f" ({len(values)})" if len(values) < n_folds else ""
                 cells[table, model] = format(np.mean(values), style) + count
         shown = [table for table in tables if any(key[0] == table for key in cells)]
         if shown:
@@ -165,7 +167,7 @@ def main() -> None:
                 for suffix, result in reversed(results.items()):
                     record(args.results, f"{table}/{model}{suffix}/{fold}", result)
                 print(f"{key}: loss {result['loss']:.5g}, {result['fit_cpu_s']} s", flush=True)
-    report(read(args.results), args.tables, args.models)
+    report(read(args.results), args.tables, args.models, args.folds)
 
 
 if __name__ == "__main__":
