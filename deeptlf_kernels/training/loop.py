@@ -34,10 +34,6 @@ class Recipe(NamedTuple):
     learning_rate: float
     weight_decay: float
     optimizer_params: Mapping[str, Any]
-    # From the epochs done, with their fraction, to a factor on the learning rate.
-    pace: Callable[[float], float] | None = None
-    # Whether the weights that it starts with may be kept, if no epoch does better.
-    pretrained: bool = False
 
 
 class Epoch(NamedTuple):
@@ -86,7 +82,6 @@ class Trainer:
         recipe, witness = self.recipe, validation or batches
         if not self.epoch:
             self.start_loss = float(self._evaluate(self.network, witness).mean())
-            self.best_loss = self.start_loss if recipe.pretrained else math.inf
         try:
             while self.epoch < recipe.max_epochs and self.epoch - self.best_epoch < recipe.patience:
                 train_loss = self._train_epoch(batches)
@@ -136,8 +131,7 @@ class Trainer:
         recipe, count, running = self.recipe, len(batches), _Mean()
         for i, batch in enumerate(batches):
             steps = self.epoch * count + i + 1
-            pace = recipe.pace((steps - 0.5) / count) if recipe.pace else 1.0
-            self.stepper.step(partial(self._backward, batch, batches.mean_rows, running), pace)
+            self.stepper.step(partial(self._backward, batch, batches.mean_rows, running))
             if recipe.averaging and (count - 1 - i) % _AVERAGE_EVERY == 0:
                 # A short memory at first, so that the random start is soon forgotten.
                 memory = min(recipe.averaging * count, steps / 3)

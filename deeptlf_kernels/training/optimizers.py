@@ -47,13 +47,9 @@ class Stepper:
             ]
         else:
             self.optimizers = [kind(self.parameters, **options)]
-        self.rates = [group["lr"] for group in self._groups()]
 
-    def step(self, backward: Callable[[], Tensor], pace: float = 1.0) -> None:
-        """Descend at `pace` times the learning rate.
-
-        `backward` makes the gradients and returns the objective. L-BFGS calls it more than once.
-        """
+    def step(self, backward: Callable[[], Tensor]) -> None:
+        """`backward` makes the gradients and returns the objective. L-BFGS calls it repeatedly."""
         first, *others = self.optimizers
 
         def closure() -> Any:
@@ -65,11 +61,9 @@ class Stepper:
                     parameter.grad = None if parameter.grad is None else parameter.grad.to_sparse()
             return value
 
-        for group, rate in zip(self._groups(), self.rates, strict=True):
-            group["lr"] = rate * pace
         if self.decay:
             with torch.no_grad():
-                torch._foreach_mul_(self.decayed, 1 - self.decay * pace)
+                torch._foreach_mul_(self.decayed, 1 - self.decay)
         if self.fused:
             closure()
             _fused_step(first)
@@ -77,9 +71,6 @@ class Stepper:
         first.step(closure)
         for optimizer in others:
             optimizer.step()
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
 
 @torch.no_grad()

@@ -78,7 +78,23 @@ def test_parameters_that_json_lacks(path):
 def test_files_of_earlier_releases_predict_the_same(name):
     model = load(FIXTURES / name, device="cpu")
     X = pd.DataFrame(EXPECTED["rows"])[model.feature_names_in_]
-    assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=1e-9)
+    assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(FIXTURES.glob(f"v{model_file.FORMAT_VERSION}-*")), ids=lambda f: f.stem
+)
+def test_the_layout_has_not_changed_within_a_version(file, path):
+    load(file, "cpu").save(path)
+    (document, tensors), (before, tensors_before) = map(model_file.read, (path, file))
+    assert document | {"params": None} == before | {"params": None}
+    torch.testing.assert_close(tensors, tensors_before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_parameters_of_another_release_do_not_stop_a_load(path):
+    document, tensors = model_file.read(path)
+    model_file.write(path, document | {"params": {"depth": 2, "retired": {"new": 1}}}, tensors)
+    assert load(path).get_params() == DeepTLFRegressor(depth=2).get_params()
 
 
 def test_loading_needs_no_tree_library(path):

@@ -2,15 +2,18 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pandas as pd
-import xgboost as xgb
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 
-from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
+from deeptlf_kernels import DeepTLFRegressor, HybridClassifier, HybridRegressor, NeuroTreeRegressor
+from deeptlf_kernels.estimators import hybrid, soft_booster
 from deeptlf_kernels.estimators.model_file import FORMAT_VERSION
 
-from .common import ESTIMATORS, FIXTURES, problem, quick, scores, table
+from .common import CLASSIFIERS, FIXTURES, REGRESSORS, problem, quick, scores, table
 
 ROWS = {
     "size": [-1.25, 0.5, None, 40.0],
@@ -22,17 +25,35 @@ ROWS = {
 }
 
 
+def small_hybrid(kind, X, y):
+    """One with a member of every family, at sizes that no parameter offers."""
+    sizes = {"hidden_sizes": [8, 8], "n_trees": 4}
+    small = {
+        family: {name: sizes.get(name, value) for name, value in architecture.items()}
+        for family, architecture in hybrid._ARCHITECTURES.items()
+    }
+    with (
+        mock.patch.multiple(
+            hybrid,
+            _ARCHITECTURES=small,
+            blend=lambda *_: np.array([0.4, 0.3, 0.2, 0.1]),
+        ),
+        mock.patch.object(hybrid.DeepTLFModel, "n_trees", 6),
+        mock.patch.object(soft_booster, "_MAX_TREES", 12),
+    ):
+        return quick(kind).fit(X, y)
+
+
 def models():
-    for kind in ESTIMATORS:
-        yield (
-            kind.__name__,
-            quick(kind, n_networks=2 - ("Hybrid" in kind.__name__)).fit(*problem(kind)),
-        )
+    for kind in (*CLASSIFIERS, *REGRESSORS):
+        yield kind.__name__, quick(kind, n_networks=2).fit(*problem(kind))
     X, y = table()
+    yield "HybridClassifier", small_hybrid(HybridClassifier, X, np.digitize(y, [-0.5, 0.5]))
+    yield "HybridRegressor", small_hybrid(HybridRegressor, X, y)
     stacked = quick(NeuroTreeRegressor, n_layers=2, hidden_size=3, oblivious=True, loss="gaussian")
     yield "stacked", stacked.fit(X, pd.DataFrame({"y": y, "z": -y}))
-    X = X[["size", "count"]]
-    booster = FrozenEstimator(xgb.XGBRegressor(n_estimators=4, max_depth=3).fit(X, y))
+    X = X[["size", "count", "town"]].astype({"town": "category"})
+    booster = FrozenEstimator(HistGradientBoostingRegressor(max_iter=4, max_depth=3).fit(X, y))
     yield "frozen", quick(DeepTLFRegressor, estimator=booster, loss="poisson").fit(X, abs(y))
 
 
