@@ -191,11 +191,11 @@ def label(cell: Any) -> str:
     return show(kind, size)
 
 
-def value_of(label: str) -> float:
-    """The number or boolean that a label spells, or NaN. Fractions are rounded to float32."""
+def value_of(label: str) -> float | None:
+    """The number or boolean that a label spells, if any. Fractions are rounded to float32."""
     kind, size = measure({"true": 1, "false": 0}.get(label.strip().lower(), label))
     if kind != "number" or abs(size) >= 2**53:
-        return math.nan
+        return None
     return size if size.is_integer() else float(np.float32(size))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -147,7 +148,7 @@ class Source:
         # A dataset's scanner reads ahead without a bound, so its files are read directly.
         for fragment in fragments:
             keys = ds.get_partition_keys(fragment.partition_expression)
-            with fragment.open() as stream:
+            with _naming(fragment.path), fragment.open() as stream:
                 file = pq.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
                 stored = [name for name in file.schema_arrow.names if name in schema.names]
                 for group in fragment.row_groups:
@@ -164,6 +165,17 @@ class Source:
 def within(rows: np.ndarray, first: int, count: int) -> slice:
     """Which of the sorted `rows` lie in a chunk."""
     return slice(*np.searchsorted(rows, [first, first + count]))
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Arrow does not say which file of a folder has a damaged page."""
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise ValueError(f"{path} cannot be read: {error}") from None
 
 
 def _first_gap(values: Any) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -24,8 +25,11 @@ from .limits import MAX_LABELS
 
 # Far enough below float32's limit that a difference of two values is still finite.
 LARGEST = 1e37
-_NUMBER_LIKE = re.compile(r"[\s$€£+\N{MINUS SIGN}-]*[.,]?\d[\d\s.,']*([eE][+-]?\d+)?[\s$€£%]*")
-_DATE_LIKE = re.compile(r"\s*\d{1,4}([-/.])(\d\d?|[A-Za-z]{3})\1\d{1,4}([ T].*)?")
+_NUMBER_LIKE = re.compile(r"[\s$€£(+\N{MINUS SIGN}-]*[.,]?\d[\d\s.,']*([eE][+-]?\d+)?[\s$€£%)-]*")
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE_LIKE = re.compile(
+    rf"\s*(\d{{1,4}}([-/.])\d\d?\2|\d{{1,4}}[-/. ]+{_MONTH}[-/., ]+|{_MONTH} \d\d?,? )\d{{1,4}}([ T].*)?"
+)
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
 _HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
 
@@ -83,9 +87,10 @@ class Column:
 
         def code(cell: Any) -> float:
             label = cells.label(cell)
-            if label in position or isinstance(cell, str | bytes):
-                return position.get(label, np.nan)
-            return self._spelled.get(cells.value_of(label), np.nan)
+            if label in position:
+                return position[label]
+            key = _tidy if isinstance(cell, str | bytes) else cells.value_of
+            return self._other_forms.get(key(label), np.nan)
 
         codes = np.array([np.nan if cells.is_gap(c) else code(c) for c in found], dtype=np.float64)
         present = [cell for cell in found if not cells.is_gap(cell)]
@@ -96,11 +101,15 @@ class Column:
         return codes[rows]
 
     @cached_property
-    def _spelled(self) -> dict[float, int]:
-        """Codes by value, for labels such as "00501" or "True" that a CSV reader has converted."""
-        values = [cells.value_of(label) for label in self.labels]
-        counts = Counter(values)
-        return {v: code for code, v in enumerate(values) if counts[v] == 1 and not math.isnan(v)}
+    def _other_forms(self) -> dict[Any, int]:
+        """Codes by tidied text, and by value, since a CSV reader converts "00501" and "True"."""
+        forms = [
+            (form, code)
+            for code, label in enumerate(self.labels)
+            for form in (_tidy(label), cells.value_of(label))
+        ]
+        counts = Counter(form for form, _ in forms)
+        return {form: code for form, code in forms if form is not None and counts[form] == 1}
 
     def _mismatch(self, cell: Any) -> ValueError:
         return ValueError(
@@ -192,6 +201,10 @@ class Schema:
             if column.kind not in get_args(Kind) or not usable:
                 raise ValueError(f"column {column.name!r} has an invalid description")
         return cls(columns, bool(data["named"]))
+
+
+def _tidy(label: str) -> str:
+    return unicodedata.normalize("NFC", label.strip())
 
 
 def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:

@@ -107,7 +107,13 @@ def test_numbers_read_as_text_warn_and_give_the_clean_result(text, dtype):
 
 @pytest.mark.parametrize(
     "text",
-    [["1,500", "900", "12,250"], ["$4", "$5.50", "$7"], [*"12345678", "error"], [*"01" * 20, "x"]],
+    [
+        ["1,500", "900", "12,250"],
+        ["$4", "$5.50", "$7"],
+        [*"12345678", "error"],
+        [*"01" * 20, "x"],
+        ["(4.5)", "3", "2-"],
+    ],
 )
 def test_unclear_numbers_warn_and_stay_text(text):
     with pytest.warns(UserWarning, match="column 'c' looks like numbers"):
@@ -122,6 +128,8 @@ def test_unclear_numbers_warn_and_stay_text(text):
         ["01.02.2024", "3.4.24"],
         ["2-Jan-24"],
         ["2024-01-02", "0000-00-00"],
+        ["12 February 2024", "1 Mar. 2024"],
+        ["Feb 12, 2024", "March 1 2024 10:00"],
     ],
 )
 def test_unclear_dates_warn_and_stay_text(text):
@@ -143,6 +151,7 @@ def test_declared_categories_match_by_value_in_any_type():
     [
         (["00501", "12345", "A1"], [501, 12345, 7], [0, 1, np.nan]),
         (["01", "001", "2.50"], [1, 2.5], [np.nan, 2]),
+        (["Köln", "Oslo"], ["Ko\u0308ln", " Oslo ", "oslo"], [0, 1, np.nan]),
         (["1.1", "2"], ["1.10", "2"], [np.nan, 1]),
         (["FALSE", "TRUE"], [True, None, False], [1, np.nan, 0]),
         ([0.1, 0.2], np.float32([0.2, 0.1]), [1, 0]),

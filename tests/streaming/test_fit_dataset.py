@@ -203,7 +203,9 @@ def test_bad_sources_are_named(path, tmp_path):
     model, rows = quick(NeuroTreeRegressor), frame(50)
     rows.to_csv(tmp_path / "rows.csv")
     (tmp_path / "cut").write_bytes(write(rows, path).read_bytes()[:-20])
+    (tmp_path / "page").write_bytes(b"PAR1" + b"\xff" * 50 + path.read_bytes()[54:])
     for source, message in [
+        (tmp_path / "page", "page cannot be read"),
         (rows, "use fit"),
         (tmp_path / "rows.csv", "rows.csv cannot be read as one Parquet table"),
         (tmp_path / "cut", "cut cannot be read"),
