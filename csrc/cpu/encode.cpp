@@ -4,44 +4,25 @@
 // back to rows a square at a time.
 #include <bit>
 
+#include "cpu/keys.h"
 #include "cpu/tasks.h"
-#include "cpu/tiles.h"
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
 constexpr int W = kLanes<int32_t>;
-using Ints = Vec<int32_t>;
-
-// fill_slot's numeric case, on a vector.
-DEEPTLF_INLINE Ints numeric_keys(const ForestView& forest, int32_t slot, const Group& group,
-                                 Vec<float> value) {
-  const Ints bits = Ints(value), magnitude = bits & INT32_MAX, gap = splat(missing_key(slot));
-  Ints key = bits < 0 ? -magnitude : magnitude;
-  if (forest.missing) key = value == *forest.missing ? gap : key;
-  if (group.kind == kZeroMissing) key = magnitude <= key_of(kZeroBand) ? gap : key;
-  return magnitude > key_of(__builtin_inff()) ? gap : key;
-}
 
 // keys[slot * Tile + r]
 template <int Tile>
 void fill_slots(const ForestView forest, const Matrix x, int64_t row, int64_t rows, int32_t* keys) {
-  alignas(64) float block[W * Tile];  // W neighbouring columns: slots come in order of feature
-  int64_t first = -W;
+  NumericKeys<Tile> numeric(forest, x, row, rows);
   for (int32_t s = 0; s < forest.n_slots; ++s, keys += Tile) {
     const int32_t slot = forest.slots[s];
     const Group group = forest.group(slot >> 1);
-    if (group.categorical() || x.dtype != Dtype::kFloat32) {
+    if (group.categorical() || forest.wide(x)) {
       for (int r = 0; r < Tile; r += W) fill_slot<W>(forest, slot, group, x, row + r, keys + r);
-      continue;
-    }
-    if (group.feature < first || group.feature >= first + W) {
-      first = group.feature;
-      rows_to_lanes(x, row, rows, first, lesser<int64_t>(W, x.columns - first), block, Tile);
-    }
-    const float* values = block + (group.feature - first) * Tile;
-    for (int r = 0; r < rows; r += W) {
-      store(keys + r, numeric_keys(forest, slot, group, load(values + r)));
+    } else {
+      numeric.fill(group, missing_key(slot), keys);
     }
   }
 }

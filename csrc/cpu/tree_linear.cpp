@@ -5,66 +5,13 @@
 // folds it back to the nodes. Threads own whole (chunk, group) pairs, so no sum is shared.
 #include <numeric>
 
-#include "cpu/tasks.h"
-#include "cpu/tiles.h"
+#include "cpu/bins.h"
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
-constexpr int kBinRows = 16;
 constexpr int64_t kGradRows = 1024;  // a chunk of the gradient for these fits in the L2 cache
 constexpr int kPrefetchEntries = 8;
-
-// The bins of a block of rows, as [row / kBinRows][group][row % kBinRows].
-class Bins {
- public:
-  // A block is long enough to repay building the table, and no longer.
-  explicit Bins(const TreeLinearParams& p)
-      : p_(p),
-        groups_(p.forest.n_groups),
-        block_(round_up(
-            lesser(p.x.rows, ceil_div(greater<int64_t>(1 << 18, 8ll * p.forest.n_bins()), groups_)),
-            kBinRows)),
-        bins_(block_ * groups_) {}
-
-  // Calls body(first row, rows) with each block's bins in place.
-  template <class F>
-  void each_block(const Threads& threads, const F& body) const {
-    for (int64_t first = 0; first < p_.x.rows; first += block_) {
-      const int64_t rows = lesser(block_, p_.x.rows - first);
-      parallel_ranges(threads, rows, kBinRows, 20.0 * groups_,
-                      [&](Range range) { fill(first, range); });
-      body(first, rows);
-    }
-  }
-
-  int32_t* at(int64_t row, int64_t group) const {
-    return bins_.data() + (row & -kBinRows) * groups_ + group * kBinRows + (row & (kBinRows - 1));
-  }
-
- private:
-  void fill(int64_t first, Range range) const {
-    const KeepDenormals keep;
-    const ForestView forest = p_.forest;
-    const Matrix x = p_.x;
-    for (int64_t row = range.begin; row < range.end; row += kBinRows) {
-      for (int32_t g = 0; g < groups_; ++g) {
-        const Group group = forest.group(g);
-        int32_t* bins = at(row, g);
-        if (range.end - row == 1) {
-          find_bins<1>(forest, group, x, first + row, bins);
-        } else {
-          find_bins<kBinRows>(forest, group, x, first + row, bins);
-        }
-        for (int i = 0; i < kBinRows; ++i) bins[i] += uint32_t(group.first_bin);
-      }
-    }
-  }
-
-  const TreeLinearParams& p_;
-  const int64_t groups_, block_;
-  const Scratch<int32_t> bins_;
-};
 
 // One row of a chunk of the table, in registers.
 template <class T, int Width>

@@ -68,3 +68,21 @@ def test_no_gradient_reaches_x(device):
     torch.testing.assert_close(
         weight.grad[:, 0], dk.unpack(dk.encode(x, forest), len(weight)).sum(0)
     )
+
+
+def test_every_number_of_cuts(backend, path):
+    """On each side of every level of the search, and of the width of a permute."""
+    counts = [1, 2, 3, 7, 8, 15, 16, 17, 31, 32, 63, 64, 127, 128, 255, 256, 511, 513, 1100]
+    feature = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    forest = dk.Forest.from_arrays(feature, torch.randn(len(feature)), feature % 2 == 0)
+    x, weight = probing_rows(forest, 300), torch.randint(9, (forest.n_nodes, 3)).float()
+    out = dk.tree_linear(x.to(backend), forest.to(backend), weight.to(backend))
+    assert torch.equal(out.cpu(), dk.reference.tree_linear(x, forest, weight))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_narrow_rows_meet_float64_thresholds_exactly(backend, path, dtype):
+    forest = random_forest("float64", n_trees=40)
+    x, weight = probing_rows(forest, 500, dtype), torch.randint(9, (forest.n_nodes, 3)).float()
+    out = dk.tree_linear(x.to(backend), forest.to(backend), weight.to(backend))
+    assert torch.equal(out.cpu(), dk.reference.tree_linear(x, forest, weight))
