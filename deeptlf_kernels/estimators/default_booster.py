@@ -27,7 +27,8 @@ def fit_default(
     if scipy.sparse.issparse(X):
         X = scipy.sparse.csr_matrix(X)
     else:
-        schema = _keep_numbers(Schema.fit(X))
+        # A column of identifiers would otherwise take nearly every split.
+        schema = _keep_numbers(Schema.fit(X, min_count=2))
         X = schema.transform(X)
         types = ["c" if column.kind == "category" else "q" for column in schema.columns]
         settings |= {"enable_categorical": True, "feature_types": types}

@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import narwhals as nw
@@ -22,6 +23,10 @@ from .trees import ZERO_BAND
 
 _LIGHTGBM = ("lightgbm", "lightgbm-sklearn")
 KEEPS_FLOAT64 = (*_LIGHTGBM, "histogram")
+_CATBOOST_GAPS = {
+    *("", "-", "NA", "Na", "na", "N/A", "n/a", "#NA", "#N/A", "#N/A N/A", "None", "none"),
+    *("NULL", "Null", "null", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+}
 
 
 def to_tensor(rules: InputRules, X: Any, owner: str = "the model") -> torch.Tensor:
@@ -102,10 +107,13 @@ def settled(rules: InputRules, table: Any, owner: str) -> InputRules:
     if all(isinstance(name, str) for name in table.columns):
         rules = replace(rules, names=tuple(column.name for column in columns))
     labels = _label_columns(rules, columns)
-    if rules.library in _LIGHTGBM and labels:
-        return replace(rules, labelled=tuple(labels))
+    if not labels:
+        return rules
     sound = {j for j in labels if set(_declared(columns[j])) == set(labels[j])}
-    return replace(rules, doubtful=tuple(j for j in rules.doubtful if j not in sound))
+    doubtful = tuple(j for j in rules.doubtful if j not in sound)
+    if rules.library not in _LIGHTGBM:
+        labels = rules.labels_by_column() | labels
+    return replace(rules, labelled=tuple(labels), labels=tuple(labels.values()), doubtful=doubtful)
 
 
 def is_gap(cell: Any) -> bool:
@@ -233,6 +241,8 @@ def _label_columns(
                     f"{_column_name(rules, j)} was categorical at fit and now holds numbers, which "
                     "could be its labels or its codes: give it a categorical type"
                 )
+        for j in labels.keys() & rules.doubtful:
+            labels[j] = _mended(rules, j, labels[j], _declared(columns[j]))
         return labels
     if not held and not any(map(_may_be_labels, rules.labels)):
         return {}
@@ -243,6 +253,24 @@ def _label_columns(
             f"{len(held)} of categories or text: {[columns[j].name for j in held][:10]}"
         )
     return dict(zip(held, rules.labels, strict=True))
+
+
+def _mended(
+    rules: InputRules, j: int, stored: tuple[Label, ...], declared: list[Any]
+) -> tuple[Label, ...]:
+    """The column's categories, if XGBoost before 3.4 would have cut them to the stored labels."""
+    text = "".join(map(str, declared)).encode()
+    offsets = np.cumsum([0, *(len(str(label)) for label in declared)])
+    cut = tuple(text[start:end].decode(errors="replace") for start, end in pairwise(offsets))
+    # XGBoost merges categories whose cut labels are equal.
+    if cut != stored or len(set(cut)) < len(cut):
+        return stored
+    warnings.warn(
+        f"XGBoost before 3.4 stored the non-ASCII labels of {_column_name(rules, j)} cut short. "
+        "The column's categories fit what is left, and are taken to be those of training.",
+        stacklevel=2,
+    )
+    return tuple(declared)
 
 
 def _all_text(labels: tuple[Label, ...]) -> bool:
@@ -323,10 +351,11 @@ def _series_numbers(
 def _numbers(rules: InputRules, j: int, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind in "biuf":
         return values
-    problem = f"{_column_name(rules, j)} must hold numbers, as it did at fit"
+    problem = f"{_column_name(rules, j)} must hold numbers"
     if values.dtype.kind not in "OUST":
-        raise ValueError(f"{problem}, but has type {values.dtype}")
+        raise ValueError(f"{problem}, but has type {values.dtype}: convert it as for training")
+    gaps = _CATBOOST_GAPS if rules.library == "catboost" else ()
     try:
-        return np.array([np.nan if is_gap(cell) else float(cell) for cell in values.tolist()])
+        return np.array([np.nan if is_gap(c) or c in gaps else float(c) for c in values.tolist()])
     except (TypeError, ValueError) as error:
         raise type(error)(f"{problem}: {error}") from None

@@ -198,6 +198,12 @@ def test_default_estimator_reads_the_task_from_y(target, shape):
     assert TreeDrivenEncoder().fit(X, target(y)).predict_margin(X).shape == (len(X), *shape)
 
 
+def test_default_estimator_does_not_split_on_identifiers():
+    X, y = named_table()
+    encoder = TreeDrivenEncoder().fit(X.assign(id=[f"row {j}" for j in X.index]), y)
+    assert set(encoder.forest_.feature.tolist()) == {0, 1, 2}
+
+
 def test_default_estimator_refuses_a_bad_target():
     X, y = plain_table()
     with pytest.raises(ValueError, match="gap, NaN or infinity in row 1"):

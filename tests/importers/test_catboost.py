@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deeptlf_kernels import Forest
+from deeptlf_kernels.forest import source_input
 from deeptlf_kernels.forest.importers import import_file, import_model
 from tests.importers import probes
 from tests.importers.probes import assert_agrees, plain_table, wrap
@@ -88,6 +89,14 @@ def test_columns_match_by_name_and_unused_categories_are_skipped(tmp_path):
     check_files(model, tmp_path)
     shuffled = frame[["b", "city", "a"]].assign(extra=1.0)
     assert_agrees(wrap(model), shuffled, model.calc_leaf_indexes(frame), model.predict(shuffled))
+
+
+def test_numbers_as_text_with_catboost_words_for_gaps():
+    X, y = plain_table()
+    words = [*source_input._CATBOOST_GAPS, "nan", "NAN", "-NaN"]
+    frame = pd.DataFrame({"a": X[:, 0].round(2).astype(str).astype(object), "b": X[:, 1]})
+    frame.loc[: len(words) - 1, "a"] = words
+    check(cb.CatBoostRegressor(**SMALL).fit(frame, y + 9 * frame.a.isin(words)), frame)
 
 
 def test_large_integers():

@@ -134,6 +134,13 @@ def test_labels_are_recoded_and_unseen_ones_are_missing():
     assert_agrees(wrap(model), table, expected)
 
 
+def test_a_table_shows_whose_labels_are_whose():
+    model, frame = labelled()
+    encoder = wrap(model).fit(frame)
+    np.testing.assert_array_equal(encoder.apply(frame), wrap(model).apply(frame))
+    assert any("Köln" in name for name in encoder.get_feature_names_out())
+
+
 def test_frames_that_lightgbm_would_misread_are_refused():
     model, frame = labelled()
     with pytest.raises(ValueError, match="3 categorical columns, but X has 2"):

@@ -264,9 +264,21 @@ def test_non_ascii_labels_are_right_or_refused(labels):
         return
     assert "city in (1)" in encoder.get_feature_names_out()[0]
     second = frame[frame.city == labels[1]]
-    for rows in (frame, second, second.astype({"city": object})):
+    for rows in (reordered(frame), second.astype({"city": object})):
         with pytest.raises(ValueError, match="non-ASCII"):
             encoder.transform(rows)
+    with pytest.warns(UserWarning, match="cut short"):
+        np.testing.assert_array_equal(encoder.apply(frame), leaves)
+        encoder.fit(frame)
+    np.testing.assert_array_equal(encoder.apply(reordered(frame)), leaves)
+    assert f"city in ({labels[1]})" in encoder.get_feature_names_out()[0]
+
+
+@pytest.mark.skipif(not (3, 1) <= VERSION < (3, 4), reason="only these cut labels short")
+def test_labels_that_xgboost_merges_are_refused():
+    model, frame = labelled(["éé", "aa", "b", "c"])
+    with pytest.raises(ValueError, match="non-ASCII"):
+        wrap(model).transform(frame)
 
 
 @needs_labels
