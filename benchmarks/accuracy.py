@@ -39,8 +39,8 @@ def gini(y: np.ndarray, prediction: np.ndarray, exposure: np.ndarray) -> float:
     def area(score: np.ndarray) -> float:
         # Tied scores form one step, so that the order of the rows does not matter.
         step = np.unique(score, return_inverse=True)[1]
-        curve = [np.append(0, np.bincount(step, v).cumsum() / v.sum()) for v in (y, exposure)]
-        return 0.5 - float(np.trapezoid(*curve))
+        up, along = (np.append(0, np.bincount(step, v).cumsum() / v.sum()) for v in (y, exposure))
+        return 0.5 - float(np.trapezoid(up, along))
 
     return area(prediction) / area(y / exposure)
 

@@ -91,7 +91,8 @@ def xgboost_bagged(problem: Problem) -> Predictor:
     """Bagged as the estimators are: five models, each stopped on its own fifth of the rows."""
     data = _Prepared(problem)
     folds = (StratifiedKFold if data.classify else KFold)(5, shuffle=True, random_state=0)
-    models = [_stopped_xgboost(data, *s, problem.threads) for s in folds.split(data.x, data.y)]
+    splits = folds.split(data.x, data.y)
+    models = [_stopped_xgboost(data, train, valid, problem.threads) for train, valid in splits]
 
     def predict(X: pd.DataFrame) -> np.ndarray:
         x = data.schema.transform(X)

@@ -95,7 +95,7 @@ class DeepTLFNetwork(torch.nn.Module):
     def forward(
         self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
     ) -> Tensor:
-        hidden = self.bias
+        hidden: Tensor = self.bias
         if len(self.bit_means):
             # Scaling and centring move into the weights, so the bits are still never formed.
             weight, mean = _ScaledWeight.apply(self.bits.weight, self.bit_scales, self.bit_means)
