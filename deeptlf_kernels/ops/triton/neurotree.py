@@ -81,6 +81,8 @@ def _row_pass(
         *(rows, features, outputs, trees, plan.tiles, plan.upper_levels, shares),
         *(plan.tree, plan.gates, plan.leaves),
         num_stages=plan.stages,
+        # Given all 255, ptxas for sm_80 fills them with early loads and then spills.
+        maxnreg=248 if side.wide and outputs == 1 else None,
     )
     return out if shares == 1 else out.sum(0).to(x.dtype)
 
