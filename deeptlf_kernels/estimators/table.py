@@ -28,7 +28,8 @@ LARGEST = 1e37
 _NUMBER_LIKE = re.compile(r"[\s$€£(+\N{MINUS SIGN}-]*[.,]?\d[\d\s.,']*([eE][+-]?\d+)?[\s$€£%)-]*")
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE_LIKE = re.compile(
-    rf"\s*(\d{{1,4}}([-/.])\d\d?\2|\d{{1,4}}[-/. ]+{_MONTH}[-/., ]+|{_MONTH} \d\d?,? )\d{{1,4}}([ T].*)?"
+    rf"\s*(\d{{1,4}}([-/.])\d\d?\2|\d{{1,4}}[-/. ]+{_MONTH}[-/., ]+|{_MONTH} \d\d?,? )"
+    r"\d{1,4}([ T].*)?"
 )
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
 _HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}

@@ -56,6 +56,7 @@ def column(values, **options):
     return schema, schema.transform(X)[:, 0]
 
 
+@pytest.mark.filterwarnings("ignore:X has feature names")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_container_gives_the_same_matrix(form):
     X = FORMS[form]

@@ -8,17 +8,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.estimators.common import scores
 
-from .common import frame, labelled, write
+from .common import frame, labelled, resumable, write
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder, rows = tmp_path_factory.mktemp("ranks"), frame(900)
+def run_ranks(folder):
+    rows = frame(900)
     write(labelled(1501), folder / "sorted", row_group_size=None)
     write(rows.assign(weight=np.arange(900) < 453), folder / "uneven")
     write(rows[:1], folder / "one row")
@@ -37,8 +35,8 @@ def ranks(tmp_path_factory):
     return [pickle.loads((folder / f"rank {rank}").read_bytes()) for rank in (0, 1)]
 
 
-def test_two_ranks(ranks):
-    test = frame(300, 1)
+def test_two_ranks(tmp_path):
+    ranks, test = run_ranks(tmp_path), frame(300, 1)
     assert [found["rows read"] for found in ranks] == [750, 751]
     for name in ("sorted", "uneven", "one row", "line search", "resumed"):
         first, second = (found[name] for found in ranks)
@@ -51,5 +49,7 @@ def test_two_ranks(ranks):
     assert found["uneven"].score(test, test.y) > 0.7
     assert found["line search"].score(test, test.y) > 0.4
     assert_array_equal(scores(found["resumed"], test), scores(found["sorted"], test))
+    alone = resumable(tmp_path / "sorted", tmp_path / "run 0", max_epochs=8, batch_size=64)
+    assert_allclose(scores(alone, test), scores(found["resumed"], test), atol=1e-5)
     for each in ranks:
         assert "sample_weight must not be negative" in each["error"]
