@@ -63,7 +63,8 @@ def run(operator: str, shape: dict[str, Any], device: str, seconds: float) -> di
     workload = make(operator, shape, device)
     names = ["kernel", "eager"] if shape["rows"] <= EAGER_ROWS else ["kernel"]
     workload.calls = {name: workload.calls[name] for name in names}
-    workloads.check(workload)
+    if "eager" in names:
+        workloads.check(workload)
     times = measure.seconds(workload.calls, device, seconds)
     return times | {"peak_bytes": measure.peak_bytes(workload.calls["kernel"], device)}
 

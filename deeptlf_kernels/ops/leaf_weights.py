@@ -72,7 +72,7 @@ register(
     shape_rule=lambda node_weights: node_weights.new_empty(_check(node_weights)),
     kernel=_forward,
     twin=reference.leaf_weights,
-    function=_LeafWeightsFunction,
+    with_grad=_LeafWeightsFunction.apply,
 )
 register(
     "_leaf_weights_backward(Tensor grad, Tensor node_weights) -> Tensor",

@@ -110,7 +110,7 @@ register(
     shape_rule=lambda x, *parameters: x.new_empty(_check(x, *parameters)),
     kernel=_forward,
     twin=reference.neurotree,
-    function=NeuroTreeFunction,
+    with_grad=NeuroTreeFunction.apply,
 )
 register(
     "_neurotree_backward(Tensor grad, Tensor x, Tensor weight, Tensor bias, Tensor leaves, "

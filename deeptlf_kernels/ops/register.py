@@ -4,7 +4,7 @@
 give forward-mode derivatives of zero.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +13,13 @@ from torch.autograd import forward_ad
 
 LIBRARY = torch.library.Library("deeptlf", "FRAGMENT")
 
-_KERNEL_DEVICES = ("cpu", "cuda", "meta")
+# The dispatch keys of a call on ordinary tensors, with no tracer, mode or transform at work.
+_PLAIN = {
+    torch.DispatchKeySet(getattr(torch.DispatchKey, device))
+    .add(getattr(torch.DispatchKey, f"Autograd{device}"))
+    .raw_repr()
+    for device in ("CPU", "CUDA")
+}
 
 
 def register(
@@ -22,14 +28,14 @@ def register(
     shape_rule: Callable[..., Any],
     kernel: Callable[..., Any],
     twin: Callable[..., Any],
-    function: type[torch.autograd.Function] | None = None,
+    with_grad: Callable[..., Any] | None = None,
     differentiable: slice = slice(None),
 ) -> None:
     """Define an operator whose first argument is a tensor.
 
     `kernel` serves CPU and CUDA tensors, and `shape_rule` fake ones; both check the arguments.
-    `function` gives first derivatives in the `differentiable` arguments. The `twin` serves all
-    else: other devices, forward mode, `torch.func`, and any derivative if there is no `function`.
+    `with_grad` records first derivatives in the `differentiable` arguments. The `twin` serves all
+    else: other devices, forward mode, `torch.func`, and any derivative if there is no `with_grad`.
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.deeptlf, name).default
@@ -41,15 +47,18 @@ def register(
     def autograd(keyset: torch.DispatchKeySet, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
             return checked_twin(*args)
-        if torch.is_grad_enabled() and _any_requires_grad(args[differentiable]):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args[differentiable]):
             if (
-                function is None
-                or args[0].device.type not in _KERNEL_DEVICES
+                with_grad is None
+                or not (args[0].is_cpu or args[0].is_cuda or args[0].is_meta)
                 or torch._C._are_functorch_transforms_active()
             ):
                 return checked_twin(*args)
-            return function.apply(*args)
+            return with_grad(*args)
         with torch._C._AutoDispatchBelowAutograd():
+            # Each trip through the dispatcher copies a forest's tensors, so skip an idle one.
+            if keyset.raw_repr() in _PLAIN:
+                return kernel(*args)
             return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
     LIBRARY.impl(name, kernel, "CPU")
@@ -57,13 +66,9 @@ def register(
     LIBRARY.impl(name, checked_twin, "CompositeExplicitAutograd")
     LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(op, shape_rule, lib=LIBRARY)
-    if function is not None:
+    if with_grad is not None:
         for device in ("cpu", "cuda"):
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
-
-
-def _any_requires_grad(args: Sequence[Any]) -> bool:
-    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
 def widened(op: Callable[..., Any], *args: Any, dtype: torch.dtype) -> Any:

@@ -94,7 +94,7 @@ register(
     shape_rule=lambda *args: args[4].new_empty(_check(*args)),
     kernel=_forward,
     twin=reference.soft_forest,
-    function=_SoftForestFunction,
+    with_grad=_SoftForestFunction.apply,
 )
 register(
     "_soft_forest_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "

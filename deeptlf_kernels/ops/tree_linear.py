@@ -1,7 +1,7 @@
 """`tree_linear`, by tables of prefix sums or, where that is cheaper, by dense products."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +20,46 @@ _ops = torch.ops.deeptlf
 _DENSE_BITS = {"cpu": 2**21, "cuda": 2**23}
 
 
+class _Costs(NamedTuple):
+    """What one of each costs, in multiply-adds of a large matrix product."""
+
+    table_value: int
+    lookup: int
+    bin: int
+    bit: int
+    weight: int
+
+
+_CPU_COSTS = _Costs(table_value=5, lookup=2, bin=30, bit=15, weight=4)  # measured with AVX-512
+_GPU_COSTS = _Costs(table_value=24, lookup=7, bin=250, bit=40, weight=16)  # not measured
+
+
 def tree_linear(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`unpack(encode(x, forest), n_nodes) @ weight + bias`, without forming the bits.
 
     Takes `x[B, F]`, `weight[n_nodes, P]` and `bias[P]`, and returns `[B, P]` in the dtype of
     `weight`, which need not be that of `x`. No gradient flows to `x`.
     """
+    if _is_small(x, forest, weight, bias):
+        bits = unpack(encode(x, forest), forest.n_nodes, weight.dtype)
+        return bits.mm(weight) if bias is None else bias.addmm(bits, weight)
     return _ops.tree_linear.default(x, forest, weight, bias)
+
+
+def _is_small(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether it is one dense block, for which an autograd function costs more than the work."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
+        return False
+    if type(forest) is not Forest or not isinstance(weight, Tensor):
+        return False
+    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+        return False
+    forest = _check(x, forest, weight, bias)
+    return (
+        weight.dtype.itemsize >= 4
+        and x.shape[0] * forest.n_nodes <= _DENSE_BITS["cpu"]
+        and not _prefers_table(x, forest, weight.shape[1])
+    )
 
 
 def build_table(forest: Forest, weight: Tensor) -> Tensor:
@@ -42,7 +75,7 @@ class _TreeLinearFunction(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.forest = forest
-        return tree_linear(x, forest, weight, bias)
+        return _ops.tree_linear.default(x, forest, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,14 +107,14 @@ def _has_table_kernel(x: Tensor, forest: Forest, n_outputs: int) -> bool:
 
 
 def _prefers_table(x: Tensor, forest: Forest, n_outputs: int) -> bool:
-    """Compare the two paths' costs, in multiply-adds of a large matrix product."""
     if not _has_table_kernel(x, forest, n_outputs):
         return False
     rows, n_groups = x.shape[0], forest.groups.shape[0]
     width = -(-n_outputs // 16) * 16
-    build = 24 * (forest.entries.shape[0] + forest.entry_start.shape[0]) * width
-    table = build + rows * n_groups * (7 * width + 300)
-    dense = forest.n_nodes * (rows * (n_outputs + 40) + 16 * n_outputs) + rows * n_groups * 50
+    cost = _CPU_COSTS if x.is_cpu else _GPU_COSTS
+    build = cost.table_value * (forest.entries.shape[0] + forest.entry_start.shape[0]) * width
+    table = build + rows * n_groups * (cost.lookup * width + cost.bin)
+    dense = forest.n_nodes * (rows * (n_outputs + cost.bit) + cost.weight * n_outputs)
     return table < dense
 
 
@@ -150,7 +183,7 @@ register(
     shape_rule=_shape,
     kernel=_forward,
     twin=reference.tree_linear,
-    function=_TreeLinearFunction,
+    with_grad=_TreeLinearFunction.apply,
     differentiable=slice(2, None),
 )
 register(

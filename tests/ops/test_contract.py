@@ -1,6 +1,7 @@
 """Each operator behaves like one of PyTorch's own."""
 
 import io
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +22,14 @@ from tests.ops.samples import (
 every = pytest.mark.parametrize("name", TRAINED)
 differentiable = pytest.mark.parametrize("name", DIFFERENTIABLE)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_shortcut(monkeypatch):
+    """The samples are so small that the function `tree_linear` would not call its operator."""
+    monkeypatch.setattr(
+        sys.modules["deeptlf_kernels.ops.tree_linear"], "_is_small", lambda *_: False
+    )
 
 
 @every
