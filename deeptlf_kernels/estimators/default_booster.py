@@ -22,6 +22,11 @@ def fit_default(
     """The fitted booster, and the schema that makes its input from X, unless X is sparse."""
     import xgboost
 
+    if fit_params.get("eval_set") is not None:
+        raise ValueError(
+            "the default estimator does not stop early, so it takes no eval_set: pass an estimator "
+            "that does, such as XGBClassifier(early_stopping_rounds=10)"
+        )
     schema = None
     settings: dict[str, Any] = {"missing": np.nan if missing is None else missing}
     if scipy.sparse.issparse(X):

@@ -210,6 +210,8 @@ def test_default_estimator_refuses_a_bad_target():
         TreeDrivenEncoder().fit(X, ["a", None] * 60)
     with pytest.raises(ValueError, match="120 rows, but y has 119"):
         TreeDrivenEncoder().fit(X, y[1:])
+    with pytest.raises(ValueError, match="takes no eval_set"):
+        TreeDrivenEncoder().fit(X, y, eval_set=[(X, y)])
 
 
 def test_default_estimator_leaves_numbers_as_they_are():

@@ -215,7 +215,7 @@ def reordered(frame):
 def test_labels_are_read_as_this_version_reads_them(labels):
     model, frame = labelled(labels)
     for rows in (frame, reordered(frame)):
-        check(model, rows)
+        check_booster(model.get_booster(), rows, wrap(model))
         check_booster(model.get_booster()[:2], rows)
 
 
@@ -247,7 +247,7 @@ def test_codes_without_stored_labels_warn():
     model = xgb.XGBRegressor(enable_categorical=True, feature_types=["q", "c"], **SMALL)
     model.fit(np.stack([frame["size"], frame.city.cat.codes], axis=1), frame.city == "Oslo")
     with pytest.warns(UserWarning, match="stores no labels"):
-        check(model, frame)
+        check_booster(model.get_booster(), frame, wrap(model))
 
 
 @needs_labels

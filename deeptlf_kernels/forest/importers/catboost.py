@@ -118,8 +118,8 @@ def from_document(document: Any, options: Options) -> Ensemble:
     index_of = {test: index for index, test in enumerate(tests)}
 
     def split_index(split: Any) -> int:
-        if split["split_type"] != "FloatFeature":
-            raise ValueError(_REFUSAL)
+        if (kind := split["split_type"]) != "FloatFeature":
+            raise ValueError(f"a split has the type {kind!r}: {_REFUSAL}")
         test = (split["float_feature_index"], split["border"])
         if test not in index_of:
             raise ValueError(f"a split's feature or border is out of range: {test}")

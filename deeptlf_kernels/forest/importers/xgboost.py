@@ -75,11 +75,11 @@ def from_document(document: Any, options: Options, stop_early: bool = True) -> E
         weight = reals(dropout, "weight_drop", n_stored)[: len(trees)]
         values = values * np.repeat(weight, np.diff(source.tree_start))[:, None]
     tree_output = integers(model["tree_info"], "tree_info", n_stored)[: len(trees)]
-    objective = learner["objective"]["name"]
-    base = _base_margin(shape["base_score"], objective, n_outputs)
+    objective, version = learner["objective"]["name"], list(document["version"])
+    base = _base_margin(shape["base_score"], objective, n_outputs, version)
     return Ensemble(
         forest=forest,
-        rules=_rules(learner, model, source, list(document["version"])),
+        rules=_rules(learner, model, source, version),
         leaf_number=common.number_in_tree(leaf_node, source.tree_start),
         margin=f"the link of XGBoost's objective {objective!r} is not known"
         if base is None
@@ -153,7 +153,9 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
     }
 
 
-def _base_margin(base_score: str, objective: str, n_outputs: int) -> np.ndarray | None:
+def _base_margin(
+    base_score: str, objective: str, n_outputs: int, version: list[int]
+) -> np.ndarray | None:
     score = np.array(base_score.strip("[]").split(","), dtype=np.float64)
     if len(score) not in (1, n_outputs):
         raise ValueError(f"base_score has {len(score)} values for {n_outputs} outputs")
@@ -161,7 +163,8 @@ def _base_margin(base_score: str, objective: str, n_outputs: int) -> np.ndarray 
     with np.errstate(all="ignore"):
         score = np.broadcast_to(score, n_outputs).astype(np.float32)
         if objective in _LOGIT:
-            score = -np.log(1 / score.clip(1e-6, 1 - 1e-6) - 1)
+            score = score.clip(1e-6, 1 - 1e-6) if version >= [3, 2] else score
+            score = -np.log(1 / score - 1)
         elif objective in _LOG:
             score = np.log(score)
         elif objective == "reg:expectileerror":
