@@ -91,7 +91,7 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         self.estimator_ = model
         self.forest_ = ensemble.forest.unique() if self.unique else ensemble.forest
         self.n_features_in_ = rules.n_features
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if rules.names is not None:
             self.feature_names_in_ = np.array(rules.names, dtype=object)
         return self

@@ -163,7 +163,7 @@ def _from_array(rules: InputRules, array: np.ndarray) -> np.ndarray:
     labels = rules.labels_by_column() if rules.library == "histogram" else {}
     values = np.ma.getdata(array)
     if array.dtype.kind in "biuf" and not labels:
-        matrix = np.array(values, dtype=dtype, order="C")
+        matrix: np.ndarray = np.array(values, dtype=dtype, order="C")
     else:
         matrix = np.full(array.shape, np.nan, dtype=dtype)
         for j in set(range(rules.n_features)) - set(rules.ignored):

@@ -6,7 +6,7 @@ import copy
 import importlib.util
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...forest.source_input import KEEPS_FLOAT64
 from .. import model_file
+from ..ensembles import SourceReader
 from ..table import Schema
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def _probe_rows(fitted: Fitted) -> Tensor:
         if count:
             x[:, j] = rng.integers(count, size=_PROBE_ROWS)
     x[rng.random(shape) < 0.1] = np.nan
-    wide = not isinstance(reader, Schema) and reader.rules.library in KEEPS_FLOAT64
+    wide = isinstance(reader, SourceReader) and reader.rules.library in KEEPS_FLOAT64
     return torch.from_numpy(x if wide else x.astype(np.float32))
 
 
@@ -118,13 +119,13 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
     reader, names = fitted.reader, fitted.reader.names
     if isinstance(reader, Schema):
         categories: dict[str, Any] = {c.name: c.labels for c in reader.columns if c.labels}
-        numbers = {
+        numbers: dict[str, Any] = {
             c.name: {"kind": c.kind, "origin": c.origin, "scale": c.scale}
             for c in reader.columns
             if not c.labels
         }
     else:
-        rules = reader.rules
+        rules = cast(SourceReader, reader).rules
         labels = rules.labels_by_column().items()
         categories = {names[j]: held for j, held in labels if j not in rules.doubtful}
         as_it_is = {"kind": "number", "origin": 0.0, "scale": 1.0}

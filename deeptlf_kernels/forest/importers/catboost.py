@@ -182,7 +182,8 @@ def _stepped(splits: np.ndarray, steps: np.ndarray, leaf_number: np.ndarray) -> 
 
 def _nested(root: Any, split_index: Any) -> Tree:
     """Leaves are numbered depth first, but a leaf comes before a sibling that is not a leaf."""
-    nodes, pending, values = [root], [0], []
+    nodes, pending = [root], [0]
+    values: list[np.ndarray] = []
     found = {}
     while pending:
         at = pending.pop()

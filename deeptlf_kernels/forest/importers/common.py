@@ -64,7 +64,7 @@ def starts(sizes: Iterable[int]) -> np.ndarray:
     return np.cumsum([0, *sizes], dtype=np.int64)
 
 
-def joined(trees: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def joined(trees: list[dict[str, np.ndarray]]) -> dict[str, Any]:
     """The trees' arrays end to end. `category_node` comes to count from the first tree."""
     nodes = {key: np.concatenate([tree[key] for tree in trees]) for key in trees[0]}
     nodes["tree_start"] = starts(len(tree["left"]) for tree in trees)
