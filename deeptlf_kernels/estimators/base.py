@@ -247,7 +247,7 @@ class TableModel(BaseEstimator):
         self._fitted = fitted
         self.history_ = fitted.history
         self.n_features_in_ = len(fitted.reader.names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if fitted.reader.named:
             self.feature_names_in_ = np.array(fitted.reader.names, dtype=object)
 

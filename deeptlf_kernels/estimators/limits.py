@@ -19,7 +19,7 @@ MAX_DOCUMENT_BYTES = 90_000_000
 
 def check_table(X: Any) -> None:
     """Refuse a table by its shape alone, before any of it is read."""
-    shape = getattr(X, "shape", ())
+    shape: Any = getattr(X, "shape", ())
     if len(shape) != 2 or not isinstance(shape[0], int):
         return
     check("X", shape[1], "columns", MAX_COLUMNS)

@@ -191,7 +191,7 @@ class Streaming(Fitting):
         """Write this rank's rows to `file`. Returns how many have weight, and a hash of all."""
         from .parquet import within
 
-        rng = np.random.default_rng([self.rng.integers(2**63), self.ranks.rank])
+        rng = np.random.default_rng([int(self.rng.integers(2**63)), self.ranks.rank])
         self.spill, total = Spill(file, self.table, rng), 0
         unit = self.outcome.weight[self.rows].mean()
         for first, table in data.chunks(roles.columns, self.ranks):
@@ -264,9 +264,10 @@ def _roles(
         needed = name == "target" or value is not None
         if needed and not (names and all(isinstance(item, str) for item in names)):
             raise TypeError(f"{name} must name columns of source, got a {type(value).__name__}")
-    roles = Roles(
-        [], *(v if v is None or isinstance(v, str) else list(v) for v in (target, weight, offset))
-    )
+    outcome: list[Any] = [
+        v if v is None or isinstance(v, str) else list(v) for v in (target, weight, offset)
+    ]
+    roles = Roles([], *outcome)
     others = [name for name in data.columns if name not in roles.outcome]
     roles = roles._replace(features=others if columns is None else cells.listed(columns))
     for source in filter(None, (data, held)):
