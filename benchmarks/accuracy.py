@@ -26,6 +26,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.accuracy_models import MODELS, Hybrid
 from benchmarks.accuracy_rivals import RIVALS, Predictor, Problem
 from benchmarks.datasets import Dataset, load
+from deeptlf_kernels import cpu_backend
 from deeptlf_kernels.estimators.hybrid import FAMILIES
 
 TABLES = "boston titanic california avocado credit_default cell2cell higgs mslr lambdarank fremtpl2"
@@ -106,14 +107,14 @@ def evaluate(
     return results
 
 
-def read(path: Path) -> dict[str, dict[str, float]]:
+def read(path: Path) -> dict[str, dict[str, Any]]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
 def record(path: Path, key: str, result: dict[str, float]) -> None:
-    result = {name: round(float(value), 7) for name, value in result.items()}
+    rounded = {name: round(float(value), 7) for name, value in result.items()}
     # Read again, so that two runs on different models can share the file.
-    results = sorted({**read(path), key: result}.items())
+    results = sorted({**read(path), key: {"backend": cpu_backend(), **rounded}}.items())
     lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in results)
     partial = path.with_suffix(".partial")
     partial.write_text("{\n" + lines + "\n}\n")
@@ -121,9 +122,12 @@ def record(path: Path, key: str, result: dict[str, float]) -> None:
 
 
 def report(
-    results: dict[str, dict[str, float]], tables: list[str], models: list[str], n_folds: int
+    results: dict[str, dict[str, Any]], tables: list[str], models: list[str], n_folds: int
 ) -> None:
-    """Print a Markdown table for each measure. A cell with too few folds shows their count."""
+    """Print a Markdown table for each measure.
+
+    A cell with too few folds shows their count, and a time taken without AVX-512 has a dagger.
+    """
     measures = {"loss": "#.4g", "gini": ".3f", "ndcg": ".3f"}
     measures |= {"fit_cpu_s": ".1f", "predict_cpu_s": ".2f", "weight": ".2f"}
     if "hybrid" in models:
@@ -134,7 +138,9 @@ def report(
             folds = [results.get(f"{table}/{model}/{fold}", {}) for fold in range(n_folds)]
             if values := [fold[measure] for fold in folds if measure in fold]:
                 count = f" ({len(values)})" if len(values) < n_folds else ""
-                cells[table, model] = format(np.mean(values), style) + count
+                narrow = any(fold["backend"] != "avx512" for fold in folds if fold)
+                mark = "†" if narrow and measure.endswith("_s") else ""
+                cells[table, model] = format(np.mean(values), style) + mark + count
         shown = [table for table in tables if any(key[0] == table for key in cells)]
         if shown:
             print(f"\n| {measure} | {' | '.join(shown)} |\n|---|{'---:|' * len(shown)}")

@@ -19,7 +19,7 @@ try:
     import pyarrow.parquet as pq
 except ImportError as error:
     raise ImportError(
-        "reading Parquet needs pyarrow: pip install 'deeptlf-kernels[parquet]'"
+        "reading Parquet needs the parquet extra: pip install pyarrow"
     ) from error
 
 CHUNK_CELLS = 2**20

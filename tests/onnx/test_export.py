@@ -149,7 +149,7 @@ def test_a_model_too_large_for_one_file(monkeypatch):
 @pytest.mark.parametrize("package", onnx_export._PACKAGES)
 def test_a_missing_package_is_named(small, tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf"needs {package}: pip install .*\[onnx\]"):
+    with pytest.raises(ImportError, match=f"onnx extra: pip install {package}"):
         small.export_onnx(tmp_path / "model.onnx")
 
 

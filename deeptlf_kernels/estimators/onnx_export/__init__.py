@@ -29,7 +29,7 @@ _PROBE_ROWS = 512
 def export(estimator: TableModel, path: str | os.PathLike[str]) -> None:
     if absent := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise ModuleNotFoundError(
-            f"export_onnx needs {', '.join(absent)}: pip install 'deeptlf-kernels[onnx]'"
+            f"export_onnx needs the onnx extra: pip install {' '.join(absent)}"
         )
     from . import graph
 
