@@ -137,7 +137,7 @@ def draw_series(axes: Axes, name: str, runs: list[Trial]) -> dict[str, list[list
 
 def draw_agreement(axes: Axes, series: Iterable[dict[str, Any]]) -> float:
     pairs = np.concatenate([np.reshape([s["XGBoost"], s["DeepTLF"]], (2, -1)) for s in series], 1)
-    axes.scatter(*pairs, s=12)
+    axes.scatter(pairs[0], pairs[1], s=12)
     axes.axline((pairs.mean(),) * 2, slope=1, color="black", linewidth=0.8)
     axes.set(xlabel="booster's test ROC AUC", ylabel="DeepTLF's, on that booster's bits")
     return float(np.corrcoef(pairs)[0, 1])
@@ -162,7 +162,7 @@ def draw_tsne(panels: Iterable[Axes], trial: Trial) -> Scores:
     scores = {}
     for axes, (name, values) in zip(panels, [("columns", scale(x)), ("bits", bits)], strict=True):
         points = TSNE(random_state=0, max_iter=500).fit_transform(values.astype(np.float32))
-        axes.scatter(*points.T, c=y, s=4, cmap="coolwarm")
+        axes.scatter(points[:, 0], points[:, 1], c=y, s=4, cmap="coolwarm")
         axes.set(xlabel=f"t-SNE of the {name} (credit_default)", xticks=[], yticks=[])
         neighbours = KNeighborsClassifier(25)
         scores[name] = float(cross_val_score(neighbours, points, y, scoring="roc_auc").mean())

@@ -179,6 +179,5 @@ def check(workload: Workload) -> None:
     for name, call in workload.calls.items():
         for mine, theirs in zip(ours, call(), strict=True):
             slack = 2e-4 * float(theirs.abs().max()) if theirs.is_floating_point() else 0
-            torch.testing.assert_close(
-                mine, theirs, rtol=0, atol=slack, msg=lambda text, name=name: f"{name}: {text}"
-            )
+            message = f"{name}: {{}}".format
+            torch.testing.assert_close(mine, theirs, rtol=0, atol=slack, msg=message)

@@ -1,7 +1,7 @@
 """Decision trees as PyTorch operators. Importing this package registers `torch.ops.deeptlf`."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import reference
 from .forest import Forest
@@ -16,6 +16,13 @@ from .ops import (
     tree_linear,
     unpack,
 )
+
+if TYPE_CHECKING:
+    from .estimators.deeptlf import DeepTLFClassifier, DeepTLFRegressor
+    from .estimators.encoder import TreeDrivenEncoder
+    from .estimators.hybrid import HybridClassifier, HybridRegressor
+    from .estimators.neurotree import NeuroTreeClassifier, NeuroTreeRegressor
+    from .estimators.saving import load
 
 __version__ = "0.1.0"
 
@@ -32,20 +39,27 @@ _LAZY: dict[str, str] = {
 }
 
 __all__ = [
+    "DeepTLFClassifier",
+    "DeepTLFRegressor",
     "Forest",
+    "HybridClassifier",
+    "HybridRegressor",
     "NeuroTree",
+    "NeuroTreeClassifier",
     "NeuroTreeFunction",
+    "NeuroTreeRegressor",
     "SoftForest",
+    "TreeDrivenEncoder",
     "TreeLinear",
     "cpu_backend",
     "encode",
     "leaf_weights",
+    "load",
     "neurotree",
     "reference",
     "soft_forest",
     "tree_linear",
     "unpack",
-    *_LAZY,
 ]
 
 

@@ -53,7 +53,10 @@ class NeuroTree(NamedTuple):
         return plan.tree, plan.gates, plan.leaves, self.dtype
 
     def compile(self, architecture: int) -> list[Kernel]:
-        grad, *inputs = (torch.empty(s, dtype=self.dtype, device="meta") for s in self.shapes())
+        grad, x, weight, bias, leaves = (
+            torch.empty(shape, dtype=self.dtype, device="meta") for shape in self.shapes()
+        )
+        inputs = x, weight, bias, leaves
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.precision == "tf32" else "ieee"
         # These two only copy, so each tree and each pair of sides will do, without their product.
         copies = self[:2] == (4, False) or (self[2:4] == WIDTHS[0] and architecture == 90)
@@ -99,7 +102,9 @@ def tile_choices(precision: str) -> list[NeuroTree]:
 
 def jobs(scope: str) -> Iterator[tuple[Case, int]]:
     if scope == "sample":
-        yield from [(NeuroTree(), 90), (NeuroTree(2, True, 1, 17), 80), (LeafWeights(3), 90)]
+        yield NeuroTree(), 90
+        yield NeuroTree(2, True, 1, 17), 80
+        yield LeafWeights(3), 90
         return
     cases: list[Case] = [LeafWeights(depth) for depth in range(1, MAX_DEPTH + 1)]
     if shutil.which("nvcc"):

@@ -18,9 +18,7 @@ try:
     import pyarrow.dataset as ds
     import pyarrow.parquet as pq
 except ImportError as error:
-    raise ImportError(
-        "reading Parquet needs the parquet extra: pip install pyarrow"
-    ) from error
+    raise ImportError("reading Parquet needs the parquet extra: pip install pyarrow") from error
 
 CHUNK_CELLS = 2**20
 

@@ -22,6 +22,8 @@ from .fitting import CHUNK_ROWS
 # Enough rows to know how often each bit is set.
 _MEAN_ROWS = 8192
 _BIT_SCALE = 0.12
+# Without gains no bit stands out, so a small forest's are scaled up to this norm, or to 1 each.
+_LEAST_NORM = 6
 # The importance of a category whose many labels an embedding would soon overfit.
 _MANY_LABELS_IMPORTANCE = 0.2
 
@@ -35,7 +37,9 @@ def bit_state(grown: Grown, x: Tensor, unique: bool, normalize: bool) -> dict[st
         chunks = sample.split(CHUNK_ROWS // 8)
         counts = [unpack(encode(chunk, forest), forest.n_nodes).sum(0) for chunk in chunks]
         means, scales = torch.stack(counts).sum(0) / len(sample), scales * _BIT_SCALE
-        if grown.gain is not None:
+        if grown.gain is None:
+            scales.clamp_(min=min(_LEAST_NORM / forest.n_nodes**0.5, 1))
+        else:
             gain = _gain_of_tests(grown, forest) if unique else grown.gain
             # Any split gains something by chance, and the median split little more than that.
             root = np.sqrt(np.maximum(gain - np.median(gain) / 2, 1e-6))

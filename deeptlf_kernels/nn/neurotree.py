@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from ..ops import neurotree
 from ..ops.checks import MAX_DEPTH
+from ..ops.neurotree import neurotree
 
 
 class NeuroTree(torch.nn.Module):

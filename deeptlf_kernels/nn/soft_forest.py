@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..forest import Forest
 from ..forest.trees import KIND_MASK, ZERO_BAND, Kind
-from ..ops import encode, soft_forest
+from ..ops.encode import encode
+from ..ops.soft_forest import soft_forest
 from .forest_buffers import ForestBuffers
 from .softening import SHARES, gate_geometry
 

@@ -80,7 +80,7 @@ class _TreeLinearFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        need_weight, need_bias, *_ = (*ctx.needs_input_grad[2:], False)
+        need_weight, need_bias = ctx.needs_input_grad[2], any(ctx.needs_input_grad[3:])
         return (
             None,
             None,

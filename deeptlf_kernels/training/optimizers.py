@@ -36,7 +36,6 @@ class Stepper:
             rest = [p for p in self.parameters if all(p is not q for q in self.decayed)]
             groups = [{"params": self.decayed, "weight_decay": weight_decay}, {"params": rest}]
             self.optimizers = [kind(groups, weight_decay=0.0, fused=True, **options)]
-            self.decay = 0.0
         elif kind is torch.optim.Muon:
             # Muon takes matrices only, and is meant to leave the rest to AdamW.
             matrices = [p for p in self.parameters if p.dim() == 2]
@@ -61,9 +60,6 @@ class Stepper:
                     parameter.grad = None if parameter.grad is None else parameter.grad.to_sparse()
             return value
 
-        if self.decay:
-            with torch.no_grad():
-                torch._foreach_mul_(self.decayed, 1 - self.decay)
         if self.fused:
             closure()
             _fused_step(first)
@@ -71,6 +67,9 @@ class Stepper:
         first.step(closure)
         for optimizer in others:
             optimizer.step()
+        if self.decay:
+            with torch.no_grad():
+                torch._foreach_mul_(self.decayed, 1 - self.decay)
 
 
 @torch.no_grad()

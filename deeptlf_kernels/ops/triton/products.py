@@ -105,7 +105,7 @@ def to_columns(
     index: tl.tensor,
     SIDE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, every chunk] times [every chunk, columns]. A single chunk of rows is already `held`."""
+    """[rows, every chunk] times [every chunk, columns]. A lone chunk of rows is already `held`."""
     if SIDE.wide:
         chunks = count_chunks(matrix[4], SIDE)
         total = zeros(SIDE.rows, SIDE.columns, table.dtype.element_ty)

@@ -5,6 +5,9 @@ tuple of [rows, units] tensors in heap order, and a tree is elementwise arithmet
 Nothing divides by a gate.
 """
 
+# Triton's tuples grow in unrolled loops, and it takes no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -97,7 +100,7 @@ def spread(gates: tl.tuple, root: tl.tensor, TREE: tl.constexpr) -> tl.tuple:
 def pull_back(
     gates: tl.tuple, leaves: tl.tuple, turns: tl.tuple, scale: tl.tensor, TREE: tl.constexpr
 ) -> tl.tuple:
-    """Gradients of `scale` times the tile's value: a tile for the logits, and one for the leaves."""
+    """Gradients of `scale` times the tile's value: a tile for the logits, one for the leaves."""
     sides, chances, root = turns
     root *= scale
     value, gaps = fold(gates, leaves, TREE)
