@@ -7,6 +7,8 @@ namespace {
 Tensor encode(const Tensor& x, const ForestTensors& forest) {
   EncodeParams p{matrix_of("x", x), forest_of(forest, x)};
   check_columns(p.x, p.forest);
+  const Tensor tests = aligned(forest[ForestFields::kTests]);
+  p.forest.tests = static_cast<const int32_t*>(tests.const_data_ptr());
   Tensor words = allocate(x, {p.x.rows, p.forest.n_words()}, ScalarType::Int);
   p.words = static_cast<int32_t*>(words.mutable_data_ptr());
   if (words.numel()) DEEPTLF_RUN(encode, p, x);

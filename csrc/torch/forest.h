@@ -67,7 +67,6 @@ inline ForestView forest_of(const ForestTensors& fields, const Tensor& x) {
   f.data(f.kMissing, f.length(f.kMissing), ScalarType::Float, forest.missing);
   f.require(forest.n_nodes ? forest.n_features && forest.n_groups && forest.n_slots
                            : !forest.n_groups && !forest.n_cuts);
-  f.require(!x.is_cuda() || uintptr_t(forest.tests) % 16 == 0);
   return forest;
 }
 

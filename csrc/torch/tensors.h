@@ -79,6 +79,11 @@ inline Tensor dense(const Tensor& t) {
   return t.is_contiguous() ? t : torch::stable::contiguous(t);
 }
 
+// The CUDA kernels load 16 bytes at once, and a slice of a larger buffer may start anywhere.
+inline Tensor aligned(const Tensor& t) {
+  return uintptr_t(t.const_data_ptr()) % 16 ? torch::stable::clone(t) : t;
+}
+
 // Uninitialised and contiguous, on the device of `like`. This skips the boxed dispatcher.
 inline Tensor allocate(const Tensor& like, Shape shape, ScalarType type) {
   int64_t strides[3], stride = 1;

@@ -55,9 +55,8 @@ Tensor tree_lookup(const Tensor& x, const ForestTensors& forest, const Tensor& t
   set_rows(p, x, table);
   const TableShape shape(p.forest, p.outputs);
   check("table", table, {shape.chunks, shape.bins, shape.width}, table.scalar_type(), x);
-  const Tensor dense_table = dense(table);
+  const Tensor dense_table = aligned(dense(table));
   p.table = const_cast<void*>(dense_table.const_data_ptr());
-  if (x.is_cuda() && uintptr_t(p.table) % 16) fail("table is not aligned to 16 bytes");
   return finish_forward(p, x, bias, table.scalar_type());
 }
 

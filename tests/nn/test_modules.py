@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 import deeptlf_kernels as dk
 from tests.forests import KINDS, probing_rows, random_forest
@@ -40,6 +41,23 @@ def test_copies(device, make):
     module, x = make(FOREST).to(device), torch.randn(50, 7, device=device)
     for again in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         torch.testing.assert_close(again(x), module(x))
+
+
+@every
+def test_a_replica_of_data_parallel(device, make, monkeypatch):
+    def broadcast(tensors, devices):
+        """What a second GPU receives: slices of one flat buffer for each dtype."""
+        copies = {}
+        for dtype in {t.dtype for t in tensors}:
+            bucket = [t for t in tensors if t.dtype == dtype]
+            flat = torch.cat([bucket[0].new_zeros(1), _flatten_dense_tensors(bucket)])[1:]
+            copies.update(zip(bucket, _unflatten_dense_tensors(flat, bucket), strict=True))
+        return [tensors, [copies[t] for t in tensors]]
+
+    monkeypatch.setattr(torch.nn.parallel.comm, "broadcast_coalesced", broadcast)
+    module, x = make(FOREST).to(device), torch.randn(50, 7, device=device)
+    replica = torch.nn.parallel.replicate(module, [0, 1], detach=True)[1]
+    torch.testing.assert_close(replica(x), module(x))
 
 
 @every
