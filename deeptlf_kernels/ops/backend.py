@@ -5,7 +5,7 @@ import importlib.util
 import os
 import warnings
 
-import torch  # noqa: F401  (loads the library that _C links against)
+import torch  # loads the library that _C links against
 
 from .. import _C
 
@@ -30,15 +30,19 @@ def cpu_backend() -> str:
 
 
 @functools.cache
-def has_triton() -> bool:
-    """Whether Triton is installed. If not, say so once."""
-    found = importlib.util.find_spec("triton") is not None
-    if not found:
-        warnings.warn(
-            "Triton is not installed, so soft trees on CUDA tensors run in plain PyTorch",
-            stacklevel=2,
-        )
-    return found
+def has_triton(device: torch.device | None = None) -> bool:
+    """Whether the Triton kernels run on `device`, or the current GPU. If not, say so once."""
+    if importlib.util.find_spec("triton") is None:
+        reason = "Triton is not installed"
+    elif device is not None and device.type == "cpu":
+        return True
+    elif torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        # They hold NVIDIA assembly, and without TF32 tensor cores they take minutes to compile.
+        reason = "The Triton kernels need an NVIDIA GPU of compute capability 8.0 or newer"
+    else:
+        return True
+    warnings.warn(f"{reason}, so soft trees on CUDA tensors run in plain PyTorch", stacklevel=2)
+    return False
 
 
 @functools.cache

@@ -44,7 +44,7 @@ def _forward(node_weights: Tensor) -> Tensor:
     _check(node_weights)
     if node_weights.is_cpu and not TRITON_ON_CPU:
         return widened(_ops._leaf_weights_cpu.default, node_weights, dtype=node_weights.dtype)
-    if not has_triton():
+    if not has_triton(node_weights.device):
         return reference.leaf_weights(node_weights)
     from .triton.leaf_weights import forward
 
@@ -56,7 +56,7 @@ def _backward(grad: Tensor, node_weights: Tensor) -> Tensor:
     if grad.is_cpu and not TRITON_ON_CPU:
         op = _ops._leaf_weights_backward_cpu.default
         return widened(op, grad, node_weights, dtype=grad.dtype)
-    if not has_triton():
+    if not has_triton(node_weights.device):
         return _backward_twin(grad, node_weights)
     from .triton.leaf_weights import backward
 

@@ -70,7 +70,7 @@ def _forward(*inputs: Tensor) -> Tensor:
     _check(*inputs)
     if inputs[0].is_cpu and not TRITON_ON_CPU:
         return widened(_ops._neurotree_cpu.default, *inputs, dtype=inputs[0].dtype)
-    if not has_triton():
+    if not has_triton(inputs[0].device):
         return reference.neurotree(*inputs)
     from .triton.neurotree import forward
 
@@ -84,7 +84,7 @@ def _backward(
     args = (grad, x, weight, bias, leaves, need_x)
     if x.is_cpu and not TRITON_ON_CPU:
         return widened(_ops._neurotree_backward_cpu.default, *args, dtype=x.dtype)
-    if not has_triton():
+    if not has_triton(x.device):
         return _backward_twin(*args)
     from .triton.neurotree import backward
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import deeptlf_kernels as dk
+from deeptlf_kernels.ops.backend import has_triton
 from tests.ops.samples import ROWS, assert_matches_twin, neurotree_args, prepared, results
 
 
@@ -73,6 +74,15 @@ def test_nan_stays_in_its_row(backend):
     expected = dk.neurotree(x, *parameters).detach()
     expected[17] = torch.nan
     torch.testing.assert_close(dk.neurotree(spoilt, *parameters), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(("capability", "hip"), [((7, 5), None), ((9, 4), "7.0")])
+def test_older_gpus_and_rocm_take_the_twin(monkeypatch, capability, hip):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with pytest.warns(UserWarning, match="compute capability 8.0"):
+        assert not has_triton.__wrapped__(torch.device("cuda", 0))
 
 
 def test_the_function_keeps_only_its_inputs(device):
