@@ -70,6 +70,6 @@ def join(device: torch.device) -> Ranks:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         # Kept for later fits: starting a group twice in one launch is not reliable.
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    if device.type == "cuda":
+    if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # where NCCL stages the objects that ranks exchange
     return Ranks(dist.get_rank(), dist.get_world_size())
