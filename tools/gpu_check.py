@@ -3,12 +3,14 @@
 It installs nothing and needs no network. Every step after the build runs even if another fails.
 """
 
+import argparse
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -17,6 +19,8 @@ ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
 SELF_CHECK = [sys.executable, "-m", "deeptlf_kernels"]
 MODULES = ["setuptools", "pybind11", "triton", "pytest", "sklearn"]
+MODULES += ["narwhals", "safetensors", "tqdm"]  # for the estimators
+STEPS = ["self-check", "tests", "benchmarks", "memcheck", "racecheck"]
 PROGRAMS = ["nvcc", "cmake", "ninja"]
 
 
@@ -42,22 +46,22 @@ def sanitizer_steps() -> dict[str, list[str]]:
     }
 
 
-def steps() -> dict[str, list[str]]:
-    tests = ["tests/cuda/test_device.py", "tests/triton", "tests/ops", "tests/nn"]
+def steps(wanted: list[str]) -> Iterator[tuple[str, list[str]]]:
+    tests = ["tests/cuda/test_device.py", "tests/cuda/test_estimators.py"]
+    tests += ["tests/triton", "tests/ops", "tests/nn"]
     if importlib.util.find_spec("xdist"):
         # Most of the time goes to compiling Triton kernels.
         tests += ["-n", "logical", "--maxprocesses", "16", "--dist", "worksteal"]
     benchmarks = ["benchmarks.kernels", "--device", "cuda", "--json", "build/gpu-kernels.json"]
-    return {
-        "self-check": SELF_CHECK,
-        "tests": [*PYTEST, *tests],
-        "benchmarks": [sys.executable, "-m", *benchmarks],
-        **sanitizer_steps(),
-    }
+    yield "self-check", SELF_CHECK
+    yield "tests", [*PYTEST, *tests]
+    yield "benchmarks", [sys.executable, "-m", *benchmarks]
+    if {"memcheck", "racecheck"} & set(wanted):
+        yield from sanitizer_steps().items()
 
 
 def run(name: str, command: list[str]) -> bool:
-    print(f"\n== {name}: {' '.join(command)}", flush=True)
+    print(f"\n== {name}: {' '.join(command)}")
     start = time.monotonic()
     passed = subprocess.run(command, cwd=ROOT).returncode == 0
     print(f"== {name} {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
@@ -65,6 +69,11 @@ def run(name: str, command: list[str]) -> bool:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=STEPS, default=STEPS, help="steps to run")
+    wanted = parser.parse_args().only
+    # This process's own lines must come out in order, and survive a time limit.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if not torch.cuda.is_available():
         sys.exit(f"gpu-check needs a GPU, and PyTorch {torch.__version__} finds none")
     # Programs that pip installed lie beside the interpreter.
@@ -77,7 +86,7 @@ def main() -> None:
         sys.exit(f"gpu-check needs {', '.join(missing)}")
     if not run("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]):
         sys.exit(1)
-    results = {name: run(name, command) for name, command in steps().items()}
+    results = {name: run(name, command) for name, command in steps(wanted) if name in wanted}
     print(
         "\n" + ", ".join(f"{name} {'passed' if ok else 'FAILED'}" for name, ok in results.items())
     )

@@ -13,7 +13,7 @@ module = importlib.import_module("deeptlf_kernels.ops.tree_linear")
 @pytest.fixture(params=["table", "dense", "dense, in blocks"])
 def path(request, monkeypatch):
     if "blocks" in request.param:
-        monkeypatch.setitem(module._DENSE_BITS, "cpu", 0)
+        monkeypatch.setattr(module, "_DENSE_BITS", {"cpu": 0, "cuda": 0})
     monkeypatch.setattr(module, "_prefers_table", lambda *args: request.param == "table")
 
 
