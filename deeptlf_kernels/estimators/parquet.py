@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -184,12 +185,20 @@ def _first_gap(values: Any) -> int:
 
 def _open(path: str) -> Any:
     try:
-        dataset = ds.dataset(path, format="parquet", partitioning="hive")
+        dataset = ds.dataset(path, format="parquet")
+        # Polars keeps a partition's column in the files too, and Arrow finds the two types at odds.
+        folders = (
+            f for file in dataset.files for f in Path(os.path.relpath(file, path)).parts[:-1]
+        )
+        keys = {folder.partition("=")[0] for folder in folders if "=" in folder}
+        partitioning = None if keys <= set(dataset.schema.names) else "hive"
+        if partitioning:
+            dataset = ds.dataset(path, format="parquet", partitioning=partitioning)
         # Alone, a dataset takes its first file's types, which may be narrower than a later one's.
         schemas = [dataset.schema, *(f.physical_schema for f in dataset.get_fragments())]
         plain = [pa.schema([f.with_type(_plain(f.type)) for f in s], s.metadata) for s in schemas]
         schema = pa.unify_schemas(plain, promote_options="permissive")
-        return ds.dataset(path, schema, format="parquet", partitioning="hive")
+        return ds.dataset(path, schema, format="parquet", partitioning=partitioning)
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         raise ValueError(f"{path} cannot be read as one Parquet table: {error}") from None
 

@@ -4,6 +4,7 @@ import weakref
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pytest
@@ -17,7 +18,7 @@ from deeptlf_kernels import DeepTLFRegressor, NeuroTreeClassifier, NeuroTreeRegr
 from deeptlf_kernels.estimators import parquet
 from deeptlf_kernels.training import spill
 from deeptlf_kernels.training.batches import Batch
-from tests.estimators.common import CLASSIFIERS, REGRESSORS, quick
+from tests.estimators.common import CLASSIFIERS, REGRESSORS, problem, quick
 
 from .common import frame, labelled, write
 
@@ -220,3 +221,22 @@ def test_bad_sources_are_named(path, tmp_path):
         quick(NeuroTreeClassifier).fit_dataset(many, "y")
     with pytest.raises(TypeError, match="use fit_dataset"):
         model.fit(path, rows.y)
+
+
+@pytest.mark.parametrize("key", ["count", "open", "colour"])
+def test_a_folder_that_polars_partitioned(key, tmp_path):
+    X, y = problem(NeuroTreeRegressor, 60)
+    frame = pl.from_pandas(X.assign(y=y)).with_columns(pl.col("colour").cast(pl.Categorical))
+    frame.write_parquet(tmp_path / "rows", partition_by=key)
+    model = quick(NeuroTreeRegressor).fit_dataset(tmp_path / "rows", "y")
+    assert list(model.feature_names_in_) == list(X.columns)
+    assert_allclose(np.sort(model.predict(tmp_path / "rows")), np.sort(model.predict(X)))
+
+
+def test_folders_above_the_source_are_no_columns(tmp_path):
+    X, y = problem(NeuroTreeRegressor, 60)
+    (tmp_path / "run=3").mkdir()
+    X.assign(y=y).to_parquet(tmp_path / "run=3" / "rows.parquet")
+    for source in (tmp_path / "run=3" / "rows.parquet", tmp_path / "run=3"):
+        model = quick(NeuroTreeRegressor).fit_dataset(source, "y")
+        assert list(model.feature_names_in_) == list(X.columns)
