@@ -302,9 +302,16 @@ def _eval_pair(eval_set: Any, offset: Any, eval_offset: Any, eval_weight: Any) -
         raise ValueError("with an eval_set, pass both offset and eval_offset, or neither")
     if isinstance(eval_set, list) and eval_set and all(_is_pair(pair) for pair in eval_set):
         return eval_set[-1]  # as in XGBoost, the last one stops training
+    # Two rows and their two targets are a pair of pairs too, but hold no table.
+    if isinstance(eval_set, tuple) and eval_set and all(map(_has_table, eval_set)):
+        return eval_set[-1]
     if _is_pair(eval_set):
         return eval_set
     raise ValueError(f"eval_set must be (X, y) or [(X, y)], got a {type(eval_set).__name__}")
+
+
+def _has_table(value: Any) -> bool:
+    return _is_pair(value) and len(getattr(value[0], "shape", ())) == 2
 
 
 def _is_pair(value: Any) -> bool:

@@ -6,6 +6,7 @@ import datetime as dt
 import math
 import numbers
 import re
+from collections.abc import Container
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from ..forest.source_input import is_gap
+from ..forest.source_input import as_frame, is_gap
 
 Kind = Literal["number", "date", "duration", "category", "empty"]
 
@@ -31,19 +32,16 @@ class RawColumn(NamedTuple):
     declared_category: bool = False
 
 
-def split_columns(X: Any) -> tuple[list[RawColumn], bool]:
-    """The columns of X, and whether X names them."""
+def split_columns(X: Any, wanted: Container[str] | None = None) -> tuple[list[RawColumn], bool]:
+    """The columns of X, and whether X names them. Of a frame, only the `wanted` are read."""
     if scipy.sparse.issparse(X):
         raise TypeError("X is sparse, and sparse input is not supported: pass X.toarray()")
-    frame = nw.from_native(X, pass_through=True)
-    if type(X).__name__ == "RecordBatch":  # NumPy would take it too, but lose its names
-        frame = nw.from_arrow(X, backend="pyarrow")
-    if isinstance(frame, nw.LazyFrame):
-        raise TypeError("X is a lazy frame: collect it first")
-    if isinstance(frame, nw.DataFrame):
+    if (frame := as_frame(X)) is not None:
         shape = frame.shape
         columns = [
             RawColumn(str(s.name), _series_values(s), s.dtype in (nw.Categorical, nw.Enum))
+            if wanted is None or str(s.name) in wanted
+            else RawColumn(str(s.name), np.empty(0))
             for s in frame.iter_columns()
         ]
     elif fields := getattr(getattr(X, "dtype", None), "names", None):
@@ -51,6 +49,8 @@ def split_columns(X: Any) -> tuple[list[RawColumn], bool]:
     else:
         array = as_array(X)
         shape = array.shape
+        if array.ndim == 0:
+            raise TypeError(f"X must be a data frame or an array, got a {type(X).__name__}")
         if array.ndim != 2:
             raise ValueError(
                 f"X must be a data frame or an array of rows and columns, got a {type(X).__name__} "
@@ -60,7 +60,7 @@ def split_columns(X: Any) -> tuple[list[RawColumn], bool]:
         columns = [RawColumn(f"x{j}", array[:, j]) for j in range(shape[1])]
     if not columns:
         raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
-    return columns, isinstance(frame, nw.DataFrame)
+    return columns, frame is not None
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -80,7 +80,9 @@ def as_array(values: Any) -> np.ndarray:
 
 def listed(names: Any) -> list[Any]:
     """No column, one column or several, as a list."""
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
+    if isinstance(names, str | numbers.Integral):
+        return [names]
+    return [] if names is None else list(names)
 
 
 def _series_values(series: nw.Series[Any]) -> np.ndarray:

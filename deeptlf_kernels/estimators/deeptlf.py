@@ -83,7 +83,9 @@ class DeepTLFModel(StreamingModel):
         settings.whole("depth", self.depth, 1)
         schema, x = self._read_table(X, outcome)
         if self.estimator is not None:
-            forest = ensembles.fit_clone(self.estimator, x.numpy(), target.loss, outcome, seed)
+            forest = ensembles.fit_clone(
+                self.estimator, schema, x.numpy(), target.loss, outcome, seed
+            )
             return schema, x, forest
         return schema, x, None if n_trees else Forest.from_arrays([], [], [])
 

@@ -34,9 +34,10 @@ def fit_default(
     else:
         # A column of identifiers would otherwise take nearly every split.
         schema = _keep_numbers(Schema.fit(X, min_count=2))
-        X = schema.transform(X)
+        # XGBoost would look for `missing` among codes and shifted numbers.
+        X = schema.transform(X, missing=missing)
         types = ["c" if column.kind == "category" else "q" for column in schema.columns]
-        settings |= {"enable_categorical": True, "feature_types": types}
+        settings = {"enable_categorical": True, "feature_types": types}
     target, classifies = _read_target(y)
     if len(target) != X.shape[0]:
         raise ValueError(f"X has {X.shape[0]} rows, but y has {len(target)}")
@@ -55,15 +56,22 @@ def _keep_numbers(schema: Schema) -> Schema:
     return replace(schema, columns=columns)
 
 
+def _has_text(values: np.ndarray) -> bool:
+    return values.dtype.kind in "OSTU" and any(isinstance(cell, str | bytes) for cell in values)
+
+
 def _read_target(y: Any) -> tuple[np.ndarray, bool]:
     """The target as numbers, and whether they are class codes."""
     if y is None:
         raise ValueError("TreeDrivenEncoder requires y to be passed, but the target y is None")
     declared = str(getattr(y, "dtype", None)) == "category"
     y = cells.as_array(y)
+    if y.ndim not in (1, 2):
+        raise ValueError(f"y must have shape [rows] or [rows, targets], got {y.shape}")
     y = y[:, None] if y.ndim == 1 else y
     raw, _ = cells.split_columns(y)
-    columns = Schema.fit(y, categorical=[0] if declared else None).columns
+    text = [j for j, c in enumerate(raw) if _has_text(c.values)]
+    columns = Schema.fit(y, categorical=[0] if declared else text).columns
     target = np.stack([c.read(r) for c, r in zip(columns, raw, strict=True)], axis=1)
     if not np.isfinite(target).all():
         row = int((~np.isfinite(target)).any(axis=1).argmax())

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, TransformerMixin, clone
+from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
@@ -17,6 +18,7 @@ from ..forest import Forest, source_input
 from ..forest.importers import import_model
 from ..ops import encode, unpack
 from .default_booster import fit_default
+from .ensembles import unfitted
 from .rule_names import rule_names, show_number
 from .table import Schema
 
@@ -79,16 +81,19 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         """Fit the ensemble, passing `fit_params` to its `fit`. A frozen one only has X checked."""
         if not isinstance(self.unique, bool | np.bool_):
             raise TypeError(f"unique must be True or False, got {self.unique!r}")
+        if not isinstance(self.missing, Real | None):
+            raise TypeError(f"missing must be a number or None, got {self.missing!r}")
         table = None if X is None and self._is_frozen() else source_input.as_table(X)
         model, schema = self._fit_model(X, y, fit_params)
-        ensemble = import_model(model, n_rounds=self.n_rounds, missing=self.missing)
+        missing = self.missing if schema is None else None
+        ensemble = import_model(model, n_rounds=self.n_rounds, missing=missing)
         rules = ensemble.rules
         if table is not None and schema is None:
             source_input.to_tensor(rules, table[:1], type(self).__name__)
         rules = source_input.settled(rules, table, type(self).__name__)
 
         self._ensemble, self._schema = replace(ensemble, rules=rules), schema
-        self.estimator_ = model
+        self._missing, self.estimator_ = self.missing, model
         self.forest_ = ensemble.forest.unique() if self.unique else ensemble.forest
         self.n_features_in_ = rules.n_features
         self.__dict__.pop("feature_names_in_", None)
@@ -130,7 +135,7 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         if self._schema is None:
             return source_input.to_tensor(self._ensemble.rules, X, type(self).__name__)
-        return torch.from_numpy(self._schema.transform(X, type(self).__name__))
+        return torch.from_numpy(self._schema.transform(X, type(self).__name__, self._missing))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """For each bit, the condition under which it is 1, such as `age >= 37.5`."""
@@ -187,7 +192,7 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
                 f"estimator must have a fit method, got {type(self.estimator).__name__}. "
                 "For a model that is already trained, use TreeDrivenEncoder.from_model."
             )
-        model = clone(self.estimator)
+        model = unfitted(self.estimator)
         model.fit(X, y, **fit_params)
         return model, None
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
@@ -13,6 +16,7 @@ from ..forest import Forest, source_input
 from ..forest.ensemble import InputRules
 from ..forest.importers import import_model
 from ..training.losses import Loss
+from .table import Schema
 from .targets import Outcome
 
 
@@ -54,7 +58,9 @@ def is_frozen(estimator: Any) -> bool:
 
 def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
     table = source_input.as_table(X)
+    estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
     if isinstance(estimator, Forest):
+        _check_bare(estimator, table)
         # These rules leave numbers as they are, so that the forest can apply its own rounding.
         forest, rules = estimator.to("cpu"), InputRules("histogram", table.shape[1])
     else:
@@ -63,8 +69,30 @@ def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
     return forest, SourceReader(source_input.settled(rules, table, "the frozen ensemble"))
 
 
-def fit_clone(estimator: Any, x: np.ndarray, loss: Loss, outcome: Outcome, seed: int) -> Forest:
-    model = clone(estimator)
+def _check_bare(forest: Forest, table: Any) -> None:
+    """A `Forest` knows neither its columns' names nor their labels."""
+    if table.shape[1] < forest.n_features:
+        raise ValueError(f"X has {table.shape[1]} columns, but the Forest has {forest.n_features}")
+    for name, dtype in table.schema.items() if isinstance(table, nw.DataFrame) else ():
+        if dtype in (nw.Categorical, nw.Enum):
+            raise ValueError(
+                f"column {name!r} is categorical, and a Forest stores no labels: pass the codes "
+                "that it was trained on, or the model itself as FrozenEstimator(model)"
+            )
+
+
+def unfitted(estimator: Any) -> Any:
+    """`clone`, which refuses a CatBoost model if any of its parameters is a list."""
+    if type(estimator).__module__.partition(".")[0] == "catboost":
+        return type(estimator)(**estimator.get_params())
+    return clone(estimator)
+
+
+def fit_clone(
+    estimator: Any, schema: Schema, x: np.ndarray, loss: Loss, outcome: Outcome, seed: int
+) -> Forest:
+    model = unfitted(estimator)
+    _check_missing(model.get_params().get("missing"), schema)
     if model.get_params().get("random_state", 0) is None:
         model.set_params(random_state=seed)
     y, weight, offset = outcome
@@ -74,5 +102,27 @@ def fit_clone(estimator: Any, x: np.ndarray, loss: Loss, outcome: Outcome, seed:
         # Not every library takes an offset, but all take a rate weighted by its exposure.
         y, weight = y / np.exp(offset), weight * np.exp(offset).mean(axis=1)
     weights = {} if (weight == weight[0]).all() else {"sample_weight": weight / weight.mean()}
-    model.fit(x, y[:, 0] if y.shape[1] == 1 else y, **weights)
+    # scikit-learn's boosters cannot take a column of gaps alone, which an identifier becomes.
+    x = np.where(np.isnan(x).all(axis=0), np.float32(0), x)
+    try:
+        model.fit(x, y[:, 0] if y.shape[1] == 1 else y, **weights)
+    except Exception as error:
+        error.add_note(
+            "DeepTLF fits its estimator on an array without names, with codes for labels and NaN "
+            "for gaps, and gives it no eval_set. To fit it your own way, pass "
+            "FrozenEstimator(fitted_model)."
+        )
+        raise
     return Forest.from_model(model)
+
+
+def _check_missing(missing: Any, schema: Schema) -> None:
+    """XGBoost looks for `missing` among the stored values, which are not always the user's."""
+    if not isinstance(missing, Real) or math.isnan(missing):
+        return
+    for column in schema.columns:
+        if column.origin or column.scale != 1 or missing in range(len(column.labels)):
+            raise ValueError(
+                f"the estimator has missing={missing}, but reads column {column.name!r} as codes "
+                "or shifted numbers. Give the gaps as NaN, or pass FrozenEstimator(fitted_model)."
+            )

@@ -62,7 +62,7 @@ class HybridModel(TableModel):
 
     @property
     def weights_(self) -> dict[str, float]:
-        """The weight of each family that was kept, on the link scale. They add up to about 1."""
+        """The weight of each family that was kept, on the link scale. Their sum need not be 1."""
         check_is_fitted(self)
         total: dict[str, float] = {}
         shares = self.module_.weights.tolist()

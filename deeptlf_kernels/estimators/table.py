@@ -19,6 +19,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from ..forest.source_input import require_names
 from . import cells
 from .cells import Kind, RawColumn
 from .limits import MAX_LABELS
@@ -69,10 +70,14 @@ class Column:
                 raise self._mismatch(cell)
         return np.array([size for _, size in measured], dtype=np.float64)[rows]
 
-    def transform(self, raw: RawColumn) -> np.ndarray:
-        """The stored values, as float32."""
+    def transform(self, raw: RawColumn, missing: float | None = None) -> np.ndarray:
+        """The stored values, as float32. The number `missing` is a gap, in either precision."""
+        values = self.read(raw)
         with np.errstate(over="ignore"):
-            values = (self.read(raw) - self.origin) / self.scale
+            if missing is not None and self.kind == "number":
+                marks = [missing, float(np.float32(missing))]
+                values = np.where(np.isin(values, marks), np.nan, values)
+            values = (values - self.origin) / self.scale
         return values.clip(-LARGEST, LARGEST).astype(np.float32)
 
     def show(self, stored: float) -> str:
@@ -99,7 +104,25 @@ class Column:
             kind = cells.measure(present[0])[0]
             if all(cells.measure(label)[0] != kind for label in self.labels):
                 raise self._mismatch(present[0])
+        self._warn_of_respellings(found, codes)
         return codes[rows]
+
+    def _warn_of_respellings(self, found: list[Any], codes: np.ndarray) -> None:
+        """Case can tell labels apart, so a near match is reported and not taken."""
+        unseen = [k for k in np.flatnonzero(np.isnan(codes)) if isinstance(found[k], str)]
+        near = [k for k in unseen if _loose(found[k]) in self._loose_forms]
+        # Free text always has a few, among many that are simply new.
+        if near and 2 * len(near) >= len(unseen):
+            cell = str(found[near[0]])
+            warnings.warn(
+                f"column {self.name!r} holds {cell[:60]!r}, which is unseen and so counts as a "
+                f"gap. The fit saw {self._loose_forms[_loose(cell)][:60]!r}.",
+                stacklevel=2,
+            )
+
+    @cached_property
+    def _loose_forms(self) -> dict[str, str]:
+        return {form: label for label in self.labels if (form := _loose(label))}
 
     @cached_property
     def _other_forms(self) -> dict[Any, int]:
@@ -155,21 +178,22 @@ class Schema:
         """For each column, how many codes it has: 0 unless it is a category."""
         return [len(column.labels) for column in self.columns]
 
-    def transform(self, X: Any, owner: str = "the model") -> np.ndarray:
+    def transform(
+        self, X: Any, owner: str = "the model", missing: float | None = None
+    ) -> np.ndarray:
         """X as float32 `[rows, columns]`. `owner` is who the error messages speak for."""
         raw = self.align(X, owner)
         matrix = np.empty((len(raw[0].values), len(raw)), dtype=np.float32)
         for j, column in enumerate(self.columns):
-            matrix[:, j] = column.transform(raw[j])
+            matrix[:, j] = column.transform(raw[j], missing)
         return matrix
 
     def align(self, X: Any, owner: str = "the model") -> list[RawColumn]:
         """The fitted columns of X in fitted order: by name where both have names."""
-        raw, named = cells.split_columns(X)
+        raw, named = cells.split_columns(X, set(self.names) if self.named else None)
         if named and self.named:
             by_name = {column.name: column for column in raw}
-            if absent := [name for name in self.names if name not in by_name]:
-                raise ValueError(f"X lacks columns that {owner} was fitted with: {absent}")
+            require_names(self.names, list(by_name), owner)
             return [by_name[name] for name in self.names]
         if len(raw) != len(self.columns):
             raise ValueError(
@@ -208,12 +232,21 @@ def _tidy(label: str) -> str:
     return unicodedata.normalize("NFC", label.strip())
 
 
+def _loose(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".!")
+
+
 def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:
     positions = set()
     for item in cells.listed(wanted):
         if isinstance(item, str) and item in names:
             positions.add(names.index(item))
         elif np.issubdtype(type(item), np.integer) and 0 <= int(item) < len(names):
+            if str(item) in names and names[int(item)] != str(item):
+                raise ValueError(
+                    f"categorical_features lists {item}, which is the name of one column and the "
+                    f"position of another: give the name as text, '{item}' or {names[int(item)]!r}"
+                )
             positions.add(int(item))
         else:
             raise ValueError(
@@ -236,8 +269,9 @@ def _fit_column(raw: RawColumn, forced: bool, min_count: int) -> Column:
         return column
     counts: Counter[str] = Counter()
     for cell, count in zip(found, np.bincount(rows).tolist(), strict=True):
-        if not cells.is_gap(cell):
-            counts[cells.label(cell)] += count
+        # One reader gives an empty cell as a gap, and another as blank text.
+        if not cells.is_gap(cell) and (label := cells.label(cell)).strip():
+            counts[label] += count
     if parsed:
         _warn_of_lookalikes(raw.name, counts)
     common = [label for label, count in counts.items() if count >= min_count]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from scipy.special import expit, softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -42,6 +43,16 @@ class Classifier(ClassifierMixin, TableModel):
         """The likeliest class of each row."""
         likeliest = self.predict_proba(X, offset).argmax(axis=1)
         return self.classes_[likeliest]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose class is predicted."""
+        if all(isinstance(label, str | np.integer | np.bool_) for label in self.classes_):
+            return super().score(X, y, sample_weight)
+        # scikit-learn's metrics refuse fractions, tuples and other objects as classes.
+        position = {label: code for code, label in enumerate(self.classes_)}
+        codes = [position.get(label, -1) for label in targets.read_labels("y", y)]
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return accuracy_score(codes, likeliest, sample_weight=sample_weight)
 
     def _task(self, y: Any, weight: Any) -> Task:
         labels = targets.read_labels("y", y)

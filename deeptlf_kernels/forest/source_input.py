@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -46,13 +46,26 @@ def to_tensor(rules: InputRules, X: Any, owner: str = "the model") -> torch.Tens
     return torch.from_numpy(matrix)
 
 
+def as_frame(X: Any) -> nw.DataFrame[Any] | None:
+    """X as a narwhals frame, if it is a frame."""
+    if type(X).__name__ == "RecordBatch":  # NumPy would take it too, but lose its names
+        return nw.from_arrow(X, backend="pyarrow")
+    if scipy.sparse.issparse(X):  # one format is a dict
+        return None
+    if isinstance(X[0] if isinstance(X, list) and X else X, Mapping):
+        what = "list of dicts" if isinstance(X, list) else "dict"
+        raise TypeError(f"X must be a table, got a {what}: make a data frame of it")
+    frame = nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("X is a lazy frame: collect it first")
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
 def as_table(X: Any) -> Any:
     """X as a narwhals frame, a CSR matrix or a 2-D array: each has `shape`, and slices by rows."""
-    table = nw.from_native(X, pass_through=True)
-    if isinstance(table, nw.LazyFrame):
-        raise TypeError("X is a lazy frame: collect it first")
-    if isinstance(table, nw.DataFrame):
-        return table
+    if (frame := as_frame(X)) is not None:
+        return frame
+    table = X
     if isinstance(X, torch.Tensor):
         table = (X.float() if X.dtype == torch.bfloat16 else X).numpy(force=True)
     elif not (scipy.sparse.issparse(X) or np.ma.isMaskedArray(X)):
@@ -67,7 +80,7 @@ def as_table(X: Any) -> Any:
             f"X must be a table of rows and columns, got shape {table.shape}. Reshape your data "
             "with reshape(-1, 1) if it is one column, or reshape(1, -1) if it is one row."
         )
-    if not isinstance(table, nw.DataFrame) and table.dtype.kind == "c":
+    if table.dtype.kind == "c":
         raise ValueError("Complex data not supported")
     return table.tocsr() if scipy.sparse.issparse(table) else table
 
@@ -79,12 +92,7 @@ def match_names(rules: InputRules, columns: Sequence[Any], owner: str = "the mod
         return list(range(len(columns)))
     expected = [_spelling(rules, name) for name in rules.names]
     found = [_spelling(rules, name) for name in columns]
-    if absent := list(Counter(expected) - Counter(found)):
-        others = list(Counter(found) - Counter(expected))
-        raise ValueError(
-            f"X lacks columns that {owner} was fitted with: {absent[:10]}"
-            + (f". It has these instead: {others[:10]}" if others else "")
-        )
+    require_names(expected, found, owner)
     if rules.library == "catboost":
         position = {name: j for j, name in enumerate(found)}
         return [position[name] for name in expected]
@@ -97,6 +105,16 @@ def match_names(rules: InputRules, columns: Sequence[Any], owner: str = "the mod
                 f"column {j} is {name!r}, not {wanted!r}"
             )
     return list(range(len(columns)))
+
+
+def require_names(expected: Sequence[str], found: Sequence[str], owner: str) -> None:
+    if absent := list(Counter(expected) - Counter(found)):
+        others = list(Counter(found) - Counter(expected))
+        raise ValueError(
+            f"X lacks columns that {owner} was fitted with: {absent[:10]}"
+            + (f" and {len(absent) - 10} more" if len(absent) > 10 else "")
+            + (f". It has these instead: {others[:10]}" if others else "")
+        )
 
 
 def settled(rules: InputRules, table: Any, owner: str) -> InputRules:
@@ -217,6 +235,12 @@ def _is_category(series: nw.Series[Any]) -> bool:
     return series.dtype in (nw.Categorical, nw.Enum)
 
 
+def _holds_objects(series: nw.Series[Any]) -> bool:
+    if series.implementation.is_pandas_like():
+        return str(series.to_native().dtype) == "object"
+    return series.dtype == nw.Object
+
+
 def _declared(series: nw.Series[Any]) -> list[Any]:
     """The categories in the column's own order, where its type fixes one."""
     if series.implementation.is_pandas_like() and hasattr(series.to_native().dtype, "categories"):
@@ -244,9 +268,16 @@ def _label_columns(
         for j in labels.keys() & rules.doubtful:
             labels[j] = _mended(rules, j, labels[j], _declared(columns[j]))
         return labels
+    held = [j for j in held if not (_holds_objects(columns[j]) and columns[j].is_null().all())]
     if not held and not any(map(_may_be_labels, rules.labels)):
         return {}
     # LightGBM keeps a list of labels for each categorical column in turn, without its position.
+    if len(held) < len(rules.labels):
+        # A column of gaps alone has whatever type None or NaN gave it.
+        places = set(rules.labelled or range(len(columns))) - set(held)
+        blank = [j for j in places if columns[j].is_null().all()]
+        if len(held) + len(blank) == len(rules.labels):
+            held = sorted(held + blank)
     if len(held) != len(rules.labels):
         raise ValueError(
             f"the model was fitted with {len(rules.labels)} categorical columns, but X has "

@@ -189,6 +189,8 @@ def test_default_estimator_takes_a_raw_table():
         (lambda y: pd.Series(classes(y, 3) * 10 + 5), (3,)),
         (lambda y: pd.Categorical(classes(y, 40)), (40,)),
         (lambda y: classes(y, 40).tolist(), ()),
+        (lambda y: classes(y, 40).astype(str), (40,)),
+        (lambda y: np.array(["1", "2", "unknown"])[classes(y, 3)], (3,)),
         (lambda y: np.stack([y, -y], axis=1), (2,)),
         (lambda y: y[:, None], ()),
     ],
@@ -196,6 +198,37 @@ def test_default_estimator_takes_a_raw_table():
 def test_default_estimator_reads_the_task_from_y(target, shape):
     X, y = plain_table()
     assert TreeDrivenEncoder().fit(X, target(y)).predict_margin(X).shape == (len(X), *shape)
+
+
+@pytest.mark.parametrize("missing", [0, -1, -999.9])
+def test_default_estimator_finds_missing_among_the_users_numbers_only(missing):
+    X, y = raw_table()
+    X["stamp"] = np.where(y > 12, np.nan, 1.7e9 + np.arange(len(X)))
+    X["small"] = np.where(y > 11, np.nan, X.age).astype(np.float32)
+    marked = X.fillna({"stamp": missing, "small": np.float32(missing)}).drop(columns="member")
+    X = X.drop(columns="member")
+    encoder = TreeDrivenEncoder(missing=missing).fit(marked, y + 0.5)
+    expected = TreeDrivenEncoder().fit(X, y + 0.5).transform(X)
+    np.testing.assert_array_equal(encoder.transform(marked), expected)
+
+
+def test_a_record_batch_keeps_its_names():
+    pa = pytest.importorskip("pyarrow")
+    X, y = named_table()
+    batch = pa.RecordBatch.from_pandas(X[["c", "b", "a"]])
+    encoder = TreeDrivenEncoder().fit(X, y)
+    np.testing.assert_array_equal(encoder.transform(batch), encoder.transform(X))
+    with pytest.raises(ValueError, match="not in the order"):
+        TreeDrivenEncoder(forest()).fit(X, y).transform(batch)
+
+
+def test_catboost_may_have_a_list_among_its_parameters():
+    catboost = pytest.importorskip("catboost")
+    model = catboost.CatBoostRegressor(
+        iterations=2, ignored_features=[0], verbose=0, allow_writing_files=False
+    )
+    assert 0 not in TreeDrivenEncoder(model).fit(*plain_table()).forest_.feature
+    assert not model.is_fitted()
 
 
 def test_default_estimator_does_not_split_on_identifiers():
@@ -210,6 +243,8 @@ def test_default_estimator_refuses_a_bad_target():
         TreeDrivenEncoder().fit(X, ["a", None] * 60)
     with pytest.raises(ValueError, match="120 rows, but y has 119"):
         TreeDrivenEncoder().fit(X, y[1:])
+    with pytest.raises(ValueError, match="y must have shape"):
+        TreeDrivenEncoder().fit(X, "price")
     with pytest.raises(ValueError, match="takes no eval_set"):
         TreeDrivenEncoder().fit(X, y, eval_set=[(X, y)])
 

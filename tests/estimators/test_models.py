@@ -10,7 +10,11 @@ from catboost import CatBoostRegressor
 from lightgbm import LGBMRegressor
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
+from sklearn.ensemble import (
+    GradientBoostingRegressor,
+    HistGradientBoostingRegressor,
+    RandomForestRegressor,
+)
 from sklearn.frozen import FrozenEstimator
 
 from deeptlf_kernels import (
@@ -182,6 +186,17 @@ def test_a_forest_is_taken_as_it_is():
     assert clone(model).fit(X, y).score(X, y) > 0.9
 
 
+def test_a_forest_refuses_labels_and_too_few_columns():
+    X, y = table(20)
+    forest = Forest.from_arrays([1], [2], [True])
+    model = quick(DeepTLFRegressor, estimator=FrozenEstimator(forest))
+    assert model.fit(X[["size", "count"]], y).forest_.n_nodes == 1
+    with pytest.raises(ValueError, match="'count' is categorical, and a Forest stores no labels"):
+        model.fit(X[["size", "count"]].astype({"count": "category"}), y)
+    with pytest.raises(ValueError, match="X has 1 columns, but the Forest has 2"):
+        model.fit(X[["size"]], y)
+
+
 def test_no_trees_is_a_plain_mlp():
     X, y = table(400)
     model = quick(DeepTLFRegressor, n_trees=0, max_epochs=15).fit(X, y)
@@ -210,3 +225,46 @@ def test_each_neurotree_option_learns_and_changes_the_model():
     results = [model.score(X, y) for model in models]
     assert min(results) > 0.75
     assert len(set(results)) == len(options)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        HistGradientBoostingRegressor(max_iter=3),
+        GradientBoostingRegressor(n_estimators=3),
+        CatBoostRegressor(iterations=3, ignored_features=[1], verbose=0, allow_writing_files=False),
+    ],
+)
+def test_an_identifier_or_a_list_parameter_does_not_stop_an_ensemble(estimator):
+    X, y = table(60)
+    X = X[["count", "open"]].assign(id=[f"row {j}" for j in X.index])
+    features = quick(DeepTLFRegressor, estimator=estimator).fit(X, y).forest_.feature
+    assert 0 in features
+    assert 2 not in features
+
+
+def test_an_ensembles_own_error_says_what_it_was_given():
+    estimator = xgb.XGBRegressor(early_stopping_rounds=2)
+    with pytest.raises(ValueError, match="gives it no eval_set"):
+        quick(DeepTLFRegressor, estimator=estimator).fit(*table(60))
+
+
+@pytest.mark.parametrize(("missing", "name"), [(0, "colour"), (-999, "day")])
+def test_a_missing_value_that_the_ensemble_would_misplace_is_refused(missing, name):
+    X, y = table(60)
+    model = quick(DeepTLFRegressor, estimator=xgb.XGBRegressor(n_estimators=2, missing=missing))
+    model.fit(X[["size"]], y)
+    with pytest.raises(ValueError, match=f"missing={missing}, but reads column '{name}'"):
+        model.fit(X[["size", name]], y)
+
+
+@pytest.mark.parametrize(
+    "classes", [[0.5, 1.5], [(0, "a"), (1, "b")], pd.interval_range(0, 2), [0.0, 1.0]]
+)
+def test_score_takes_any_class(classes):
+    X, signal = table(60)
+    codes, weight = (signal > 0).astype(int), np.arange(60)
+    y = pd.Series([classes[code] for code in codes])
+    model = quick(NeuroTreeClassifier).fit(X, y)
+    right = model.predict_proba(X).argmax(axis=1) == codes
+    assert model.score(X, y, weight) == pytest.approx(np.average(right, weights=weight))

@@ -147,6 +147,7 @@ def test_declared_categories_match_by_value_in_any_type():
     assert len(column([2**60, 2**60 + 1], categorical=[0])[0].columns[0].labels) == 2
 
 
+@pytest.mark.filterwarnings("ignore:column 'c' holds 'oslo'")
 @pytest.mark.parametrize(
     ("fitted", "later", "codes"),
     [
@@ -215,7 +216,9 @@ def test_a_column_of_gaps_suits_any_kind(gap):
         (np.zeros((0, 3)), "0 sample"),
         (pd.DataFrame({"deep": [[1], [2]]}), "'deep' holds a nested"),
         (pl.DataFrame({"deep": [{"a": 1, "b": 2}]}), "'deep' holds a nested"),
-        ({"a": [1, 2]}, "got a dict"),
+        ({"a": [1, 2]}, "got a dict: make a data frame"),
+        ([{"a": 1}, {"a": 2}], "got a list of dicts: make a data frame"),
+        (object(), "got a object$"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "'a'"),
         (pd.DataFrame([[1, 2]], columns=[1, "1"]), "'1'"),
     ],
@@ -223,3 +226,38 @@ def test_a_column_of_gaps_suits_any_kind(gap):
 def test_unreadable_tables(X, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Schema.fit(X)
+
+
+@pytest.mark.parametrize("blank", ["", " ", b""])
+def test_blank_text_is_a_gap(blank):
+    schema, codes = column(pd.Series(["a", blank, "b", blank], dtype=object))
+    assert schema.columns[0].labels == ("a", "b")
+    assert_array_equal(codes, [0, NAN, 1, NAN])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("spelling", ["Male", "male.", "\uff4dale"])
+def test_a_respelled_label_is_a_gap_with_a_warning(spelling):
+    schema, _ = column(["female", "male"])
+    with pytest.warns(UserWarning, match=f"column 'c' holds '{spelling}'.* saw 'male'"):
+        codes = schema.transform(pd.DataFrame({"c": [spelling, "female"]}))
+    assert_array_equal(codes[:, 0], [NAN, 0])
+    schema.transform(pd.DataFrame({"c": [spelling, "new", "newer"]}))
+
+
+def test_an_extra_column_is_never_read():
+    table = pl.DataFrame(CELLS).with_columns(extra=pl.lit([1, 2]))
+    assert_array_equal(Schema.fit(FRAME).transform(table), np.float32(EXPECTED))
+
+
+def test_a_renamed_column_is_shown_beside_the_absent_one():
+    with pytest.raises(ValueError, match=r"\['flag'\]. It has these instead: \[' Flag'\]"):
+        Schema.fit(FRAME).transform(FRAME.rename(columns={"flag": " Flag"}))
+
+
+def test_a_number_that_is_both_a_name_and_a_position_is_refused():
+    X = pd.DataFrame([[5, 6], [7, 8]], columns=[1, 2])
+    with pytest.raises(ValueError, match="name as text, '1' or '2'"):
+        Schema.fit(X, [1])
+    assert Schema.fit(X, ["1"]).n_labels == [2, 0]
+    assert Schema.fit(X.set_axis([0, 1], axis=1), 1).n_labels == [0, 2]

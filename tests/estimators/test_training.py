@@ -239,6 +239,14 @@ def test_a_bad_setting_is_named(name, value):
         quick(NeuroTreeRegressor, **{name: value}).fit(*table(20))
 
 
+def test_the_last_eval_set_counts_in_a_list_or_a_tuple():
+    X, y = table(40)
+    last = X[:2], y[:2]
+    forms = [last, [(X, y), last], ((X, y), last), (last,)]
+    first, *others = (quick(NeuroTreeRegressor).fit(X, y, eval_set=f).history_ for f in forms)
+    assert all(history == first for history in others)
+
+
 def test_bad_fit_arguments_are_named():
     X, y = table(20)
     for arguments, message in [

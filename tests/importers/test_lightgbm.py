@@ -149,6 +149,22 @@ def test_frames_that_lightgbm_would_misread_are_refused():
         wrap(model).transform(frame[["city", "floor area", "grade", "zone"]])
 
 
+@pytest.mark.parametrize(
+    ("size", "last"), [(None, np.nan), (None, "y"), (1.0, np.nan), (1.0, None)]
+)
+def test_a_row_whose_gaps_have_no_type_keeps_its_labels(size, last):
+    rng = np.random.default_rng(0)
+    kinds = {"first": pd.CategoricalDtype(["a", "b"]), "last": pd.CategoricalDtype(["x", "y"])}
+    labels = {name: rng.choice(kind.categories, 100) for name, kind in kinds.items()}
+    frame = pd.DataFrame({"size": rng.normal(size=100), **labels}).astype(kinds)
+    y = frame["size"] + 4 * (frame["first"] == "a") + 2 * (frame["last"] == "x")
+    model = lgb.LGBMRegressor(**SMALL).fit(frame, y)
+    for first in "ab":
+        row = pd.DataFrame([{"size": size, "first": first, "last": last}])
+        expected = model.predict(row.astype({"size": float, **kinds}), pred_leaf=True)
+        np.testing.assert_array_equal(wrap(model).apply(row), expected)
+
+
 def test_polars_keeps_float64():
     pl = pytest.importorskip("polars")
     table = pl.DataFrame({"at": 1_700_000_000 + np.arange(200), "gap": [None, 1.5] * 100})

@@ -67,6 +67,8 @@ def from_text(text: str, options: Options) -> Ensemble:
         margin = "the model has linear leaves (linear_tree=True), whose values depend on the row"
 
     names = tuple(header["feature_names"].split(" "))
+    if len(names) != source.n_features:
+        raise ValueError("the model is inconsistent: feature_names does not fit max_feature_idx")
     # A numeric feature is described by its range, "[low:high]"; a categorical one by its codes.
     infos = enumerate(header["feature_infos"].split(" "))
     codes = {j: info for j, info in infos if not info.startswith(("[", "none"))}
@@ -80,8 +82,6 @@ def from_text(text: str, options: Options) -> Ensemble:
         labelled=tuple(codes) if labels and _describes(labels, list(codes.values())) else (),
         zero_missing=tuple(np.unique(nodes["feature"][nodes["zero_missing"]]).tolist()),
     )
-    if len(names) != source.n_features:
-        raise ValueError("the model is inconsistent: feature_names does not fit max_feature_idx")
     return Ensemble(forest, rules, leaf_number[leaf_node], margin, inclusive=True)
 
 
