@@ -9,6 +9,7 @@ from sklearn.model_selection import train_test_split
 from xgboost import XGBClassifier
 
 import deeptlf_kernels as dk
+from deeptlf_kernels.estimators import settings
 
 from . import measure, workloads
 
@@ -27,7 +28,7 @@ def main() -> None:
         accuracy, loss = model.score(X_test, y_test), log_loss(y_test, model.predict_proba(X_test))
         print(f"{type(model).__name__:22}{accuracy:9.3f}{loss:10.3f}{seconds:7.1f} s", flush=True)
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = settings.device("auto").type
     forest = dk.Forest.from_model(booster).to(device)
     table = workloads.Table(torch.tensor(X, dtype=torch.float32, device=device), forest)
     rows, features = X.shape

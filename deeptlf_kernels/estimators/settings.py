@@ -42,7 +42,8 @@ def flag(name: str, value: Any) -> bool:
 
 def device(value: Any) -> torch.device:
     if value == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+        return torch.device("cuda" if usable else "cpu")
     try:
         return torch.empty(0, device=torch.device(value)).device
     except (RuntimeError, TypeError, AssertionError) as error:

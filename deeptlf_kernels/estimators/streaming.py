@@ -288,7 +288,7 @@ def _on_cpu(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _own_device(device: Any) -> Any:
     """Under `torchrun`, a GPU without an index is the one that goes with this process."""
-    wants_gpu = str(device) == "cuda" or (device == "auto" and torch.cuda.is_available())
+    wants_gpu = str(settings.device(device) if device == "auto" else device) == "cuda"
     return (
         f"cuda:{os.environ['LOCAL_RANK']}" if wants_gpu and "LOCAL_RANK" in os.environ else device
     )

@@ -306,7 +306,8 @@ def _parsed_column(name: str, present: Sequence[Any]) -> Column | None:
             f"column {name!r} holds numbers as text. It is read as numbers"
             + (" with decimal commas" if comma else "")
             + (f", taking {sorted(gaps)} as gaps" if gaps else "")
-            + ". If they are labels, list the column in categorical_features.",
+            + ". If they are labels, make it a category of integers, or list it in a classifier's "
+            "or regressor's categorical_features.",
             stacklevel=2,
         )
     return _measured_column(name, kind, np.array([size for _, size in measured]), decimal)

@@ -4,6 +4,7 @@ import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -58,6 +59,16 @@ def test_zero_rows(device, name):
 def test_strides(device, name, view):
     args = [view(a) if torch.is_tensor(a) else a for a in sample(name, device, rows=70)]
     assert_matches_twin(name, args, device)
+
+
+@every
+def test_offsets_past_two_to_the_31(name, tmp_path):
+    first, *rest = sample(name, rows=3)
+    # The file is sparse, so the gaps between the rows take no room.
+    step, dtype = 2**30 + 1024, first.detach().numpy().dtype
+    storage = torch.from_numpy(np.memmap(tmp_path / "rows", dtype, "w+", shape=3 * step))
+    apart = storage.as_strided(first.shape, (step, *first.stride()[1:])).copy_(first.detach())
+    assert_matches_twin(name, [apart, *rest], "cpu")
 
 
 @differentiable
