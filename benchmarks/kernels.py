@@ -4,6 +4,7 @@
 
 With --data, forests are fitted by XGBoost on HIGGS and MSLR (docs/accuracy.md describes DIR).
 Without it, rows and forests of the same sizes are generated, and XGBoost is not needed.
+The CPU targets are set for AVX-512, except where a case names AVX2.
 """
 
 import argparse
