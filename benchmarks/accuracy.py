@@ -29,7 +29,7 @@ from benchmarks.datasets import Dataset, load
 from deeptlf_kernels import cpu_backend
 from deeptlf_kernels.estimators.hybrid import FAMILIES
 
-TABLES = "boston titanic california avocado credit_default cell2cell higgs mslr lambdarank fremtpl2"
+TABLES = "boston titanic california avocado credit_default cell2cell higgs mslr lambdarank"
 RESULTS = Path(__file__).parent / "results" / "accuracy.json"
 FOLDS = 5
 
