@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, 3) encode_tiles(const EncodeParams p
       constexpr int kRun = kTile / kWarps;
       const int rows = lane < count ? int(lesser<int64_t>(p.x.rows - row, kTile)) - warp * kRun : 0;
       int32_t* out = p.words + (row + warp * kRun) * n_words + first + lane;
-#pragma unroll
+#pragma unroll 1  // unrolled, its addresses spill on sm_80
       for (int r = 0; r < kRun; r += R) {
         const Keys word = Keys::read(words + lane * kStride + warp * kRun + r);
 #pragma unroll
