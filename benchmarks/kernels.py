@@ -100,7 +100,7 @@ def scaling(call: measure.Call, threads: int, budget: float) -> float:
     return times["same"] / times["more"]
 
 
-def run(case: Case, args: argparse.Namespace, limits: dict[str, float]) -> dict[str, Any]:
+def run(case: Case, args: argparse.Namespace, flops: float) -> dict[str, Any]:
     workload = case.make()
     if args.no_compile:
         del workload.calls["compiled"]
@@ -108,8 +108,8 @@ def run(case: Case, args: argparse.Namespace, limits: dict[str, float]) -> dict[
     calls = {**workload.calls, **workload.others}
     times = measure.seconds(calls, args.device, args.seconds)
     floors = {
-        "arithmetic": workload.operations / limits["flops"],
-        "memory": workload.bytes_moved / limits["bytes"],
+        "arithmetic": workload.operations / flops,
+        "memory": measure.seconds_to_move(workload.bytes_moved, args.device),
     }
     bound = max(floors, key=floors.__getitem__)
     result = {
@@ -186,15 +186,15 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("build/kernels.json"))
     args = parser.parse_args()
     report = start(args) | {"tables": "real" if args.data else "generated"}
-    limits, usual, results = measure.limits(args.device), _C.instruction_set(), []
-    print(f"limits: {limits['flops'] / 1e9:.0f} GFLOP/s, {limits['bytes'] / 1e9:.0f} GB/s")
+    flops, usual, results = measure.flops(args.device), _C.instruction_set(), []
+    print(f"a large product: {flops / 1e9:.0f} GFLOP/s")
     for case in cases(args.data, args.device):
         instruction_set = case.instruction_set or usual
         if args.only in case.name and instruction_set in _C.instruction_sets():
             _C.use_instruction_set(instruction_set)
-            results.append(run(case, args, limits))
+            results.append(run(case, args, flops))
             show(results[-1])
-    write(args.json, report | {"limits": limits, "cases": results})
+    write(args.json, report | {"flops": flops, "cases": results})
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import ctypes
 import platform
 import re
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,9 +13,10 @@ Call = Callable[[], object]
 
 
 def seconds(calls: Mapping[str, Call], device: str, budget: float = 1.0) -> dict[str, float]:
-    """The median time of each call, spending about `budget` seconds on each.
+    """The time of each call, spending about `budget` seconds on each.
 
-    On a CPU they take turns, so that a drift in the machine's speed reaches all alike.
+    On a GPU it is the median. A shared CPU slows for seconds on end, so there the calls take
+    turns, and each is given its shortest time.
     """
     if device == "cuda":
         from triton.testing import do_bench  # flushes the L2 cache between calls
@@ -24,16 +24,17 @@ def seconds(calls: Mapping[str, Call], device: str, budget: float = 1.0) -> dict
         rep = int(200 * budget)
         return {k: do_bench(f, rep=rep, return_mode="median") / 1e3 for k, f in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(3):
+    turns = max(round(10 * budget), 3)
+    for _ in range(turns):
         for name, call in calls.items():
-            end = time.perf_counter() + budget / 3
+            end = time.perf_counter() + budget / turns
             while True:
                 start = time.perf_counter()
                 call()
                 samples[name].append(time.perf_counter() - start)
                 if start + samples[name][-1] > end:
                     break
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: min(times) for name, times in samples.items()}
 
 
 def peak_bytes(call: Call, device: str) -> int:
@@ -73,21 +74,24 @@ def kept_bytes(forward: Call) -> int:
     return sum(storages.values())
 
 
-def limits(device: str) -> dict[str, float]:
-    """Operations a second in a large float32 product, and bytes a second in a large copy."""
+def flops(device: str) -> float:
+    """Operations a second in a large float32 product."""
     n = 8192 if device == "cuda" else 1536
     a, b = torch.randn(2, n, n, device=device)
-    product, source, target = torch.empty_like(a), *torch.ones(2, 2**25, device=device)
-    calls: dict[str, Call] = {
-        "blas": lambda: torch.mm(a, b, out=product),
-        "copy": lambda: target.copy_(source),
-    }
+    product = torch.empty_like(a)
+    calls: dict[str, Call] = {"blas": lambda: torch.mm(a, b, out=product)}
     if device == "cpu":
         # NumPy's BLAS is the faster on some processors.
         calls["numpy"] = lambda: a.numpy() @ b.numpy()
-    times = seconds(calls, device, 0.5)
-    copy = times.pop("copy")
-    return {"flops": 2 * n**3 / min(times.values()), "bytes": 2 * source.nbytes / copy}
+    return 2 * n**3 / min(seconds(calls, device).values())
+
+
+def seconds_to_move(n_bytes: float, device: str) -> float:
+    """The time to only write that many bytes, or to read half and write half, if that is less."""
+    both = torch.ones(2, int(n_bytes) // 8, device=device)
+    source, target = both
+    calls: dict[str, Call] = {"fill": lambda: both.fill_(1), "copy": lambda: target.copy_(source)}
+    return min(seconds(calls, device, 0.3).values())
 
 
 def hardware(device: str) -> str:
