@@ -8,9 +8,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from .forest import Forest
+from .links import Link
 
 Library = Literal["xgboost", "lightgbm", "lightgbm-sklearn", "catboost", "sklearn", "histogram"]
 Label = str | int | float | bool | None
+_NOT_RECORDED = Link("unknown", objective="not recorded")
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Margin:
     tree_output: np.ndarray  # int [trees]; all zero where a leaf holds every output
     keeps_axis: bool = False  # a single output is returned as [rows, 1], not [rows]
     groups: tuple[int, ...] = ()  # classes per target, where the library returns a list
+    # From the raw prediction to the library's own. The default is what an older pickle gets.
+    link: Link = _NOT_RECORDED
 
     def __post_init__(self) -> None:
         n_outputs, width = len(self.base), self.leaf_values.shape[1]

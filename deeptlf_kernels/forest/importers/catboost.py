@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..ensemble import Ensemble, InputRules, Margin
 from ..flatten import SourceTrees
+from ..links import Link
 from . import cbm, common
 from .common import Options, integers, reals
 
@@ -20,10 +22,24 @@ _REFUSAL = (
     "target encoding) and fit without cat_features, or use XGBoost, LightGBM or scikit-learn's "
     "histogram gradient boosting, whose categorical splits are supported"
 )
+_LINKS = common.by_member(
+    logit="Logloss CrossEntropy Focal MultiLogloss MultiCrossEntropy MultiClassOneVsAll",
+    softmax="MultiClass",
+    log="Poisson Tweedie",
+    mean_and_variance="RMSEWithUncertainty",
+    identity="""RMSE MAE MAPE Quantile MultiQuantile Expectile LogLinQuantile Lq Huber LogCosh RMSPE
+        MultiRMSE MultiRMSEWithMissingValues Cox SurvivalAft PairLogit PairLogitPairwise YetiRank
+        YetiRankPairwise LambdaMart StochasticFilter StochasticRank QueryRMSE QuerySoftMax
+        QueryCrossEntropy GroupQuantile""",
+    custom="""PythonUserDefinedPerObject PythonUserDefinedMultiTarget UserPerObjMetric
+        UserQuerywiseMetric""",
+)
 # Slots of the table of trees in a .cbm file.
 _DIMENSION, _SPLITS, _SIZES, _STARTS, _CAT_FEATURES, _FLOAT_FEATURES = range(6)
 _ONE_HOT, _CTR, _LEAF_VALUES, _, _STEPS, _NODE_VALUE, _TEXT_FEATURES, _ESTIMATED = range(6, 14)
 _SCALE, _BIAS, _MULTI_BIAS, _, _EMBEDDING_FEATURES = range(14, 19)
+
+_INFO = {"params", "class_params", "multiclass_params"}
 
 # Per node: "left", "right", "split" (an index into the model's tests) and "leaf_number";
 # and "values", a row per leaf number.
@@ -50,7 +66,10 @@ READERS = {"catboost.CatBoost": from_model}
 
 
 def from_binary(data: bytes, options: Options) -> Ensemble:
-    model = cbm.root(data).table(1)
+    core = cbm.root(data)
+    model = core.table(1)
+    entries = {entry.text(0): entry for entry in core.tables(2)}
+    info = {key: json.loads(entries[key].text(1) or "{}") for key in entries.keys() & _INFO}
     columns = [
         _Column(
             int(f.scalar(2, "<i4", -1)), f.text(4), f.vector(3, "<f4"), f.scalar(5, "i1", 0) == 2
@@ -91,7 +110,7 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
     bias = model.vector(_MULTI_BIAS, "<f8")
     bias = bias if len(bias) else np.array([model.scalar(_BIAS, "<f8", 0.0)])
     derived = any(model.tables(slot) for slot in (_ONE_HOT, _CTR, _ESTIMATED))
-    return _assemble(trees, columns, model.scalar(_SCALE, "<f8", 1.0), bias, derived, options)
+    return _assemble(trees, columns, model.scalar(_SCALE, "<f8", 1.0), bias, derived, info, options)
 
 
 def from_document(document: Any, options: Options) -> Ensemble:
@@ -141,7 +160,9 @@ def from_document(document: Any, options: Options) -> Ensemble:
         trees.append(tree)
     scale, bias = document.get("scale_and_bias", (1, 0))
     bias = reals(np.atleast_1d(bias or 0), "bias")
-    return _assemble(trees, columns, float(scale), bias, False, options)
+    return _assemble(
+        trees, columns, float(scale), bias, False, document.get("model_info") or {}, options
+    )
 
 
 def _symmetric(splits: np.ndarray) -> Tree:
@@ -204,12 +225,18 @@ def _nested(root: Any, split_index: Any) -> Tree:
     return tree | {"values": np.stack(values)}
 
 
+def _link(info: dict[str, Any]) -> Link:
+    loss = info.get("params", {}).get("loss_function", {}).get("type", "")
+    return Link(_LINKS.get(loss, "unknown") if loss else "custom", objective=loss)
+
+
 def _assemble(
     trees: list[Tree],
     columns: list[_Column],
     scale: float,
     bias: np.ndarray,
     has_derived_tests: bool,
+    info: dict[str, Any],
     options: Options,
 ) -> Ensemble:
     """The model's tests are the borders of its numeric columns in order, then the derived ones."""
@@ -260,5 +287,7 @@ def _assemble(
         names=None if names == tuple(map(str, range(len(names)))) else names,
         ignored=tuple(c.position for c in columns if c.borders is None),
     )
-    margin = Margin(np.resize(bias, n_outputs), values, np.zeros(len(trees), dtype=int))
+    margin = Margin(
+        np.resize(bias, n_outputs), values, np.zeros(len(trees), dtype=int), link=_link(info)
+    )
     return Ensemble(forest, rules, nodes["leaf_number"][leaf_node], margin, inclusive=True)

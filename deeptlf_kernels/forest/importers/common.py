@@ -31,6 +31,11 @@ class Options(NamedTuple):
         return self.n_rounds
 
 
+def by_member(**groups: str) -> dict[str, str]:
+    """From each word of a group to the group's name."""
+    return {word: name for name, words in groups.items() for word in words.split()}
+
+
 def not_fitted(model: Any) -> Exception:
     from sklearn.exceptions import NotFittedError
 

@@ -11,12 +11,21 @@ import numpy as np
 
 from ..ensemble import Ensemble, InputRules, Label, Margin
 from ..flatten import SourceTrees
+from ..links import Link
 from ..trees import ZERO_BAND
 from . import common
 from .common import Options
 
 _MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
 _LABELS = "pandas_categorical:"
+_LINKS = common.by_member(
+    logit="binary multiclassova cross_entropy xentropy",
+    softmax="multiclass",
+    softplus="cross_entropy_lambda xentlambda",
+    log="poisson gamma tweedie",
+    identity="regression regression_l1 huber fair quantile mape lambdarank rank_xendcg",
+    custom="custom",
+)
 
 
 def from_wrapper(model: Any, options: Options) -> Ensemble:
@@ -61,7 +70,10 @@ def from_text(text: str, options: Options) -> Ensemble:
     )
     forest, leaf_node = common.flatten_all(source)
     margin: Margin | str = Margin(
-        np.zeros(n_outputs), values[leaf_node, None], np.arange(len(blocks)) % n_outputs
+        base=np.zeros(n_outputs),
+        leaf_values=values[leaf_node, None],
+        tree_output=np.arange(len(blocks)) % n_outputs,
+        link=_link(header, len(blocks) // n_outputs),
     )
     if any(block.get("is_linear", "0") != "0" for block in blocks):
         margin = "the model has linear leaves (linear_tree=True), whose values depend on the row"
@@ -83,6 +95,16 @@ def from_text(text: str, options: Options) -> Ensemble:
         zero_missing=tuple(np.unique(nodes["feature"][nodes["zero_missing"]]).tolist()),
     )
     return Ensemble(forest, rules, leaf_number[leaf_node], margin, inclusive=True)
+
+
+def _link(header: dict[str, str], n_rounds: int) -> Link:
+    """From a line such as `objective=binary sigmoid:1`, which a custom objective lacks."""
+    objective, *words = header.get("objective", "").split() or ["custom"]
+    settings = dict(word.partition(":")[::2] for word in words)
+    name = _LINKS.get(objective, "unknown")
+    # A random forest's raw score is the sum of its trees, and its prediction comes from the mean.
+    scale = float(settings.get("sigmoid", 1)) / (n_rounds if "average_output" in header else 1)
+    return Link("sqrt" if name == "identity" and "sqrt" in settings else name, scale, objective)
 
 
 def _fields(block: str) -> dict[str, str]:

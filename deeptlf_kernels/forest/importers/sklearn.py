@@ -10,8 +10,17 @@ import numpy as np
 from ..ensemble import Ensemble, InputRules, Label, Margin
 from ..flatten import SourceTrees
 from ..forest import Forest
+from ..links import Link
 from . import common
 from .common import Options
+
+_LINKS = {
+    "IdentityLink": Link("identity"),
+    "LogLink": Link("log"),
+    "LogitLink": Link("logit"),
+    "HalfLogitLink": Link("logit", 2.0),
+    "MultinomialLogit": Link("softmax"),
+}
 
 
 def from_forest(model: Any, options: Options) -> Ensemble:
@@ -30,6 +39,7 @@ def from_forest(model: Any, options: Options) -> Ensemble:
         tree_output=np.zeros(len(trees), dtype=int),
         keeps_axis=classifies,
         groups=tuple(counts.tolist()) if classifies and len(counts) > 1 else (),
+        link=Link("identity"),
     )
     if not hasattr(model, "predict"):
         margin = f"{type(model).__name__} makes no prediction"
@@ -51,8 +61,14 @@ def from_boosting(model: Any, options: Options) -> Ensemble:
             base=model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0],
             leaf_values=model.learning_rate * values[:, 0],
             tree_output=np.arange(members.size) % members.shape[1],
+            link=_link(model),
         )
     return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
+
+
+def _link(model: Any) -> Link:
+    name = type(model._loss.link).__name__
+    return _LINKS.get(name, Link("unknown", objective=name))
 
 
 def _flatten(
@@ -132,7 +148,9 @@ def from_histogram(model: Any, options: Options) -> Ensemble:
         labelled=tuple(labels),
     )
     base = np.ravel(model._baseline_prediction).astype(np.float64)
-    margin = Margin(base, values[leaf_node, None], np.arange(len(trees)) % len(base))
+    margin = Margin(
+        base, values[leaf_node, None], np.arange(len(trees)) % len(base), link=_link(model)
+    )
     leaf_number = common.number_in_tree(leaf_node, source.tree_start)
     return Ensemble(forest, rules, leaf_number, margin, inclusive=True)
 

@@ -9,16 +9,19 @@ import numpy as np
 
 from ..ensemble import Ensemble, InputRules, Label, Margin
 from ..flatten import SourceTrees
+from ..links import Link
 from . import common, ubjson
 from .common import Options, integers, reals
 
-_LOGIT = {"binary:logistic", "reg:logistic"}
-_LOG = {"count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft"}
-_IDENTITY = {
-    *("reg:squarederror", "reg:linear", "reg:squaredlogerror", "reg:pseudohubererror"),
-    *("reg:absoluteerror", "reg:quantileerror", "binary:logitraw", "binary:hinge"),
-    *("multi:softmax", "multi:softprob", "rank:pairwise", "rank:ndcg", "rank:map"),
-}
+_LINKS = common.by_member(
+    logit="binary:logistic reg:logistic",
+    log="count:poisson reg:gamma reg:tweedie survival:cox survival:aft",
+    softmax="multi:softmax multi:softprob",
+    hinge="binary:hinge",
+    expectiles="reg:expectileerror",
+    identity="""reg:squarederror reg:linear reg:squaredlogerror reg:pseudohubererror
+        reg:absoluteerror reg:quantileerror binary:logitraw rank:pairwise rank:ndcg rank:map""",
+)
 # The one float32 whose shortest decimal rounds to its neighbour on the way through float64.
 _MISROUNDED, _MISROUNDED_VALUE = 7.038531e-26, 7.0385307e-26
 
@@ -76,14 +79,15 @@ def from_document(document: Any, options: Options, stop_early: bool = True) -> E
         values = values * np.repeat(weight, np.diff(source.tree_start))[:, None]
     tree_output = integers(model["tree_info"], "tree_info", n_stored)[: len(trees)]
     objective, version = learner["objective"]["name"], list(document["version"])
-    base = _base_margin(shape["base_score"], objective, n_outputs, version)
+    margin: Margin | str = f"the link of XGBoost's objective {objective!r} is not known"
+    if link := _LINKS.get(objective):
+        base = _base_margin(shape["base_score"], link, n_outputs, version)
+        margin = Margin(base, values[leaf_node], tree_output, link=Link(link))
     return Ensemble(
         forest=forest,
         rules=_rules(learner, model, source, version),
         leaf_number=common.number_in_tree(leaf_node, source.tree_start),
-        margin=f"the link of XGBoost's objective {objective!r} is not known"
-        if base is None
-        else Margin(base, values[leaf_node], tree_output),
+        margin=margin,
         inclusive=False,
     )
 
@@ -153,26 +157,22 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
     }
 
 
-def _base_margin(
-    base_score: str, objective: str, n_outputs: int, version: list[int]
-) -> np.ndarray | None:
+def _base_margin(base_score: str, link: str, n_outputs: int, version: list[int]) -> np.ndarray:
     score = np.array(base_score.strip("[]").split(","), dtype=np.float64)
     if len(score) not in (1, n_outputs):
         raise ValueError(f"base_score has {len(score)} values for {n_outputs} outputs")
     # In float32, as XGBoost does it: near 1 the rounding shows in the logit.
     with np.errstate(all="ignore"):
         score = np.broadcast_to(score, n_outputs).astype(np.float32)
-        if objective in _LOGIT:
+        if link == "logit":
             score = score.clip(1e-6, 1 - 1e-6) if version >= [3, 2] else score
             score = -np.log(1 / score - 1)
-        elif objective in _LOG:
+        elif link == "log":
             score = np.log(score)
-        elif objective == "reg:expectileerror":
+        elif link == "expectiles":
             # Each further expectile is a softplus step above the one before.
             step = (np.diff(score) - 1e-6).clip(1e-6)
             score[1:] = step + np.log(-np.expm1(-step))
-        elif objective not in _IDENTITY:
-            return None
     return score.astype(np.float64)
 
 
