@@ -1,0 +1,96 @@
+"""What users stored with a release still opens, and answers as it did."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+
+import deeptlf_kernels as dk
+from tests.estimators.common import FIXTURES, problem
+
+from .write import ROWS, X, answers, modules
+
+HERE = Path(__file__).parent
+MODULES = ["TreeLinear", "FrozenTreeLinear", "NeuroTree", "SoftForest"]
+
+
+def stored(*patterns):
+    files = sorted(file for pattern in patterns for file in HERE.glob(f"[0-9]*/{pattern}"))
+    assert files
+    return pytest.mark.parametrize("file", files, ids=lambda f: f"{f.parent.name}/{f.stem}")
+
+
+def unpickle(file):
+    return pickle.loads(file.read_bytes())
+
+
+def check(file, found):
+    expected = json.loads(file.with_name("expected.json").read_bytes())[file.stem]
+    for method, values in found.items():
+        np.testing.assert_allclose(values, expected[method], rtol=1e-5, atol=1e-6, err_msg=method)
+
+
+@stored("*.pickle")
+def test_a_pickle_answers_the_same_and_pickles_again(file):
+    thing = unpickle(file)
+    check(file, answers(thing))
+    check(file, answers(pickle.loads(pickle.dumps(thing))))
+
+
+@stored("*Classifier.pickle", "*Regressor.pickle")
+def test_a_pickled_estimator_saves_and_fits_again(file, tmp_path):
+    model = unpickle(file)
+    assert type(model) is getattr(dk, file.stem)
+    model.save(tmp_path / "model")
+    check(file, answers(dk.load(tmp_path / "model", "cpu")))
+    table, y = problem(type(model), 60)
+    assert clone(model).get_params() == model.get_params()
+    assert len(model.fit(table, y).predict(table)) == 60
+
+
+@stored("encoder*.pickle")
+def test_a_pickled_encoder_names_its_bits(file):
+    encoder = unpickle(file)
+    assert len(encoder.get_feature_names_out()) == encoder.forest_.n_nodes > 0
+
+
+@stored("Forest.pt")
+def test_a_forest_loads_with_weights_only(file):
+    check(file, answers(torch.load(file, weights_only=True)))
+
+
+@stored(*(f"{name}.pt" for name in MODULES))
+def test_a_state_dict_fills_a_new_module(file):
+    module = modules(unpickle(file.with_name("Forest.pickle")))[file.stem]
+    module.load_state_dict(torch.load(file, weights_only=True))
+    check(file, answers(module))
+
+
+@stored("HybridRegressor.pt")
+def test_a_state_dict_fills_an_estimators_module(file):
+    model = dk.load(FIXTURES / "v1-HybridRegressor.safetensors", "cpu")
+    for parameter in model.module_.parameters():
+        torch.nn.init.zeros_(parameter)
+    model.module_.load_state_dict(torch.load(file, weights_only=True))
+    check(file, answers(model))
+
+
+@stored(*(f"{name}.pt2" for name in MODULES))
+def test_an_exported_module_runs(file):
+    check(file, answers(torch.export.load(file).module()))
+
+
+@stored("HybridRegressor.pt2")
+def test_an_exported_estimator_runs(file):
+    x = unpickle(file.with_suffix(".pickle")).to_tensor(ROWS)
+    check(file, {"module_": torch.export.load(file).module()(x).tolist()})
+
+
+@stored("operators.pt2")
+def test_an_exported_program_takes_a_forest(file):
+    forest = unpickle(file.with_name("Forest.pickle"))
+    check(file, {"forward": torch.export.load(file).module()(X, forest).tolist()})
