@@ -15,7 +15,6 @@ from torch import Tensor
 from benchmarks.accuracy_rivals import Predictor, Problem
 from deeptlf_kernels import Forest, reference
 from deeptlf_kernels.estimators.deeptlf import DeepTLFClassifier, DeepTLFRegressor
-from deeptlf_kernels.estimators.fitting import Fitting, Member
 from deeptlf_kernels.estimators.hybrid import (
     FAMILIES,
     HybridClassifier,
@@ -24,6 +23,7 @@ from deeptlf_kernels.estimators.hybrid import (
     blend,
 )
 from deeptlf_kernels.estimators.neurotree import NeuroTreeClassifier, NeuroTreeRegressor
+from deeptlf_kernels.fitting.run import Fitting, Member
 from deeptlf_kernels.reference.encode import goes_right
 from deeptlf_kernels.training.batches import Batch
 
@@ -129,7 +129,7 @@ def deeptlf_pytorch(problem: Problem) -> Predictor:
         run.table = run.table._replace(inputs=(bits, *inputs))
         with (
             member.network.register_forward_pre_hook(set_aside),
-            mock.patch("deeptlf_kernels.nn.networks.tree_linear", product),
+            mock.patch("deeptlf_kernels.networks.networks.tree_linear", product),
         ):
             train(run, member, *rest)
 
@@ -139,7 +139,7 @@ def deeptlf_pytorch(problem: Problem) -> Predictor:
 
 def neurotree_pytorch(problem: Problem) -> Predictor:
     """`neurotree_single`, trained through the operator's plain PyTorch twin."""
-    with mock.patch("deeptlf_kernels.nn.networks.neurotree", reference.neurotree):
+    with mock.patch("deeptlf_kernels.networks.networks.neurotree", reference.neurotree):
         return neurotree(problem, n_networks=1)
 
 

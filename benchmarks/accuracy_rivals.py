@@ -20,7 +20,7 @@ from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
-from deeptlf_kernels.estimators.table import Schema
+from deeptlf_kernels.tables.schema import Schema
 
 ROUNDS, PATIENCE = 3000, 50
 

@@ -25,7 +25,7 @@ from sklearn.preprocessing import scale
 from xgboost import XGBClassifier
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.estimators.table import Schema
+from deeptlf_kernels.tables.schema import Schema
 
 from .datasets import load
 from .kernels import write

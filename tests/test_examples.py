@@ -1,27 +1,8 @@
-import re
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 
 from examples import own_module, quick_start
-
-ROOT = Path(__file__).parents[1]
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})
-
-
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
 def test_quick_start():

@@ -1,1 +1,1 @@
-"""The scikit-learn layer, and tables to tensors."""
+"""scikit-learn's face: parameters, docstrings, and calls into the other packages."""

@@ -10,18 +10,20 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ..fitting import ensembles, priors
+from ..fitting.booster import Grown, grow_forest
+from ..fitting.label_means import label_means
+from ..fitting.run import Design, Fitting
+from ..fitting.target import Target
 from ..forest import Forest
-from ..nn.columns import Normalizer
-from ..nn.networks import ACTIVATIONS, DeepTLFNetwork, prefixed
+from ..networks.columns import Normalizer
+from ..networks.networks import ACTIVATIONS, DeepTLFNetwork, prefixed
+from ..tables.readers import SourceReader, matrix
+from ..tables.schema import Schema
+from ..tables.targets import Outcome
 from ..training.batches import Batch
-from . import ensembles, priors, settings
-from .base import matrix
-from .booster import Grown, grow_forest
-from .fitting import Design, Fitting
-from .label_means import label_means
+from . import settings
 from .streaming import StreamingModel
-from .table import Schema
-from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
 
 _MAX_CURVED = 8
@@ -70,7 +72,7 @@ class DeepTLFModel(StreamingModel):
 
     def _given_forest(
         self, X: Any, target: Target, outcome: Outcome, seed: int
-    ) -> tuple[Schema | ensembles.SourceReader, Tensor, Forest | None]:
+    ) -> tuple[Schema | SourceReader, Tensor, Forest | None]:
         """The table, and the forest that all networks share, unless each is to grow its own."""
         if self.estimator is not None and ensembles.is_frozen(self.estimator):
             if self.categorical_features is not None:

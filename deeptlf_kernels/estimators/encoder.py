@@ -14,13 +14,13 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
+from ..fitting.default_booster import fit_default
+from ..fitting.ensembles import unfitted
 from ..forest import Forest, source_input
 from ..forest.importers import import_model
+from ..forest.rule_names import rule_names, show_number
 from ..ops import encode, unpack
-from .default_booster import fit_default
-from .ensembles import unfitted
-from .rule_names import rule_names, show_number
-from .table import Schema
+from ..tables.schema import Schema
 
 # What one chunk of rows may take, at each of the two stages: reading X, and encoding it.
 CHUNK_BYTES = 1 << 23

@@ -13,19 +13,21 @@ from scipy.optimize import minimize
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ..fitting import priors
+from ..fitting.booster import Grown, mean_loss
+from ..fitting.label_means import label_means
+from ..fitting.run import Design, Fitting, Member
+from ..fitting.soft_booster import booster_state
+from ..fitting.target import Target
 from ..forest import Forest
-from ..nn.columns import Normalizer
-from ..nn.networks import DeepTLFNetwork, NeuroTreeNetwork, SoftBooster, prefixed
+from ..networks.columns import Normalizer
+from ..networks.networks import DeepTLFNetwork, NeuroTreeNetwork, SoftBooster, prefixed
+from ..tables.targets import Outcome
 from ..training.batches import Batch
 from ..training.losses import Loss
-from . import priors, settings
-from .base import TableModel
-from .booster import Grown, mean_loss
+from . import settings
 from .deeptlf import DeepTLFModel, grown_state
-from .fitting import Design, Fitting, Member
-from .label_means import label_means
-from .soft_booster import booster_state
-from .targets import Outcome, Target
+from .table_model import TableModel
 from .tasks import Classifier, Regressor
 
 FAMILIES = ("booster", "deeptlf", "mlp", "neurotree")

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nn.columns import Normalizer
-from ..nn.networks import GATE_ACTIVATIONS, NeuroTreeNetwork, prefixed
+from ..fitting import priors
+from ..fitting.label_means import label_means
+from ..fitting.run import Design, Fitting
+from ..fitting.target import Target
+from ..networks.columns import Normalizer
+from ..networks.networks import GATE_ACTIVATIONS, NeuroTreeNetwork, prefixed
 from ..ops.checks import MAX_DEPTH
-from . import priors, settings
-from .fitting import Design, Fitting
-from .label_means import label_means
+from ..tables.targets import Outcome
+from . import settings
 from .streaming import StreamingModel
-from .targets import Outcome, Target
 from .tasks import Classifier, Regressor
 
 _MAX_CURVED = 12

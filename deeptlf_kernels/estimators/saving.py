@@ -16,16 +16,17 @@ import torch
 from sklearn.base import ClassifierMixin
 from torch import Tensor
 
-from ..forest.ensemble import InputRules
-from ..nn.columns import Normalizer
-from ..nn.networks import Committee, under
+from .. import limits
+from ..fitting.fitted import Fitted
+from ..fitting.target import Target
+from ..networks.columns import Normalizer
+from ..networks.networks import Committee, under
+from ..storage import model_file
+from ..storage.released import Fitted1
+from ..tables import readers
 from ..training.losses import Loss
-from . import limits, model_file, settings
-from .base import Fitted, TableModel
-from .ensembles import SourceReader
-from .fitting import Reader
-from .table import Schema
-from .targets import Target
+from . import settings
+from .table_model import TableModel
 
 # A file names one of these, and never a module to import.
 _MODULES = {
@@ -37,7 +38,7 @@ _MODULES = {
 
 def save(model: TableModel, path: str | os.PathLike[str]) -> None:
     fitted = model._fitted
-    labels = fitted.labels
+    labels = fitted.classes if len(fitted.classes) else np.array(fitted.row_shape, np.int64)
     document = {
         "estimator": next(k.__name__ for k in type(model).__mro__ if k.__name__ in _MODULES),
         "params": parameters(model),
@@ -95,7 +96,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> A
 
 
 def _rebuild(kind: type[TableModel], document: Any, tensors: dict[str, Tensor]) -> Fitted:
-    reader = _reader(document["columns"])
+    reader = readers.from_json(document["columns"])
     center, scale = (tensors.pop(f"target.{name}").numpy() for name in ("center", "scale"))
     target = Target(Loss(**document["loss"]), center, scale)
     normalizer = Normalizer(under("normalizer.", tensors))
@@ -111,23 +112,15 @@ def _rebuild(kind: type[TableModel], document: Any, tensors: dict[str, Tensor]) 
     dtype = np.dtype(document["labels"]["dtype"])
     limits.check("it", dtype.itemsize * len(values), "bytes of classes", limits.MAX_DOCUMENT_BYTES)
     labels = np.fromiter(values, dtype)
-    fitted = Fitted(reader, target, architectures, module, document["history"], labels)
+    fitted = Fitted1(reader, target, architectures, module, document["history"], labels).upgraded()
     _try_out(fitted, issubclass(kind, ClassifierMixin))
     return fitted
 
 
-def _reader(columns: Any) -> Reader:
-    if "source" not in columns:
-        return Schema.from_json(columns)
-    rules = InputRules.from_json(columns["source"])
-    limits.check("it", rules.n_features, "columns", limits.MAX_COLUMNS)
-    return SourceReader(rules)
-
-
 def _try_out(fitted: Fitted, classifies: bool) -> None:
     """A file whose parts do not fit together must fail here, and not at its first prediction."""
-    target, labels = fitted.target, fitted.labels
-    width = len(labels) if classifies else math.prod(labels.tolist())
+    target = fitted.target
+    width = len(fitted.classes) if classifies else math.prod(fitted.row_shape)
     width -= target.loss.link == "logit"
     shapes = ((width,), (1 if classifies else width,))
     if target.loss.classifies != classifies or (target.center.shape, target.scale.shape) != shapes:

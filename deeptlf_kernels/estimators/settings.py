@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .limits import MAX_SIZE
+from ..limits import MAX_SIZE
 
 
 def whole(name: str, value: Any, least: int, most: float = MAX_SIZE) -> int:

@@ -9,53 +9,32 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import is_classifier
 from torch import Tensor
 
+from .. import limits
+from ..fitting import ensembles
+from ..fitting.run import Fitting, Member
+from ..storage import model_file
+from ..storage.checkpoints import Checkpoints, digest
+from ..streaming.roles import Roles, assign_roles, draw
+from ..tables.readers import matrix
+from ..tables.targets import Outcome
 from ..training.loop import Recipe
-from ..training.ranks import Ranks, join
+from ..training.ranks import join
 from ..training.spill import Spill, SpillBatches
-from . import cells, ensembles, limits, model_file, saving, settings
-from .base import TableModel, matrix
-from .checkpoints import Checkpoints, digest
-from .fitting import Fitting, Member
-from .targets import Outcome
+from . import saving, settings
+from .table_model import TableModel
 
 if TYPE_CHECKING:
-    from .parquet import Source
+    from ..tables.parquet import Source
 
 _SAMPLE_ROWS = 200_000
 _SAMPLE_CELLS = 20_000_000
-
-
-class Roles(NamedTuple):
-    """The columns of a source, by what they are for."""
-
-    features: list[str]
-    target: str | list[str]
-    weight: str | None
-    offset: str | list[str] | None
-
-    @property
-    def outcome(self) -> list[str]:
-        return list(dict.fromkeys(name for role in self[1:] for name in cells.listed(role)))
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(self.features + self.outcome))
-
-    def split(self, table: Any) -> tuple[Any, ...]:
-        """X, y, sample_weight and offset."""
-
-        def pick(role: str | list[str] | None) -> np.ndarray | None:
-            arrays = [cells.as_array(table[name]) for name in cells.listed(role)]
-            return np.stack(arrays, axis=1) if isinstance(role, list) else next(iter(arrays), None)
-
-        return table.select(self.features), *map(pick, self[1:])
 
 
 class StreamingModel(TableModel):
@@ -80,11 +59,11 @@ class StreamingModel(TableModel):
         `sample_rows` random rows. With `checkpoint_dir`, the same call resumes a killed run. Under
         `torchrun`, the processes share the work and end with the same model.
         """
-        from .parquet import Source
+        from ..tables.parquet import Source
 
         data = Source(source)
         held = None if eval_set is None else Source(eval_set, "eval_set")
-        roles = _roles(data, held, columns, target, sample_weight, offset)
+        roles = assign_roles(data, held, columns, target, sample_weight, offset)
         if sample_rows is None:
             sample_rows = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(roles.columns), 2000))
         size = settings.whole("sample_rows", sample_rows, 1, limits.MAX_ROWS // 4)
@@ -98,7 +77,7 @@ class StreamingModel(TableModel):
             checkpoints.insist("settings", self._settings(roles, size))
         rng = np.random.default_rng(checkpoints.run["seed"] if checkpoints else seed)
 
-        rows = self._draw(data, roles, size, rng, ranks)
+        rows = draw(data, roles, size, is_classifier(self), self.categorical_features, rng, ranks)
         X, y, weight, offsets = roles.split(data.sample(roles.columns, rows, ranks))
         with _located("a sample of source"):
             task = self._task(y, weight)
@@ -115,9 +94,11 @@ class StreamingModel(TableModel):
                 return matrix(run.design.reader, X, type(self).__name__, outcome), outcome
 
             facts = {"columns": json.dumps(run.design.reader.to_json())}
-            facts["classes"] = repr(task.labels.tolist())
+            facts["classes"] = repr(task.classes.tolist())
             if held:
-                chosen = self._draw(held, roles, size, rng, ranks)
+                chosen = draw(
+                    held, roles, size, is_classifier(self), self.categorical_features, rng, ranks
+                )
                 x, outcome = read(held.sample(roles.columns, chosen, ranks))
                 run.add_eval_set(x, outcome)
                 facts["eval_set"] = str(digest(0, x.numpy(), *outcome))
@@ -134,27 +115,6 @@ class StreamingModel(TableModel):
                 )
             self._train(run)
         return self
-
-    def _draw(
-        self, data: Source, roles: Roles, size: int, rng: np.random.Generator, ranks: Ranks
-    ) -> np.ndarray:
-        """Sorted random rows, and a few more for the classes and labels that they miss."""
-        rows = np.sort(rng.choice(data.n_rows, min(size, data.n_rows), replace=False))
-        classes = cells.listed(roles.target) if is_classifier(self) else []
-        declared = cells.listed(self.categorical_features)
-        labelled = [
-            name
-            for j, name in enumerate(roles.features)
-            if data.holds_labels(name) or name in declared or j in declared
-        ]
-        rare = data.survey(roles.outcome, classes + labelled, rows, ranks)
-        if any(name not in rare for name in classes):
-            raise ValueError(
-                f"column {classes[0]!r} has more than {limits.MAX_CLASSES:,} classes, which is the "
-                "limit. If it holds quantities, use a regressor."
-            )
-        extra = np.concatenate([rows[:0], *rare.values()])[: size + 2 * limits.MAX_CLASSES]
-        return np.union1d(rows, extra)
 
     def _settings(self, roles: Roles, sample_rows: int) -> dict[str, str]:
         values = saving.parameters(self, deep=True) | roles._asdict()
@@ -189,7 +149,7 @@ class Streaming(Fitting):
         read: Callable[[Any], tuple[Tensor, Outcome]],
     ) -> tuple[int, int]:
         """Write this rank's rows to `file`. Returns how many have weight, and a hash of all."""
-        from .parquet import within
+        from ..tables.parquet import within
 
         rng = np.random.default_rng([int(self.rng.integers(2**63)), self.ranks.rank])
         self.spill, total = Spill(file, self.table, rng), 0
@@ -249,37 +209,6 @@ class Streaming(Fitting):
         self.run(member, trainer, batches, self.batches(validation_rows) or None, earlier, save)
         # The same steps may round differently on other machines.
         network.load_state_dict(self.ranks.lead(lambda: _on_cpu(network.state_dict())))
-
-
-def _roles(
-    data: Source, held: Source | None, columns: Any, target: Any, weight: Any, offset: Any
-) -> Roles:
-    given = {"target": target, "sample_weight": weight, "offset": offset, "columns": columns}
-    for name, value in given.items():
-        names = (
-            cells.listed(value)
-            if isinstance(value, str | Sequence) or name == "columns"
-            else [value]
-        )
-        needed = name == "target" or value is not None
-        if needed and not (names and all(isinstance(item, str) for item in names)):
-            raise TypeError(f"{name} must name columns of source, got a {type(value).__name__}")
-    outcome: list[Any] = [
-        v if v is None or isinstance(v, str) else list(v) for v in (target, weight, offset)
-    ]
-    roles = Roles([], *outcome)
-    others = [name for name in data.columns if name not in roles.outcome]
-    roles = roles._replace(features=others if columns is None else cells.listed(columns))
-    for source in filter(None, (data, held)):
-        if not source.n_rows:
-            raise ValueError(f"{source.name} has no rows")
-        source.require(roles.columns)
-    if leaked := [name for name in cells.listed(target) if name in roles.features]:
-        raise ValueError(f"columns lists {leaked[0]!r}, which is the target")
-    if not roles.features:
-        raise ValueError("source has no columns to learn from")
-    limits.check("source", len(roles.features), "columns", limits.MAX_COLUMNS)
-    return roles
 
 
 def _on_cpu(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

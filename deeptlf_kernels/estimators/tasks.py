@@ -14,10 +14,11 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from ..tables import targets
+from ..tables.targets import Task
 from ..training.losses import REGRESSION_LOSSES, Loss, gaussian_std
-from . import settings, targets
-from .base import TableModel
-from .targets import Task
+from . import settings
+from .table_model import TableModel
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -27,7 +28,7 @@ class Classifier(ClassifierMixin, TableModel):
     @property
     def classes_(self) -> np.ndarray:
         check_is_fitted(self)
-        return self._fitted.labels
+        return self._fitted.classes
 
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
         """The log-odds of the second of two classes, or else the logits, `[rows, classes]`."""
@@ -50,12 +51,12 @@ class Classifier(ClassifierMixin, TableModel):
             return super().score(X, y, sample_weight)
         # scikit-learn's metrics refuse fractions, tuples and other objects as classes.
         position = {label: code for code, label in enumerate(self.classes_)}
-        codes = [position.get(label, -1) for label in targets.read_labels("y", y)]
+        codes = [position.get(label, -1) for label in targets.read_classes("y", y)]
         likeliest = self.predict_proba(X).argmax(axis=1)
         return accuracy_score(codes, likeliest, sample_weight=sample_weight)
 
     def _task(self, y: Any, weight: Any) -> Task:
-        labels = targets.read_labels("y", y)
+        labels = targets.read_classes("y", y)
         classes = targets.find_classes(labels)
         weight = targets.read_weight("sample_weight", weight, len(labels))
         unit = targets.largest_weight("sample_weight", weight)
@@ -63,7 +64,9 @@ class Classifier(ClassifierMixin, TableModel):
         factors = self._class_weights(classes, totals)
         if (count := np.count_nonzero(totals * factors)) < 2:
             raise ValueError(f"y needs at least 2 classes of non-zero weight, got {count} class")
-        return Task(Loss("binary" if len(classes) == 2 else "multiclass"), classes, unit, factors)
+        return Task(
+            Loss("binary" if len(classes) == 2 else "multiclass"), classes, (), unit, factors
+        )
 
     def _class_weights(self, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
         given = {} if self.class_weight is None else self.class_weight
@@ -91,7 +94,7 @@ class Regressor(RegressorMixin, TableModel):
         """
         margin, output = self._outputs(X, offset)
         target = self._fitted.target
-        shape = (len(margin), *self._fitted.labels)
+        shape = (len(margin), *self._fitted.row_shape)
         mean = (np.exp(margin) if target.loss.link == "log" else margin).reshape(shape)
         if not return_std:
             return mean
@@ -114,5 +117,6 @@ class Regressor(RegressorMixin, TableModel):
         loss = Loss(name, power)
         values = targets.read_regression("y", y, loss)
         weight = targets.read_weight("sample_weight", weight, len(values))
-        shape = np.array(values.shape[1:], dtype=np.int64)
-        return Task(loss, shape, targets.largest_weight("sample_weight", weight))
+        return Task(
+            loss, np.empty(0), values.shape[1:], targets.largest_weight("sample_weight", weight)
+        )

@@ -2,7 +2,6 @@ import json
 import pickle
 import re
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -304,12 +303,3 @@ def test_input_rules_survive_json():
     np.testing.assert_array_equal(to_tensor(loaded, X), wrap(model).to_tensor(X))
     with pytest.raises(ValueError, match="out of range"):
         InputRules.from_json(rules.to_json() | {"labelled": [9]})
-
-
-@pytest.mark.parametrize("page", ["encoder.md", "libraries.md"])
-def test_examples_in_the_docs(page, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})

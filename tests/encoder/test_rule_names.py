@@ -7,7 +7,7 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 
 from deeptlf_kernels import Forest, TreeDrivenEncoder
-from deeptlf_kernels.estimators.rule_names import rule_names
+from deeptlf_kernels.forest.rule_names import rule_names
 from tests.importers.probes import wrap
 
 pd = pytest.importorskip("pandas")

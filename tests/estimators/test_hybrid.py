@@ -7,9 +7,9 @@ import torch
 from sklearn.metrics import log_loss
 
 from deeptlf_kernels import Forest, HybridClassifier, HybridRegressor, load
-from deeptlf_kernels.estimators import booster, priors, soft_booster
 from deeptlf_kernels.estimators.hybrid import FAMILIES, HybridModel, _contenders, blend
-from deeptlf_kernels.nn.columns import Normalizer
+from deeptlf_kernels.fitting import booster, priors, soft_booster
+from deeptlf_kernels.networks.columns import Normalizer
 from deeptlf_kernels.training.batches import Batch
 from deeptlf_kernels.training.losses import Loss
 

@@ -15,9 +15,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from deeptlf_kernels import NeuroTreeClassifier, NeuroTreeRegressor, load
-from deeptlf_kernels.estimators import limits, model_file
-from deeptlf_kernels.estimators.table import Schema
+from deeptlf_kernels import NeuroTreeClassifier, NeuroTreeRegressor, limits, load
+from deeptlf_kernels.storage import model_file
+from deeptlf_kernels.tables.schema import Schema
 
 from .common import FIXTURES, quick, scores, table
 

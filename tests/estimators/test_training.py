@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from deeptlf_kernels import DeepTLFRegressor, Forest, HybridRegressor, NeuroTreeRegressor, load
 from deeptlf_kernels.estimators import settings
-from deeptlf_kernels.estimators.splits import rotating_splits
+from deeptlf_kernels.fitting.splits import rotating_splits
 
 from .common import ESTIMATORS, REGRESSORS, problem, quick, scores, table
 

@@ -10,8 +10,9 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 
 from deeptlf_kernels import DeepTLFRegressor, HybridClassifier, HybridRegressor, NeuroTreeRegressor
-from deeptlf_kernels.estimators import hybrid, soft_booster
-from deeptlf_kernels.estimators.model_file import FORMAT_VERSION
+from deeptlf_kernels.estimators import hybrid
+from deeptlf_kernels.fitting import soft_booster
+from deeptlf_kernels.storage.model_file import FORMAT_VERSION
 
 from .common import CLASSIFIERS, FIXTURES, REGRESSORS, problem, quick, scores, table
 

@@ -1,7 +1,6 @@
 """`export_onnx`, judged by running the file in ONNX Runtime on rows that it has not seen."""
 
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -15,8 +14,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.estimators import onnx_export
-from deeptlf_kernels.estimators.onnx_export import graph
+from deeptlf_kernels import onnx_export
+from deeptlf_kernels.onnx_export import graph
 from tests.estimators.common import problem, quick, scores, table
 from tests.onnx.runtime import open_session
 
@@ -156,11 +155,3 @@ def test_a_missing_package_is_named(small, tmp_path, monkeypatch, package):
 def test_unfitted(tmp_path):
     with pytest.raises(NotFittedError):
         dk.HybridClassifier().export_onnx(tmp_path / "model.onnx")
-
-
-def test_examples_in_the_docs(tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs" / "deploy.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})

@@ -6,8 +6,8 @@ import torch
 from onnxscript import ir
 
 from deeptlf_kernels import reference
-from deeptlf_kernels.estimators.onnx_export import graph, operators
-from deeptlf_kernels.estimators.onnx_export.builder import Builder
+from deeptlf_kernels.onnx_export import graph, operators
+from deeptlf_kernels.onnx_export.builder import Builder
 from tests.forests import KINDS, chain, probing_rows, random_forest
 from tests.onnx.runtime import open_session
 

@@ -15,7 +15,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import mean_squared_error
 
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeClassifier, NeuroTreeRegressor, load
-from deeptlf_kernels.estimators import parquet
+from deeptlf_kernels.tables import parquet
 from deeptlf_kernels.training import spill
 from deeptlf_kernels.training.batches import Batch
 from tests.estimators.common import CLASSIFIERS, REGRESSORS, problem, quick

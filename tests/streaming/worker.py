@@ -9,7 +9,7 @@ from unittest import mock
 from sklearn.base import clone
 
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
-from deeptlf_kernels.estimators import checkpoints
+from deeptlf_kernels.storage import checkpoints
 from deeptlf_kernels.training.spill import Spill
 from tests.estimators.common import quick
 from tests.streaming.common import resumable

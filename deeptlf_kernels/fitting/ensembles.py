@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -15,35 +14,10 @@ from sklearn.frozen import FrozenEstimator
 from ..forest import Forest, source_input
 from ..forest.ensemble import InputRules
 from ..forest.importers import import_model
+from ..tables.readers import SourceReader
+from ..tables.schema import Schema
+from ..tables.targets import Outcome
 from ..training.losses import Loss
-from .table import Schema
-from .targets import Outcome
-
-
-@dataclass(frozen=True)
-class SourceReader:
-    """Reads X by the rules of the library that fitted the ensemble."""
-
-    rules: InputRules
-
-    @property
-    def named(self) -> bool:
-        return self.rules.names is not None
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.rules.names or (f"x{j}" for j in range(self.rules.n_features)))
-
-    @property
-    def n_labels(self) -> list[int]:
-        labels = self.rules.labels_by_column()
-        return [len(labels.get(j, ())) for j in range(self.rules.n_features)]
-
-    def transform(self, X: Any, owner: str) -> np.ndarray:
-        return source_input.to_tensor(self.rules, X, owner).numpy()
-
-    def to_json(self) -> dict[str, Any]:
-        return {"source": self.rules.to_json()}
 
 
 def is_frozen(estimator: Any) -> bool:

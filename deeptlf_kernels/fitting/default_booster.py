@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from . import cells
-from .table import Schema
+from ..tables import cells
+from ..tables.schema import Schema
 
 MAX_CLASSES = 1000
 # A numeric target with more distinct whole numbers than this is taken for a quantity.

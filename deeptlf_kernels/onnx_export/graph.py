@@ -20,7 +20,7 @@ import torch
 from onnxscript import ir
 from torch import Tensor
 
-from ...forest import Forest
+from ..forest import Forest
 from . import operators
 from .builder import Builder
 

@@ -4,35 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..nn.columns import Normalizer
+from ..networks.columns import Normalizer
+from ..tables.readers import Reader
+from ..tables.targets import Outcome, Task, largest_weight
 from ..training.batches import Batch, Batches, DeviceBatches
 from ..training.loop import Epoch, Recipe, Trainer
 from ..training.ranks import ALONE, Ranks
 from .splits import rotating_splits
-from .targets import Outcome, Target, largest_weight
+from .target import Target
 
 # Rows run at once outside training. More would only spill out of the cache.
 CHUNK_ROWS = 4096
-
-
-class Reader(Protocol):
-    """Fitted rules that turn a raw table into the matrix that the networks take."""
-
-    @property
-    def named(self) -> bool: ...
-    @property
-    def names(self) -> list[str]: ...
-    @property
-    def n_labels(self) -> list[int]: ...
-    def transform(self, X: Any, owner: str) -> np.ndarray: ...
-    def to_json(self) -> dict[str, Any]: ...
 
 
 class Design(NamedTuple):
@@ -62,7 +51,7 @@ class Fitting:
 
     design: Design
     target: Target
-    labels: np.ndarray
+    task: Task
     outcome: Outcome
     recipe: Recipe
     builder: Callable[[dict[str, Any], Mapping[str, Tensor], int], torch.nn.Module]

@@ -16,13 +16,13 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from ..forest import Forest
+from ..nn.forest_buffers import ForestBuffers
+from ..nn.neurotree import NeuroTree
+from ..nn.tree_linear import TreeLinear
 from ..ops import neurotree, tree_linear
 from ..ops.soft_forest import soft_forest
 from .columns import Normalizer
 from .features import Features, LabelMeans
-from .forest_buffers import ForestBuffers
-from .neurotree import NeuroTree
-from .tree_linear import TreeLinear
 
 ACTIVATIONS = {"relu": F.relu, "swish": F.silu}
 GATE_ACTIVATIONS = {"identity": torch.positive, "tanh": torch.tanh, "hardtanh": F.hardtanh}

@@ -6,27 +6,24 @@ import copy
 import importlib.util
 import json
 import os
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
-from sklearn.base import is_classifier
 from torch import Tensor
 
-from ...forest.source_input import KEEPS_FLOAT64
-from .. import model_file
-from ..ensembles import SourceReader
-from ..table import Schema
-
-if TYPE_CHECKING:
-    from ..base import Fitted, TableModel
+from ..fitting.fitted import Fitted
+from ..forest.source_input import KEEPS_FLOAT64
+from ..storage import model_file
+from ..tables.readers import SourceReader
+from ..tables.schema import Schema
 
 TOLERANCE = 1e-4
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _PROBE_ROWS = 512
 
 
-def export(estimator: TableModel, path: str | os.PathLike[str]) -> None:
+def export(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     if absent := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise ModuleNotFoundError(
             f"export_onnx needs the onnx extra: pip install {' '.join(absent)}"
@@ -34,10 +31,10 @@ def export(estimator: TableModel, path: str | os.PathLike[str]) -> None:
     from . import graph
 
     path = os.fspath(path)
-    fitted, classifies = estimator._fitted, is_classifier(estimator)
+    classifies = fitted.target.loss.classifies
     x = _probe_rows(fitted)
     with torch.no_grad():
-        exact, fast = (_Predictor(fitted, classifies, t) for t in (torch.float64, torch.float32))
+        exact, fast = (_Predictor(fitted, t) for t in (torch.float64, torch.float32))
         expected = exact(x).numpy()
         # Float32 is several times faster, but too coarse for a target in the thousands.
         predictor = fast if _error(fast(x).numpy(), expected) < TOLERANCE / 10 else exact
@@ -63,12 +60,12 @@ class _Predictor(torch.nn.Module):
     center: Tensor
     scale: Tensor
 
-    def __init__(self, fitted: Fitted, classifies: bool, dtype: torch.dtype) -> None:
+    def __init__(self, fitted: Fitted, dtype: torch.dtype) -> None:
         super().__init__()
         target = fitted.target
         self.committee = copy.deepcopy(fitted.module).to("cpu", dtype).eval().requires_grad_(False)
         self.link = target.loss.link
-        self.row_shape = () if classifies else tuple(fitted.labels.tolist())
+        self.row_shape = fitted.row_shape
         self.register_buffer("center", torch.tensor(target.center, dtype=torch.float64))
         self.register_buffer("scale", torch.tensor(target.scale, dtype=torch.float64))
 
@@ -131,4 +128,4 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
         as_it_is = {"kind": "number", "origin": 0.0, "scale": 1.0}
         numbers = {name: as_it_is for name in names if name not in categories}
     metadata = {"column_names": names, "categories": categories, "numbers": numbers}
-    return metadata | ({"classes": fitted.labels.tolist()} if classifies else {})
+    return metadata | ({"classes": fitted.classes.tolist()} if classifies else {})

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from . import limits
+from .. import limits
 
 FORMAT = "deeptlf_kernels.model"
 FORMAT_VERSION = 1

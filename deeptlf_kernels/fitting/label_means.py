@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..nn.features import row_groups
+from ..networks.features import row_groups
 from ..training.batches import Batch
-from .fitting import Fitting
+from .run import Fitting
 
 _GROUPS = 8
 # Of many classes or targets, only this many get means.

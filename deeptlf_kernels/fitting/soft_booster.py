@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ..forest import Forest
 from ..forest.importers import import_model
-from ..nn.features import LabelMeans
-from ..nn.networks import SoftBooster, prefixed
+from ..networks.features import LabelMeans
+from ..networks.networks import SoftBooster, prefixed
+from ..tables.schema import Schema
 from ..training.batches import Batch
 from .booster import boost, mean_loss
-from .fitting import Fitting
-from .table import Schema
+from .run import Fitting
 
 _MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 2000, 100, 100
 # The cells that all rounds together may read, so that a large table gets fewer and longer steps.

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..forest import Forest
-from ..nn.columns import Normalizer
-from ..nn.networks import prefixed
+from ..networks.columns import Normalizer
+from ..networks.networks import prefixed
 from ..ops import encode, unpack
 from .booster import MAX_SET_LABELS, Grown
-from .fitting import CHUNK_ROWS
+from .run import CHUNK_ROWS
 
 # Enough rows to know how often each bit is set.
 _MEAN_ROWS = 8192

@@ -2,26 +2,11 @@ import ast
 import re
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 
 from .common import ESTIMATORS
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-@pytest.mark.parametrize("page", ["estimators.md", "saved-models.md", "large-data.md"])
-def test_examples_in_the_docs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    rng = np.random.default_rng(0)
-    # Generated policies stand in for the public table.
-    policies = pd.DataFrame({"IDpol": range(300), "Exposure": rng.uniform(0.1, 1, 300)})
-    policies["Area"] = rng.choice(list("ABC"), 300)
-    policies.assign(ClaimNb=rng.poisson(policies.Exposure)).to_parquet("fremtpl2.parquet")
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from .. import limits
 from ..training.ranks import ALONE, Ranks
-from . import limits
 
 try:
     import pyarrow as pa

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...forest import Forest
-from ...forest.trees import ZERO_BAND, Kind
-from ...ops.tree_linear import build_table
+from ..forest import Forest
+from ..forest.trees import ZERO_BAND, Kind
+from ..ops.tree_linear import build_table
 from .builder import Builder, Value
 
 

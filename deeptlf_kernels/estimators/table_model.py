@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,30 +18,24 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from ..nn.columns import Normalizer
-from ..nn.networks import Committee
+from .. import limits
+from ..fitting.fitted import Fitted
+from ..fitting.run import CHUNK_ROWS, Design, Fitting
+from ..fitting.target import Target
+from ..networks.columns import Normalizer
+from ..networks.networks import Committee
+from ..storage.released import Fitted1
+from ..tables import readers, targets
+from ..tables.readers import matrix
+from ..tables.schema import Schema
+from ..tables.targets import Outcome, Task
 from ..training.loop import Recipe
-from . import limits, settings, targets
-from .fitting import CHUNK_ROWS, Design, Fitting, Reader
-from .table import Schema
-from .targets import Outcome, Target, Task
+from . import settings
 
 # Modules draw their first weights from the global generator, which is borrowed under this lock.
 _GLOBAL_GENERATOR = threading.Lock()
 # `patience="auto"` waits for both. A small table's epoch is too few steps to judge by.
 _PATIENCE_STEPS, _PATIENCE_EPOCHS = 150, 4
-
-
-class Fitted(NamedTuple):
-    """All that a prediction needs, whatever `set_params` does afterwards."""
-
-    reader: Reader
-    target: Target
-    architectures: list[dict[str, Any]]
-    module: Committee
-    history: list[dict[str, Any]]
-    # The classes of a classifier; for a regressor, the shape of one row's target.
-    labels: np.ndarray
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -87,7 +81,7 @@ class TableModel(BaseEstimator):
         After Ctrl-C the model keeps the best weights so far, and can predict.
         """
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
-        if _is_dataset(X):
+        if readers.is_dataset(X):
             raise TypeError("fit takes a table in memory: for Parquet files, use fit_dataset")
         for table in (X, *eval_pair[:1]):
             limits.check_table(table)
@@ -120,10 +114,15 @@ class TableModel(BaseEstimator):
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX graph from `to_tensor(X)` to `predict_proba(X)`, or else `predict(X)`."""
-        from . import onnx_export
+        from .. import onnx_export
 
         check_is_fitted(self)
-        onnx_export.export(self, path)
+        onnx_export.export(self._fitted, path)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state.get("_fitted"), Fitted1):
+            state = state | {"_fitted": state["_fitted"].upgraded()}
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -173,7 +172,7 @@ class TableModel(BaseEstimator):
             run = start(
                 design=design,
                 target=target,
-                labels=task.labels,
+                task=task,
                 outcome=outcome,
                 recipe=recipe,
                 builder=partial(self._build, design.normalizer, target),
@@ -193,7 +192,15 @@ class TableModel(BaseEstimator):
         networks, architectures = map(list, zip(*run.members, strict=True))
         module = Committee(run.design.normalizer, networks, run.state.get("weights"))
         self._adopt(
-            Fitted(run.design.reader, run.target, architectures, module, run.history, run.labels),
+            Fitted(
+                run.design.reader,
+                run.target,
+                architectures,
+                module,
+                run.history,
+                run.task.classes,
+                run.task.row_shape,
+            ),
             run.device,
         )
 
@@ -254,16 +261,7 @@ class TableModel(BaseEstimator):
     def _chunks(self, X: Any) -> Iterator[Tensor]:
         """`to_tensor(X)`, a run of rows at a time if X is on disk."""
         check_is_fitted(self)
-        reader = self._fitted.reader
-        tables: Iterable[Any] = [X]
-        if _is_dataset(X):
-            from .parquet import Source
-
-            source = Source(X, "X")
-            tables = source.tables(reader.names if reader.named else source.columns)
-        for table in tables:
-            limits.check_table(table)
-            yield torch.from_numpy(reader.transform(table, type(self).__name__))
+        return readers.chunks(self._fitted.reader, X, type(self).__name__)
 
     def _outputs(self, X: Any, offset: Any) -> tuple[np.ndarray, np.ndarray]:
         """The margin, and the network output that it came from."""
@@ -280,17 +278,6 @@ class TableModel(BaseEstimator):
 
 def _full_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
-
-
-def _is_dataset(X: Any) -> bool:
-    return isinstance(X, str | os.PathLike) or hasattr(X, "get_fragments")
-
-
-def matrix(reader: Reader, X: Any, owner: str, outcome: Outcome, name: str = "X") -> Tensor:
-    x = reader.transform(X, owner)
-    if len(x) != len(outcome.y):
-        raise ValueError(f"{name} has {len(x)} rows, but its y has {len(outcome.y)}")
-    return torch.from_numpy(x)
 
 
 def _eval_pair(eval_set: Any, offset: Any, eval_offset: Any, eval_weight: Any) -> Sequence[Any]:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..forest import Forest
-from ..forest.trees import KIND_MASK, LISTED_RIGHT, ZERO_BAND, Kind, Trees
+from . import Forest
+from .trees import KIND_MASK, LISTED_RIGHT, ZERO_BAND, Kind, Trees
 
 MAX_LISTED = 8
 _LARGEST = float(np.finfo(np.float32).max)

@@ -20,9 +20,9 @@ from typing import Any, get_args
 import numpy as np
 
 from ..forest.source_input import require_names
+from ..limits import MAX_LABELS
 from . import cells
 from .cells import Kind, RawColumn
-from .limits import MAX_LABELS
 
 # Far enough below float32's limit that a difference of two values is still finite.
 LARGEST = 1e37

@@ -1,0 +1,1 @@
+"""What happens before and around training: folds, boosting, priors and the blend."""

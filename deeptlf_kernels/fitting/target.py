@@ -1,0 +1,71 @@
+"""The target, scaled for a float32 network and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp
+
+from ..tables.targets import Outcome
+from ..training.losses import Loss
+
+
+@dataclass(frozen=True)
+class Target:
+    """How a network's output stands for the target.
+
+    The margin is `center + output + offset`, with the output times `scale` under the identity
+    link. The network trains on the target over `scale`.
+    """
+
+    loss: Loss
+    center: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def fit(cls, loss: Loss, outcome: Outcome) -> Target:
+        y, weight, offset = (array[outcome.weight > 0] for array in outcome)
+        share = weight / weight.sum()
+        if loss.link == "identity":
+            return cls(loss, *_location(y - offset, share, robust=loss.name == "absolute_error"))
+        if loss.link == "log":
+            mean = share @ y
+            if not mean.all():
+                raise ValueError(f"loss={loss.name!r} needs a y that is not all zero")
+            return cls(loss, np.log(mean) - logsumexp(offset, 0, share[:, None]), mean)
+        prior = np.bincount(y[:, 0].astype(int), share, minlength=offset.shape[1])
+        prior = np.log(np.maximum(prior, 1e-12))
+        center = prior[1:] - prior[0] if loss.link == "logit" else prior
+        return cls(loss, center - share @ offset, np.ones(1))
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.center) * (2 if self.loss.name == "gaussian" else 1)
+
+    def scaled(self, outcome: Outcome, unit: float | None = None) -> Outcome:
+        """The outcome for the network, in float32, with weights over `unit` or their mean."""
+        y, weight, offset = outcome
+        if self.loss.link == "identity":
+            y, offset = y - offset - self.center, np.zeros_like(offset)
+        else:
+            offset = offset + self.center - np.log(self.scale)
+        weight = weight / (unit or weight[weight > 0].mean())
+        with np.errstate(over="ignore"):  # a row of no weight may hold anything
+            return Outcome(*(a.astype(np.float32) for a in (y / self.scale, weight, offset)))
+
+    def margin(self, output: np.ndarray, offset: np.ndarray | float) -> np.ndarray:
+        scale = self.scale if self.loss.link == "identity" else 1.0
+        return self.center + scale * output[:, : len(self.center)] + offset
+
+
+def _location(y: np.ndarray, share: np.ndarray, robust: bool) -> tuple[np.ndarray, np.ndarray]:
+    center = np.median(y, axis=0) if robust else share @ y
+    distance = np.abs(y - center)
+    # Squaring would overflow, or vanish, without this unit.
+    unit = np.maximum(distance.max(axis=0), 1e-300)
+    scale = unit * np.sqrt(share @ (distance / unit) ** 2)
+    if robust:
+        typical = 1.5 * np.median(distance, axis=0)
+        scale = np.where(typical > 0, typical, scale)
+    return center, np.where(scale > 0, scale, 1e-9)

@@ -1,0 +1,1 @@
+"""`fit_dataset`: a fit to more rows than memory holds."""

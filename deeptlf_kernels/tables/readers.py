@@ -1,0 +1,89 @@
+"""What a fitted model reads X with: a `Schema`, or the rules of a frozen ensemble's library."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import limits
+from ..forest import source_input
+from ..forest.ensemble import InputRules
+from .schema import Schema
+from .targets import Outcome
+
+
+class Reader(Protocol):
+    """Fitted rules that turn a raw table into the matrix that the networks take."""
+
+    @property
+    def named(self) -> bool: ...
+    @property
+    def names(self) -> list[str]: ...
+    @property
+    def n_labels(self) -> list[int]: ...
+    def transform(self, X: Any, owner: str) -> np.ndarray: ...
+    def to_json(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    """Reads X by the rules of the library that fitted the ensemble."""
+
+    rules: InputRules
+
+    @property
+    def named(self) -> bool:
+        return self.rules.names is not None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.rules.names or (f"x{j}" for j in range(self.rules.n_features)))
+
+    @property
+    def n_labels(self) -> list[int]:
+        labels = self.rules.labels_by_column()
+        return [len(labels.get(j, ())) for j in range(self.rules.n_features)]
+
+    def transform(self, X: Any, owner: str) -> np.ndarray:
+        return source_input.to_tensor(self.rules, X, owner).numpy()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"source": self.rules.to_json()}
+
+
+def from_json(columns: Any) -> Reader:
+    if "source" not in columns:
+        return Schema.from_json(columns)
+    rules = InputRules.from_json(columns["source"])
+    limits.check("it", rules.n_features, "columns", limits.MAX_COLUMNS)
+    return SourceReader(rules)
+
+
+def is_dataset(X: Any) -> bool:
+    return isinstance(X, str | os.PathLike) or hasattr(X, "get_fragments")
+
+
+def chunks(reader: Reader, X: Any, owner: str) -> Iterator[Tensor]:
+    """X as the networks take it, a run of rows at a time if it is on disk."""
+    tables: Iterable[Any] = [X]
+    if is_dataset(X):
+        from .parquet import Source
+
+        source = Source(X, "X")
+        tables = source.tables(reader.names if reader.named else source.columns)
+    for table in tables:
+        limits.check_table(table)
+        yield torch.from_numpy(reader.transform(table, owner))
+
+
+def matrix(reader: Reader, X: Any, owner: str, outcome: Outcome, name: str = "X") -> Tensor:
+    x = reader.transform(X, owner)
+    if len(x) != len(outcome.y):
+        raise ValueError(f"{name} has {len(x)} rows, but its y has {len(outcome.y)}")
+    return torch.from_numpy(x)

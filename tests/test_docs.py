@@ -1,0 +1,33 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+CODE = {
+    page.name: "\n".join(blocks)
+    for page, text in sorted(PAGES.items())
+    if (blocks := re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", CODE)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    # Generated policies stand in for the public table.
+    policies = pd.DataFrame({"IDpol": range(300), "Exposure": rng.uniform(0.1, 1, 300)})
+    policies["Area"] = rng.choice(list("ABC"), 300)
+    policies.assign(ClaimNb=rng.poisson(policies.Exposure)).to_parquet("fremtpl2.parquet")
+    exec(CODE[page], {})
+
+
+def test_links_between_pages_lead_somewhere():
+    for page, text in PAGES.items():
+        for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
