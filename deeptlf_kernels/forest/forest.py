@@ -14,6 +14,8 @@ from .plan import make_plan
 from .trees import DTYPES, MAX_FEATURES, Trees, distinct, to_float32, validate
 
 FORMAT_VERSION = 1
+# A tensor sent to a spawned process must live until that has started, so pickles share this one.
+_PICKLED_VERSION = torch.tensor(FORMAT_VERSION, device="cpu")
 
 
 class Forest(NamedTuple):
@@ -123,6 +125,8 @@ class Forest(NamedTuple):
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor]) -> "Forest":
         """Validate and rebuild, on the CPU, the forest whose `state()` this is."""
+        if any(tensor.is_meta for tensor in state.values()):
+            raise ValueError("the stored forest is on the meta device, and so has no contents")
         if "version" in state and state["version"].tolist() != FORMAT_VERSION:
             raise ValueError(
                 f"the stored forest has format version {state['version'].tolist()}, and this "
@@ -174,7 +178,13 @@ class Forest(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle outlives the release that wrote it, so it holds the trees and not the plan.
-        return _unpickle, (self.state(),)
+        if self.feature.is_meta:
+            return Forest, tuple(self)
+        return _unpickle, (self.state() | {"version": _PICKLED_VERSION},)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Forest":
+        with torch.inference_mode(False):
+            return Forest(*(field.clone() for field in self))
 
 
 def from_trees(trees: Trees) -> Forest:

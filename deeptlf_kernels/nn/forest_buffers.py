@@ -1,52 +1,129 @@
-"""Holds a `Forest` inside a module."""
+"""Holds a `Forest` inside a module, out of reach of whatever rewrites parameters and buffers."""
 
+import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..forest import Forest
-from ..forest.forest import FORMAT_VERSION
 from ..forest.trees import Trees
+from .rows import as_rows
+
+_STORED = ("version", *Trees._fields)
 
 
 class ForestBuffers(torch.nn.Module):
-    """A forest that follows its module between devices, and that no cast can round.
+    """A forest that follows its module between devices, and that only `load_state_dict` changes.
 
-    The `state_dict` and a pickle hold the trees and a format version. Loading either validates
-    them and rebuilds the plan.
+    Its tensors are not registered, so that weight averaging, `to_empty`, casts and DDP never see
+    them. The `state_dict` and a pickle hold a copy of the trees and a format version. Loading
+    either validates them and rebuilds the plan.
+
+    The one buffer, `mark`, is a checksum of the trees in 32 signs, which averaging and casts leave
+    alone. Where PyTorch hands one module the buffers of another (`functional_call`, DDP), it shows
+    whether the weights that came with it were meant for this forest.
     """
 
-    def __init__(self, forest: Forest) -> None:
+    mark: Tensor
+
+    def __init__(self, forest: Forest, device: torch.device | str | None = None) -> None:
         super().__init__()
         if not isinstance(forest, Forest):
             raise TypeError(
                 f"forest must be a Forest, got {type(forest).__name__}: see Forest.from_model"
             )
-        self._hold(forest)
+        self._hold(forest, forest.feature.device if device is None else device)
 
-    def _hold(self, forest: Forest) -> None:
-        self.register_buffer("version", torch.tensor(FORMAT_VERSION, device=forest.feature.device))
-        for name, field in forest._asdict().items():
-            self.register_buffer(name, field, persistent=name in Trees._fields)
+    def _hold(self, forest: Forest, device: torch.device | str) -> None:
+        self._source, self._signs = forest, _signs(forest)
+        self._move(torch.empty(0, device=device))
+
+    def _move(self, like: Tensor) -> None:
+        # `_source` keeps its contents while the module is on the meta device.
+        if not (like.is_meta or self._source.feature.is_meta):
+            self._source = self._source.to(like.device)
+        self._here = self._source.to("meta") if like.is_meta else self._source
+        self._elsewhere: dict[torch.device, Forest] = {}
+        self.register_buffer("mark", like.new_tensor(self._signs), persistent=False)
+        self._mark_id = id(self.mark)
 
     def get(self) -> Forest:
-        buffers: dict[str, Any] = self._buffers
-        return Forest(*[buffers[name] for name in Forest._fields])
+        """The forest, on the module's device."""
+        return self._on(self.mark.device)
+
+    def with_contents(self) -> Forest | None:
+        """The forest on some real device, unless it was given on the meta device."""
+        return None if self._source.feature.is_meta else self._source
+
+    def meet(self, x: Tensor) -> tuple[Tensor, Forest]:
+        """A module's input `x[..., F]` as rows, and the forest on the device of those rows."""
+        rows = as_rows(x)
+        forest, compiling = self._on(rows.device), torch.compiler.is_compiling()
+        if rows.shape[1] > forest.n_features:
+            _warn_of_surplus(*() if compiling else (rows.shape[1], forest.n_features))
+        if not compiling and id(self._buffers["mark"]) != self._mark_id:
+            self.require_own_mark("the buffers come from a module with another forest")
+        return rows, forest
+
+    def _on(self, device: torch.device) -> Forest:
+        if self._here.feature.device == device:
+            return self._here
+        # DataParallel, FSDP and functional_call change a module's device without calling `to`.
+        if self._source.feature.is_meta:
+            raise RuntimeError(
+                "the module was built from a Forest on the meta device, which has no contents: "
+                "load a state_dict, or build it from the real Forest with device='meta'"
+            )
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+            return self._source.to(device)
+        if device not in self._elsewhere:
+            with torch.inference_mode(False):
+                self._elsewhere[device] = self._source.to(device)
+        return self._elsewhere[device]
+
+    def require_own_mark(self, problem: str) -> None:
+        marks = _contents(self.mark)
+        if marks is not None and (np.sign(marks) != self._signs).any():
+            raise RuntimeError(
+                f"{problem}. Weights belong to the forest that they were made for, so modules "
+                "that exchange or stack them must be built from the same one"
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        return self._here.state()[name] if name in _STORED else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _STORED:
+            return super().__setattr__(name, value)
+        # `functional_call` assigns each entry of a `state_dict`.
+        if torch.compiler.is_compiling():
+            return None
+        new, held = _contents(value), _contents(self._source.state()[name])
+        if new is None or held is None:
+            return None
+        if new.shape[new.ndim - held.ndim :] != held.shape or not np.array_equal(
+            new, np.broadcast_to(held, new.shape), equal_nan=True
+        ):
+            raise RuntimeError(
+                f"{name} belongs to another forest: only load_state_dict replaces a module's forest"
+            )
 
     def extra_repr(self) -> str:
-        return f"n_trees={self.get().n_trees}, n_nodes={self.get().n_nodes}"
+        return f"n_trees={self._here.n_trees}, n_nodes={self._here.n_nodes}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Learn the device from an empty probe: `fn` itself may cast, or discard contents.
-        forest = self.get()
-        device = fn(forest.feature.new_empty(0)).device
-        if forest.feature.is_meta:
-            self._hold(Forest(*(torch.zeros_like(field, device=device) for field in forest)))
-        else:
-            self._hold(forest.to(device))
+        # `fn` may cast, or discard contents, so it only gets to show where things go.
+        self._move(fn(self.mark))
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # Copies, since averaging and distributed checkpoints write into a `state_dict`.
+        forest = self._here if self._source.feature.is_meta else self.get()
+        destination.update({prefix + name: t.clone() for name, t in forest.state().items()})
 
     def _load_from_state_dict(
         self,
@@ -59,25 +136,59 @@ class ForestBuffers(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        current = self.get()
-        known = current.state()
-        unexpected_keys += [prefix + name for name in state if name not in known]
+        unexpected_keys += [prefix + name for name in state if name not in _STORED]
         if not state:
-            missing_keys += [prefix + name for name in known]
+            missing_keys += [prefix + name for name in _STORED]
+            return
+        if self.mark.is_meta and all(tensor.is_meta for tensor in state.values()):
             return
         try:
             forest = Forest.from_state(state)
         except ValueError as error:
             error_msgs.append(f"{prefix.rstrip('.')}: {error}")
             return
-        if forest.n_nodes != current.n_nodes:
+        if forest.n_nodes != self._here.n_nodes:
             error_msgs.append(
                 f"{prefix.rstrip('.')}: the stored forest has {forest.n_nodes} nodes, "
-                f"but the module was built for {current.n_nodes}"
+                f"but the module was built for {self._here.n_nodes}"
             )
             return
         assign = local_metadata.get("assign_to_params_buffers", False)
-        self._hold(forest.to((state["feature"] if assign else current.feature).device))
+        self._hold(forest, (state["feature"] if assign else self.mark).device)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.get(),)
+        # No device but meta is named, so that `map_location` decides.
+        arguments = (self._source, "meta") if self.mark.is_meta else (self.get(),)
+        return type(self), arguments, {"training": self.training}
+
+
+def _signs(forest: Forest) -> list[int]:
+    checksum = 0
+    if not forest.feature.is_meta:
+        for field in forest[: len(Trees._fields)]:
+            checksum = zlib.crc32(field.numpy(force=True).tobytes(), checksum)
+    return [1 if checksum >> bit & 1 else -1 for bit in range(32)]
+
+
+def _contents(tensor: Tensor) -> np.ndarray | None:
+    """The values under any `torch.func` wrappers, if there are any."""
+    tensor = torch.func.debug_unwrap(tensor)
+    if type(tensor) is not Tensor or tensor.is_meta:
+        return None
+    with torch._C._DisableFuncTorch():
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _warn_of_surplus(columns: int | None = None, features: int | None = None) -> None:
+    sizes = "" if columns is None else f" ({columns} against {features})"
+    warnings.warn(
+        f"x has more columns than the forest has features{sizes}. Columns are read by position, "
+        "so a stray one shifts every feature after it. Pass only the columns that the booster was "
+        "fitted on, or give Forest.from_arrays its n_features",
+        stacklevel=2,
+    )
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of the whole compiler: the
+# warning is given while tracing, and does not break the graph.
+_warn_of_surplus._dynamo_marked_constant = True  # type: ignore[attr-defined]

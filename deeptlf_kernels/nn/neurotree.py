@@ -3,6 +3,7 @@ from torch import Tensor
 
 from ..ops.checks import MAX_DEPTH
 from ..ops.neurotree import neurotree
+from .rows import as_rows, shaped_like
 
 
 class NeuroTree(torch.nn.Module):
@@ -48,10 +49,7 @@ class NeuroTree(torch.nn.Module):
         torch.nn.init.normal_(self.leaves, std=0.1)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() == 2:
-            return neurotree(x, self.weight, self.bias, self.leaves)
-        rows = neurotree(x.reshape(-1, x.shape[-1]), self.weight, self.bias, self.leaves)
-        return rows.view(*x.shape[:-1], self.out_features)
+        return shaped_like(neurotree(as_rows(x), self.weight, self.bias, self.leaves), x)
 
     def extra_repr(self) -> str:
         return (

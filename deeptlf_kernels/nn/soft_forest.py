@@ -8,6 +8,8 @@ from ..forest.trees import KIND_MASK, ZERO_BAND, Kind
 from ..ops.encode import encode
 from ..ops.soft_forest import soft_forest
 from .forest_buffers import ForestBuffers
+from .forest_module import ForestModule, home
+from .rows import shaped_like
 from .softening import SHARES, gate_geometry
 
 # Adam moves a parameter by about its learning rate. A step of 1 moves a threshold by this many
@@ -19,7 +21,7 @@ TOLERANCE = 0.003
 _SAMPLE_ROWS, _CHECK_ROWS = 32_768, 1024
 
 
-class SoftForest(torch.nn.Module):
+class SoftForest(ForestModule):
     """A tree ensemble with sigmoid gates, from the `x[B, F]` of `encode` to its margin, `[B, P]`.
 
     The parameters start at zero and have no units: they are changes to the thresholds, sharpness
@@ -35,7 +37,14 @@ class SoftForest(torch.nn.Module):
     base: Tensor
 
     def __init__(
-        self, forest: Forest, leaves: Tensor, base: Tensor, x: Tensor | None = None
+        self,
+        forest: Forest,
+        leaves: Tensor,
+        base: Tensor,
+        x: Tensor | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.forest = ForestBuffers(forest)
@@ -46,7 +55,12 @@ class SoftForest(torch.nn.Module):
                 f"leaves and base must have shapes [{forest.n_leaves}, outputs] and [outputs], "
                 f"got {list(leaves.shape)} and {list(base.shape)}"
             )
-        leaves = leaves.detach().to(forest.feature.device, torch.get_default_dtype(), copy=True)
+        # The scales are worked out where the forest is, and in float32 or wider.
+        device, dtype = home(device, forest.feature), dtype or torch.get_default_dtype()
+        wide = torch.promote_types(dtype, torch.float32)
+        leaves = leaves.detach().to(
+            leaves.device if leaves.is_meta else forest.feature.device, wide, copy=True
+        )
         self.register_buffer("log_width", leaves.new_zeros(forest.n_nodes))
         self.register_buffer("offset", leaves.new_zeros(forest.n_nodes))
         self.register_buffer("initial_leaves", leaves)
@@ -55,8 +69,15 @@ class SoftForest(torch.nn.Module):
         self.threshold_shift = torch.nn.Parameter(torch.zeros_like(self.offset))
         self.sharpness_shift = torch.nn.Parameter(torch.zeros_like(self.offset))
         self.leaf_shift = torch.nn.Parameter(torch.zeros_like(leaves))
-        if x is not None:
-            self._set_scales(x.detach().to(leaves.device))
+        if x is not None and not leaves.is_meta:
+            with leaves.device:
+                self._set_scales(x.detach().to(leaves.device))
+        self.to(device, dtype)
+
+    def reset_parameters(self) -> None:
+        """Go back to the booster."""
+        for parameter in (self.threshold_shift, self.sharpness_shift, self.leaf_shift):
+            torch.nn.init.zeros_(parameter)
 
     @classmethod
     def from_model(
@@ -72,12 +93,13 @@ class SoftForest(torch.nn.Module):
 
         ensemble = import_model(model, n_rounds=n_rounds, missing=missing)
         forest, margin = ensemble.forest, ensemble.require_margin()
-        values = torch.tensor(margin.leaf_values)
-        output = torch.tensor(margin.tree_output).repeat_interleave(forest.tree_start.diff() + 1)
-        columns = output[:, None] + torch.arange(values.shape[1])
+        values = torch.from_numpy(margin.leaf_values.copy())
+        output = torch.tensor(margin.tree_output, device="cpu")
+        output = output.repeat_interleave(forest.tree_start.diff() + 1)
+        columns = output[:, None] + torch.arange(values.shape[1], device="cpu")
         leaves = values.new_zeros(forest.n_leaves, len(margin.base)).scatter(1, columns, values)
         x = X if isinstance(X, Tensor) else to_tensor(ensemble.rules, X)
-        return cls(forest, leaves, torch.tensor(margin.base), x)
+        return cls(forest, leaves, torch.tensor(margin.base, device="cpu"), x)
 
     @torch.no_grad()
     def _set_scales(self, x: Tensor) -> None:
@@ -109,7 +131,10 @@ class SoftForest(torch.nn.Module):
     @property
     def threshold(self) -> Tensor:
         """Where each soft gate is half open, in its feature's units. NaN for a categorical node."""
-        start = self.forest.get().threshold + self._widened(self.log_width).exp() * self.offset
+        return self._threshold(self.forest.get())
+
+    def _threshold(self, forest: Forest) -> Tensor:
+        start = forest.threshold + self._widened(self.log_width).exp() * self.offset
         return start + self._movement()
 
     @property
@@ -122,13 +147,13 @@ class SoftForest(torch.nn.Module):
 
     def forward(self, x: Tensor, hard: bool = False) -> Tensor:
         """With `hard`, a row reaches one leaf of each tree, and only leaves have gradients."""
-        forest = self.forest.get()
+        rows, forest = self.forest.meet(x)
         if hard:
-            reached = leaves_reached(x, forest, self._movement().detach())
+            reached = leaves_reached(rows, forest, self._movement().detach())
             out = torch.nn.functional.embedding(reached, self.leaves).sum(1)
         else:
-            out = soft_forest(x, forest, self.threshold, self.sharpness, self.leaves)
-        return (out + self.base).to(self.base.dtype)
+            out = soft_forest(rows, forest, self._threshold(forest), self.sharpness, self.leaves)
+        return shaped_like((out + self.base).to(self.base.dtype), x)
 
     def extra_repr(self) -> str:
         return f"out_features={len(self.base)}"

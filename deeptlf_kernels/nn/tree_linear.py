@@ -1,5 +1,4 @@
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,9 +6,11 @@ from torch import Tensor
 from ..forest import Forest
 from ..ops.tree_linear import build_table, tree_linear
 from .forest_buffers import ForestBuffers
+from .forest_module import ForestModule, home
+from .rows import shaped_like
 
 
-class TreeLinear(torch.nn.Module):
+class TreeLinear(ForestModule):
     """A linear layer on the bits of `forest`, taking the raw rows `x[B, F]`.
 
     `weight` is `[n_nodes, out_features]`, the transpose of `torch.nn.Linear`'s, and starts as that
@@ -30,7 +31,7 @@ class TreeLinear(torch.nn.Module):
             raise ValueError(f"out_features must be at least 1, got {out_features}")
         self.forest = ForestBuffers(forest)
         self.out_features = out_features
-        device = device or forest.feature.device
+        device = home(device, forest.feature)
         self.forest.to(device)
         weight = torch.empty(forest.n_nodes, out_features, device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(weight)
@@ -43,7 +44,8 @@ class TreeLinear(torch.nn.Module):
             torch.nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        return tree_linear(x, self.forest.get(), self.weight, self.bias)
+        rows, forest = self.forest.meet(x)
+        return shaped_like(tree_linear(rows, forest, self.weight, self.bias), x)
 
     def freeze(self) -> torch.nn.Module:
         """An inference module on a copy of the current weights, with its tables prebuilt."""
@@ -53,33 +55,63 @@ class TreeLinear(torch.nn.Module):
         return f"out_features={self.out_features}, bias={self.bias is not None}"
 
 
-class FrozenTreeLinear(torch.nn.Module):
+class FrozenTreeLinear(ForestModule):
     """Has the `state_dict` of a `TreeLinear`, and rebuilds its table when loaded, cast or moved."""
 
     weight: Tensor
     bias: Tensor | None
     table: Tensor
+    _derived = ("table",)
 
     def __init__(self, forest: Forest, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.forest = ForestBuffers(forest)
-        self.register_buffer("weight", weight.detach().clone())
-        self.register_buffer("bias", None if bias is None else bias.detach().clone())
+        # A tensor made in inference mode would not count the writes to it.
+        with torch.inference_mode(False):
+            self.register_buffer("weight", weight.detach().clone())
+            self.register_buffer("bias", None if bias is None else bias.detach().clone())
         self.register_load_state_dict_post_hook(FrozenTreeLinear._build)
         self._build()
 
     def _build(self, *_: Any) -> None:
-        table = build_table(self.forest.get(), self.weight)
+        with torch.inference_mode(False):
+            forest = self.forest.with_contents()
+            if self.weight.is_meta or forest is None:
+                table = self.weight.new_empty(0)
+            else:
+                table = build_table(forest, self.weight)
         self.register_buffer("table", table, persistent=False)
+        self._built = id(self.weight), id(table), _version(self.weight)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+    def __getstate__(self) -> dict[str, Any]:
+        # The table's layout belongs to the kernels of one release.
+        state = super().__getstate__()
+        return state | {"_buffers": state["_buffers"] | {"table": None}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
         self._build()
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.forest.get(), self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        rows, forest = self.forest.meet(x)
+        if not torch.compiler.is_compiling() and not self._table_is_current():
+            return shaped_like(tree_linear(rows, forest, self.weight, self.bias), x)
         op = torch.ops.deeptlf._tree_linear_frozen.default
-        return op(x, self.forest.get(), self.weight, self.bias, self.table)
+        return shaped_like(op(rows, forest, self.weight, self.bias, self.table), x)
+
+    def _table_is_current(self) -> bool:
+        """Rebuilds it after a write to `weight`. False while `weight` alone is swapped out."""
+        weight_id, table_id, version = self._built
+        weight, table = self.weight, self.table
+        if id(weight) != weight_id or id(table) != table_id:
+            return id(table) != table_id
+        if _version(weight) != version:
+            self._build()
+        return True
+
+    def extra_repr(self) -> str:
+        return f"out_features={self.weight.shape[1]}, bias={self.bias is not None}"
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,36 @@
+"""The table of modules that the tests of PyTorch's idioms run over. Each maps 7 columns to 3."""
+
+import pytest
+import torch
+
+import deeptlf_kernels as dk
+from tests.forests import random_forest
+
+FOREST = random_forest("categorical", edges=False, split=1)
+# As many nodes, so that the weights for one have the shapes of those for the other.
+OTHER = random_forest("float64", seed=1, edges=False, split=1)
+
+
+def soft_forest(forest=FOREST, **options):
+    leaves, base, x = (torch.randn(s, device="cpu") for s in ((forest.n_leaves, 3), 3, (99, 7)))
+    return dk.SoftForest(forest, leaves, base, x, **options)
+
+
+WITH_FOREST = {
+    "TreeLinear": lambda forest=FOREST: dk.TreeLinear(forest, 3),
+    "frozen": lambda forest=FOREST: dk.TreeLinear(forest, 3).freeze(),
+    "SoftForest": soft_forest,
+}
+MAKERS = WITH_FOREST | {"NeuroTree": lambda forest=None: dk.NeuroTree(7, 3, n_trees=5, depth=3)}
+
+every = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+every_with_forest = pytest.mark.parametrize("make", WITH_FOREST.values(), ids=WITH_FOREST)
+
+
+def forest_of(module):
+    return module.forest if isinstance(module.forest, dk.Forest) else module.forest.get()
+
+
+def assert_holds(module, forest=FOREST):
+    kept = tuple(forest_of(module).to("cpu"))
+    torch.testing.assert_close(kept, tuple(forest), rtol=0, atol=0, equal_nan=True)
