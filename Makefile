@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test lint compile-check package-check gpu-check
+.PHONY: demo test lint compile-check triton-check triton-oldest triton-newest package-check gpu-check
 
 demo: .venv/built
 	$(BIN)/python -m benchmarks.demo
@@ -20,12 +20,23 @@ lint: .venv/dev
 compile-check: .venv/dev
 	$(BIN)/python -m tools.compile_check
 
+# A sample, with the two ends of the supported range in place of the Triton that PyTorch brought.
+triton-check: .venv/dev
+	$(MAKE) -j2 --output-sync triton-oldest triton-newest
+
+triton-oldest: RELEASE := triton==3.6.0
+triton-newest: RELEASE := triton
+triton-oldest triton-newest: .venv/dev
+	$(BIN)/python -m pip install -q --no-deps --no-compile --upgrade --target .venv/$@ $(RELEASE)
+	PYTHONPATH=.venv/$@ $(BIN)/python -m tools.compile_check --scope sample --jobs 1
+	PYTHONPATH=.venv/$@ $(BIN)/python -m pytest -q -p no:cacheprovider tests/triton -m every_triton
+
 package-check: .venv/dev
 	bash tools/packaging/check.sh
 
 # Offline: it builds against the PyTorch that the machine already has.
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tools.gpu_check
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tools.gpu_check --out build/gpu-check
 
 # PyTorch comes first, so that the build uses it and does not download a copy of its own.
 .venv/torch:

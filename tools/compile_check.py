@@ -1,7 +1,7 @@
-"""Compile the GPU kernels for sm_80 and sm_90, with no GPU, and check what they would use of it.
+"""Compile the GPU kernels for sm_75, sm_80 and sm_90, with no GPU, and check the code.
 
-Every kernel must fit in shared memory. The CUDA kernels, and the Triton kernels at the benchmark
-shapes, must not spill registers.
+Every kernel must fit in shared memory, and leave the operands of a running product alone. The CUDA
+kernels, and the Triton kernels at the benchmark shapes, must not spill registers.
 """
 
 import argparse
@@ -10,11 +10,12 @@ import multiprocessing
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
+import triton
 
 from deeptlf_kernels.ops.checks import MAX_DEPTH
 from deeptlf_kernels.ops.triton import leaf_weights, neurotree, tiles
@@ -23,11 +24,12 @@ from . import offline
 from .offline import Kernel
 
 # Bytes for a block. Code for sm_80 also serves sm_86 and sm_89, which have less than its 163 KiB.
-SHARED_LIMIT = {80: 99 * 1024, 90: 227 * 1024}
+SHARED_LIMIT = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 PRECISIONS = ["float32", "tf32", "float64", "float16", "bfloat16"]
 # Features and outputs. Triton compiles apart for a size of 1 and for a multiple of 16.
 WIDTHS = [(28, 1), (90, 1), (16, 3), (64, 40), (1, 16), (1, 17)]
 ROWS, TREES = 65_536, 64
+PASSES = ("output_kernel", "grad_x_kernel", "grad_parameters_kernel")
 
 
 class NeuroTree(NamedTuple):
@@ -47,23 +49,25 @@ class NeuroTree(NamedTuple):
         leaves = TREES, 2**self.depth, self.outputs
         return [(ROWS, self.outputs), (ROWS, self.features), (*gates, self.features), gates, leaves]
 
-    def tile(self) -> tuple[object, ...]:
+    def tile(self, architecture: int) -> tuple[object, ...]:
         _, _, weight, _, leaves = self.shapes()
-        plan = tiles.neurotree_plan(*weight, *leaves[1:], self.dtype, self.precision == "tf32")
+        plan = tiles.neurotree_plan(
+            weight, leaves, self.dtype, self.precision == "tf32", architecture
+        )
         return plan.tree, plan.gates, plan.leaves, self.dtype
 
-    def compile(self, architecture: int) -> list[Kernel]:
+    def compile(self, architecture: int, only: Collection[str] | None = None) -> list[Kernel]:
         grad, x, weight, bias, leaves = (
             torch.empty(shape, dtype=self.dtype, device="meta") for shape in self.shapes()
         )
         inputs = x, weight, bias, leaves
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.precision == "tf32" else "ieee"
-        # These two only copy, so each tree and each pair of sides will do, without their product.
+        # The other two kernels only copy, so each tree and each pair of sides will do for them.
         copies = self[:2] == (4, False) or (self[2:4] == WIDTHS[0] and architecture == 90)
         return offline.compile_triton(
             lambda: (neurotree.forward(*inputs), neurotree.backward(grad, *inputs, True)),
             architecture,
-            skip=() if copies else ("pack_kernel", "gather_kernel"),
+            only or (None if copies else PASSES),
         )
 
 
@@ -88,35 +92,54 @@ class Cuda(NamedTuple):
 
 Case = NeuroTree | LeafWeights | Cuda
 BENCHMARKS = [NeuroTree(), NeuroTree(depth=6), NeuroTree(features=90)]
+# Each loop that adds up single TF32 products: over features, over outputs, over blocks of leaves.
+SINGLE_PRODUCTS = [NeuroTree(4, False, 64, 40, "tf32"), NeuroTree(6, True, 16, 3, "float16")]
+SAMPLE: list[tuple[Case, int]] = [
+    (NeuroTree(), 90),
+    *((case, 90) for case in SINGLE_PRODUCTS),
+    (NeuroTree(2, True, 1, 17, "bfloat16"), 80),
+    (NeuroTree(features=90), 75),
+    (LeafWeights(3), 90),
+    (LeafWeights(4), 75),
+]
 
 
-def tile_choices(precision: str) -> list[NeuroTree]:
+def tile_choices(precision: str, architecture: int) -> list[NeuroTree]:
     """One shape for each tile that the launchers can choose."""
     shapes = itertools.product(range(1, MAX_DEPTH + 1), (False, True), WIDTHS)
     cases = (NeuroTree(depth, kind, *width, precision) for depth, kind, width in shapes)
     choices: dict[object, NeuroTree] = {}
     for case in cases:
-        choices.setdefault(case.tile(), case)
+        choices.setdefault(case.tile(architecture), case)
     return list(choices.values())
 
 
-def jobs(scope: str) -> Iterator[tuple[Case, int]]:
+def neurotree_cases(scope: str, architecture: int) -> list[NeuroTree]:
+    if scope == "all":
+        return [case for precision in PRECISIONS for case in tile_choices(precision, architecture)]
+    cases = tile_choices("float32", architecture)
+    if architecture == 75:
+        # These tiles are far from the limit: each tree and each pair of sides, not their product.
+        cases = [case for case in cases if case[:2] == (4, False) or case[2:4] == WIDTHS[0]]
+        return [*cases, NeuroTree(4, False, 64, 40, "float64")]
+    # Float32 has two parts to each operand, so its operands are as large as any other type's.
+    cases += [NeuroTree(4, False, *WIDTHS[-i], PRECISIONS[i]) for i in range(1, 5)]
+    return cases + SINGLE_PRODUCTS * (architecture == 90)
+
+
+def jobs(scope: str) -> list[tuple[Case, int]]:
     if scope == "sample":
-        yield NeuroTree(), 90
-        yield NeuroTree(2, True, 1, 17), 80
-        yield LeafWeights(3), 90
-        return
-    cases: list[Case] = [LeafWeights(depth) for depth in range(1, MAX_DEPTH + 1)]
+        return SAMPLE
+    others: list[Case] = [LeafWeights(depth) for depth in range(1, MAX_DEPTH + 1)]
     if shutil.which("nvcc"):
-        cases += [Cuda(path.name) for path in sorted((offline.CSRC / "cuda").glob("*.cu"))]
+        others += [Cuda(path.name) for path in sorted((offline.CSRC / "cuda").glob("*.cu"))]
     else:
         print("No nvcc on PATH: skipping the CUDA kernels")
-    for precision in PRECISIONS if scope == "all" else ["float32"]:
-        cases += tile_choices(precision)
-    if scope != "all":
-        # Float32 has two parts to each operand, so its operands are as large as any other type's.
-        cases += [NeuroTree(4, False, *WIDTHS[-i], PRECISIONS[i]) for i in range(1, 5)]
-    yield from itertools.product(cases, SHARED_LIMIT)
+    return [
+        (case, architecture)
+        for architecture in SHARED_LIMIT
+        for case in (*others, *neurotree_cases(scope, architecture))
+    ]
 
 
 def faults(case: Case, architecture: int, kernel: Kernel) -> Iterator[str]:
@@ -124,11 +147,13 @@ def faults(case: Case, architecture: int, kernel: Kernel) -> Iterator[str]:
         yield f"needs {kernel.shared} bytes of shared memory, over {SHARED_LIMIT[architecture]}"
     if kernel.stack and (case in BENCHMARKS or not isinstance(case, NeuroTree)):
         yield f"spills {kernel.stack} bytes"
+    if kernel.overwrites:
+        yield f"overwrites an operand of a running product, first at {kernel.overwrites[0]}"
 
 
 def _compile(job: tuple[Case, int]) -> list[Kernel]:
     case, architecture = job
-    return [kernel._replace(cubin=b"") for kernel in case.compile(architecture)]
+    return case.compile(architecture)
 
 
 def main() -> int:
@@ -137,7 +162,7 @@ def main() -> int:
         "--scope",
         choices=["sample", "tiles", "all"],
         default="tiles",
-        help="tiles: every tile in float32, and one in each other type; all: every tile and type",
+        help="tiles: every tile in float32, and a few in other types; all: every tile and type",
     )
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8))
     options = parser.parse_args()
@@ -146,7 +171,7 @@ def main() -> int:
         TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1"
     )
 
-    work, count, failures = list(jobs(options.scope)), 0, []
+    work, count, failures = jobs(options.scope), 0, []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(_compile, work)
         for case, architecture in work:
@@ -158,7 +183,8 @@ def main() -> int:
                 found = faults(case, architecture, k)
                 failures += [f"sm_{architecture} {case}: {k.name} {fault}" for fault in found]
             count += len(kernels)
-    print(*failures, f"{count} kernels compiled, {len(failures)} faults", sep="\n")
+    summary = f"Triton {triton.__version__}: {count} kernels compiled, {len(failures)} faults"
+    print(*failures, summary, sep="\n")
     return int(bool(failures))
 
 

@@ -11,6 +11,10 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
+from deeptlf_kernels.ops.triton import runtime
+
+from . import wgmma
+
 CSRC = Path(__file__).parents[1] / "csrc"
 
 
@@ -20,7 +24,8 @@ class Kernel(NamedTuple):
     # Bytes: of shared memory for each block, and of stack for each thread. Spills go to the stack.
     shared: int
     stack: int
-    cubin: bytes
+    # Instructions that write to an operand of a product in flight.
+    overwrites: list[str]
 
 
 class _AbsentGpu:
@@ -41,21 +46,32 @@ class _AbsentGpu:
 
 
 def compile_triton(
-    launcher: Callable[[], object], architecture: int, skip: Collection[str] = ()
+    launcher: Callable[[], object], architecture: int, only: Collection[str] | None = None
 ) -> list[Kernel]:
     """Call the launcher, stopping each launch once Triton's own code has compiled it."""
     compiled = {}
     run = triton.JITFunction.run
 
     def compile_only(self: triton.JITFunction, *args: Any, **kwargs: Any) -> None:
-        if self.__name__ not in skip:
+        if only is None or self.__name__ in only:
             kernel = run(self, *args, **kwargs | {"warmup": True})
             compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(_AbsentGpu(architecture))
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
+    card = runtime.Card(architecture, runtime.H100.multiprocessors)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(runtime, "card", lambda device: card),
+    ):
         launcher()
-    return [_read(k.asm["cubin"])[0]._replace(shared=k.metadata.shared) for k in compiled.values()]
+    return [_read_triton(kernel) for kernel in compiled.values()]
+
+
+def _read_triton(compiled: Any) -> Kernel:
+    cubin = compiled.asm["cubin"]
+    has_wgmma = compiled.metadata.target.arch == 90
+    overwrites = wgmma.overwrites(_dump(cubin, "-sass")) if has_wgmma else []
+    return _read(cubin)[0]._replace(shared=compiled.metadata.shared, overwrites=overwrites)
 
 
 def compile_cuda(source: Path, architecture: int) -> list[Kernel]:
@@ -77,7 +93,7 @@ def compile_cuda(source: Path, architecture: int) -> list[Kernel]:
     ]
 
 
-def dump(cubin: bytes, option: str) -> str:
+def _dump(cubin: bytes, option: str) -> str:
     """What `cuobjdump` prints: "-sass" gives the instructions."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
@@ -87,8 +103,8 @@ def dump(cubin: bytes, option: str) -> str:
 def _read(cubin: bytes) -> list[Kernel]:
     pattern = r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
     return [
-        Kernel(name, int(registers), int(shared), int(stack), cubin)
-        for name, registers, stack, shared in re.findall(pattern, dump(cubin, "-res-usage"))
+        Kernel(name, int(registers), int(shared), int(stack), [])
+        for name, registers, stack, shared in re.findall(pattern, _dump(cubin, "-res-usage"))
     ]
 
 

@@ -17,7 +17,7 @@ inline void check(cudaError_t status) {
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInsufficientDriver ||
       status == cudaErrorUnsupportedPtxVersion) {
     message +=
-        ". The kernels need a GPU of compute capability 8.0 or newer that TORCH_CUDA_ARCH_LIST "
+        ". The kernels need a GPU of compute capability 7.5 or newer that TORCH_CUDA_ARCH_LIST "
         "covered, and a driver as new as the nvcc that built them. Reinstall deeptlf_kernels to "
         "suit, or with DEEPTLF_CUDA=0 to run in plain PyTorch";
   }

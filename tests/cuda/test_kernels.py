@@ -10,6 +10,7 @@ from tests.forests import KINDS, chain, probing_rows, random_forest
 pytestmark = pytest.mark.parametrize("target", ["cuda-address", "cuda-thread"])
 
 F32, F64 = torch.float32, torch.float64
+T4_SHARED_BYTES = 64 * 1024
 # Each kind of forest with the type of x that it treats most specially.
 KINDS_AND_TYPES = [(kind, F64 if "keeps_float64" in KINDS[kind] else F32) for kind in KINDS]
 
@@ -164,6 +165,24 @@ def test_soft_forest_takes_rows_in_batches(host):
 )
 def test_soft_forest_trees_of_any_shape(host, forest):
     check_soft_forest(host, randn(3, forest.n_features + 2), forest, 2)
+
+
+@pytest.mark.parametrize(
+    ("n_features", "rows", "kernel"),
+    [(28, 128, "encode_tiles<4"), (90, 128, "encode_tiles<1"), (500, 16, "encode_direct")],
+)
+def test_encode_in_the_shared_memory_of_a_t4(host, n_features, rows, kernel):
+    host.device["shared_bytes"] = T4_SHARED_BYTES
+    forest = stumps(n_features, n_features)
+    check_encode(host, probing_rows(forest, rows), forest, kernel)
+
+
+@pytest.mark.parametrize(("n_features", "shared"), [(16, True), (40, False)])
+def test_soft_forest_in_the_shared_memory_of_a_t4(host, n_features, shared):
+    host.device["shared_bytes"] = T4_SHARED_BYTES
+    forest = random_forest(n_trees=9, depth=3, n_features=n_features, edges=False)
+    launches = check_soft_forest(host, soft_rows(forest, 129), forest)
+    assert [name.endswith("true>") for name in launches if "tiles" in name] == [True, shared]
 
 
 def test_soft_forest_hard_gates(host):

@@ -38,6 +38,7 @@ def test_dtypes(make, dtype):
     check(*make(5, 3, 4, dtype))
 
 
+@pytest.mark.every_triton
 def test_strides(make):
     grad, nodes = make(30, 7, 4)
     check(grad[:, :5], nodes[:, 2:])

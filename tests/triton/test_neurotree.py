@@ -32,7 +32,8 @@ def make(triton_device):
 @pytest.fixture
 def one_multiprocessor(monkeypatch):
     """Programs then take several steps each, as they do on a large input."""
-    monkeypatch.setattr(runtime, "multiprocessors", lambda device: 1)
+    real = runtime.card
+    monkeypatch.setattr(runtime, "card", lambda device: real(device)._replace(multiprocessors=1))
 
 
 def run(grad, *inputs):
@@ -94,12 +95,43 @@ def test_several_steps_a_program(make, rows, trees, features, outputs, depth, ob
     check(make(rows, features, trees, depth, outputs, oblivious))
 
 
+@pytest.mark.parametrize(
+    ("features", "outputs", "depth", "oblivious", "dtype"),
+    [
+        pytest.param(5, 1, 4, False, torch.float32, marks=pytest.mark.every_triton),
+        (5, 3, 6, False, torch.float32),
+        (5, 1, 7, False, torch.float32),
+        (33, 1, 2, False, torch.float32),
+        pytest.param(33, 33, 3, True, torch.float32, marks=pytest.mark.every_triton),
+        (5, 2, 5, True, torch.float32),
+        (33, 3, 1, False, torch.float64),
+        (5, 3, 2, True, torch.float16),
+    ],
+)
+def test_the_tiles_of_a_t4(make, monkeypatch, features, outputs, depth, oblivious, dtype):
+    """It has no TF32, so allowing that changes nothing. Each program takes two tiles of rows."""
+    monkeypatch.setattr(runtime, "card", lambda device: runtime.Card(75, 1))
+    monkeypatch.setattr(runtime, "tf32_allowed", lambda: True)
+    check(make(50, features, 1 if depth > 5 else 5, depth, outputs, oblivious, dtype))
+
+
+@pytest.mark.every_triton
+@pytest.mark.usefixtures("one_multiprocessor")
+@pytest.mark.parametrize(
+    ("features", "outputs", "depth", "oblivious"), [(65, 1, 2, False), (5, 3, 5, True)]
+)
+def test_sums_of_single_products(make, monkeypatch, features, outputs, depth, oblivious):
+    monkeypatch.setattr(runtime, "tf32_allowed", lambda: True)
+    check(make(130, features, 2, depth, outputs, oblivious), tolerance=1e-2)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("features", "outputs"), [(5, 1), (33, 3)])
 def test_dtypes(make, dtype, features, outputs):
     check(make(rows=33, features=features, outputs=outputs, depth=2, dtype=dtype))
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("outputs", [1, 3])
 def test_strides(make, outputs):
     def scattered(t):
@@ -143,7 +175,9 @@ def test_an_infinite_feature_saturates_and_nan_stays_in_its_row(make):
     torch.testing.assert_close(neurotree.forward(x, *parameters), expected, equal_nan=True)
 
 
-def test_tf32_only_when_allowed(make):
+def test_tf32_only_when_allowed(make, triton_device):
+    if runtime.card(torch.device(triton_device)).architecture < 80:
+        pytest.skip("this GPU has no TF32")
     operands = make(depth=2)
     check(operands)
     torch.backends.cuda.matmul.allow_tf32 = True

@@ -4,12 +4,14 @@ Both passes are bound by memory. A program takes about 1,024 leaves of consecuti
 or node reads the gates above it for itself: those reads hit L1 and none waits for another.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .runtime import cdiv
+from .runtime import Launch, cdiv
 from .tiles import leaf_weights_trees
 
 
@@ -48,11 +50,11 @@ def reach(gates: tl.tensor, stride: tl.tensor, inside: tl.tensor, LEVEL: tl.cons
 @triton.jit(do_not_specialize=["n_trees"])
 def forward_kernel(
     node_weights: tl.tensor,
+    out: tl.tensor,
     row_stride: tl.tensor,
     tree_stride: tl.tensor,
     per_row: tl.tensor,
     node_stride: tl.tensor,
-    out: tl.tensor,
     n_trees: tl.tensor,
     DEPTH: tl.constexpr,
     TREES: tl.constexpr,
@@ -67,16 +69,16 @@ def forward_kernel(
 @triton.jit(do_not_specialize=["n_trees"])
 def backward_kernel(
     grad: tl.tensor,
+    node_weights: tl.tensor,
+    out: tl.tensor,
     grad_row_stride: tl.tensor,
     grad_tree_stride: tl.tensor,
     grad_per_row: tl.tensor,
     leaf_stride: tl.tensor,
-    node_weights: tl.tensor,
     row_stride: tl.tensor,
     tree_stride: tl.tensor,
     per_row: tl.tensor,
     node_stride: tl.tensor,
-    out: tl.tensor,
     n_trees: tl.tensor,
     DEPTH: tl.constexpr,
     TREES: tl.constexpr,
@@ -109,17 +111,29 @@ def backward(grad: Tensor, node_weights: Tensor) -> Tensor:
 
 
 def _launch(kernel: triton.JITFunction, out: Tensor, nodes: int, *inputs: Tensor) -> None:
-    rows, trees, _ = out.shape
-    if rows * trees == 0:
-        return
-    arguments: list[Tensor | int] = []
-    for tensor in inputs:
-        row_stride, tree_stride, last_stride = tensor.stride()
+    if out.numel():
+        strides = [tensor.stride() for tensor in inputs]
+        launch = _plan(out.device, out.dtype, kernel, *out.shape[:2], nodes.bit_length(), *strides)
+        with torch.cuda.device_of(out):
+            launch(*inputs, out)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    kernel: triton.JITFunction,
+    rows: int,
+    trees: int,
+    depth: int,
+    *strides: tuple[int, ...],
+) -> Launch:
+    """The device and the dtype only keep launches apart."""
+    numbers: list[int] = []
+    for row_stride, tree_stride, last_stride in strides:
         if row_stride == trees * tree_stride:
-            arguments += [tensor, tree_stride, 0, 1, last_stride]
+            numbers += [tree_stride, 0, 1, last_stride]
         else:
-            arguments += [tensor, row_stride, tree_stride, trees, last_stride]
-    depth = nodes.bit_length()
+            numbers += [row_stride, tree_stride, trees, last_stride]
     tile = leaf_weights_trees(depth)
-    with torch.cuda.device_of(out):
-        kernel[(cdiv(rows * trees, tile),)](*arguments, out, rows * trees, depth, tile)
+    return Launch(kernel, cdiv(rows * trees, tile), *numbers, rows * trees, depth, tile)

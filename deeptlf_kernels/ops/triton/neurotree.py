@@ -1,4 +1,11 @@
-"""Launchers of `neurotree`. Arguments are checked by the operator that calls them."""
+"""Launchers of `neurotree`. Arguments are checked by the operator that calls them.
+
+All that follows from the shapes and strides is worked out once, since on a training batch the host
+takes longer than the GPU.
+"""
+
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,113 +13,158 @@ from torch import Tensor
 from . import runtime, tiles
 from .neurotree_kernels import grad_parameters_kernel, grad_x_kernel, output_kernel
 from .packing import GATHERED_COLUMNS, gather_kernel, pack_kernel
-from .runtime import cdiv
-from .tiles import Plan, Side
+from .runtime import Card, Launch, cdiv
+from .tiles import Side
+
+Tables = tuple[Tensor, Tensor]
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
-    if x.shape[0] == 0:
+    if not x.numel():
         return x.new_empty(0, leaves.shape[2])
-    plan = _plan(weight, leaves)
+    passes = _find(x, weight, bias, leaves, ())
     with torch.cuda.device_of(x):
-        tables = _pack(plan, weight, bias, leaves)
-        return _row_pass(plan, x, None, tables, leaves)
+        return passes.by_row(passes.pack(weight, bias, leaves), x)
 
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor, need_x: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if x.shape[0] == 0:
+    if not x.numel():
         grad_x = x.new_empty(x.shape if need_x else 0)
         return grad_x, x.new_zeros(weight.shape), x.new_zeros(bias.shape), x.new_zeros(leaves.shape)
-    plan = _plan(weight, leaves)
+    passes = _find(x, weight, bias, leaves, grad.stride())
     with torch.cuda.device_of(x):
-        tables = _pack(plan, weight, bias, leaves)
-        grads = _parameter_pass(plan, x, grad, tables, weight, leaves)
-        grad_x = _row_pass(plan, x, grad, tables, leaves) if need_x else x.new_empty(0)
-    return grad_x, *grads
+        tables = passes.pack(weight, bias, leaves)
+        grads = passes.by_parameter(tables, x, grad)
+        return passes.by_row(tables, x, grad) if need_x else x.new_empty(0), *grads
 
 
-def _plan(weight: Tensor, leaves: Tensor) -> Plan:
-    return tiles.neurotree_plan(
-        *weight.shape, *leaves.shape[1:], weight.dtype, runtime.tf32_allowed()
+class _Call(NamedTuple):
+    """All that decides a launch. The forward pass has no `grad_strides`."""
+
+    device: torch.device
+    card: Card
+    dtype: torch.dtype
+    tf32: bool
+    rows: int
+    weight_shape: tuple[int, ...]
+    leaves_shape: tuple[int, ...]
+    x_strides: tuple[int, ...]
+    grad_strides: tuple[int, ...]
+    parameter_strides: tuple[int, ...]
+
+
+class _Passes:
+    """The launches for one kind of call, and the sizes of what they write."""
+
+    def __init__(self, *fields: object) -> None:
+        self.call = call = _Call._make(fields)
+        self.plan = tiles.neurotree_plan(
+            call.weight_shape, call.leaves_shape, call.dtype, call.tf32, call.card.architecture
+        )
+        self.tile = self.plan.tree, self.plan.gates, self.plan.leaves
+        self._plan_pack()
+        self._plan_by_row()
+        self._plan_by_parameter()
+
+    def _plan_pack(self) -> None:
+        plan, (trees, _, features) = self.plan, self.call.weight_shape
+        self.table_dtype = runtime.accumulator(self.call.dtype)
+        self.gate_table_size = plan.gate_blocks * _block_size(plan.gates)
+        self.leaf_table_size = plan.leaf_blocks * _block_size(plan.leaves)
+        self.packing = Launch(
+            *(pack_kernel, plan.gate_blocks + plan.leaf_blocks, *self.call.parameter_strides),
+            *(features, self.call.leaves_shape[2], trees, plan.tiles, plan.upper_levels),
+            *self.tile,
+        )
+
+    def pack(self, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tables:
+        gate_table = weight.new_empty(self.gate_table_size, dtype=self.table_dtype)
+        leaf_table = gate_table.new_empty(self.leaf_table_size)
+        self.packing(weight, bias, leaves, gate_table, leaf_table)
+        return gate_table, leaf_table
+
+    def _plan_by_row(self) -> None:
+        call, plan = self.call, self.plan
+        (trees, _, features), outputs = call.weight_shape, call.leaves_shape[2]
+        if call.grad_strides:
+            kernel, side, width, chunks = grad_x_kernel, plan.gates, features, plan.feature_chunks
+        else:
+            kernel, side, width, chunks = output_kernel, plan.leaves, outputs, plan.output_chunks
+        row_tiles = cdiv(call.rows, side.rows)
+        shares = tiles.shares(row_tiles, plan.tiles, call.card.multiprocessors)
+        programs, self.scratch_size = row_tiles * shares, 0
+        if side.wide and side.chunk > 1:
+            programs = min(programs, tiles.PROGRAMS_PER_MULTIPROCESSOR * call.card.multiprocessors)
+            self.scratch_size = programs * chunks * side.rows * side.chunk
+        self.row_shares, self.width = shares, width
+        self.row_pass = Launch(
+            *(kernel, programs, *call.x_strides, *call.grad_strides),
+            *(call.rows, features, outputs, trees, plan.tiles, plan.upper_levels, shares),
+            *self.tile,
+            num_stages=plan.stages,
+            # Given all 255, ptxas for sm_80 fills them with early loads and then spills.
+            maxnreg=248 if side.wide and outputs == 1 else None,
+        )
+
+    def by_row(self, tables: Tables, x: Tensor, *grad: Tensor) -> Tensor:
+        """The output, or given the output's gradient, the gradient of x."""
+        # Any tensor of the right type will do where the kernel needs no scratch.
+        scratch = tables[0].new_empty(self.scratch_size) if self.scratch_size else tables[0]
+        if self.row_shares == 1:
+            out = x.new_empty(self.call.rows, self.width)
+        else:
+            out = scratch.new_empty(self.row_shares, self.call.rows, self.width)
+        self.row_pass(x, *grad, *tables, out, scratch)
+        return out if self.row_shares == 1 else out.sum(0).to(x.dtype)
+
+    def _plan_by_parameter(self) -> None:
+        call, plan = self.call, self.plan
+        (trees, gates, features), outputs = call.weight_shape, call.leaves_shape[2]
+        row_tiles = cdiv(call.rows, plan.gates.rows)
+        shares = tiles.shares(plan.tiles, row_tiles, call.card.multiprocessors)
+        gate_columns = plan.gate_blocks * plan.gates.columns
+        leaf_columns = plan.leaf_blocks * plan.leaves.columns
+        self.gate_sums_size = shares * gate_columns * plan.gates.chunk
+        self.leaf_sums_size = shares * leaf_columns * plan.leaves.chunk
+        self.parameter_pass = Launch(
+            *(grad_parameters_kernel, shares * plan.tiles, *call.x_strides, *call.grad_strides),
+            *(call.rows, features, outputs, plan.tiles, plan.upper_levels, shares, *self.tile),
+            num_stages=plan.stages,
+        )
+        self.gathering = Launch(
+            *(gather_kernel, (gate_columns + leaf_columns) // GATHERED_COLUMNS.value),
+            *(gates, features, outputs, trees, plan.tiles, plan.upper_levels, shares, *self.tile),
+            maxnreg=128,  # left to itself, ptxas spills to reach an occupancy of no use here
+        )
+
+    def by_parameter(
+        self, tables: Tables, x: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the weight, the bias and the leaves."""
+        gate_sums = tables[0].new_empty(self.gate_sums_size)
+        leaf_sums = tables[0].new_empty(self.leaf_sums_size)
+        self.parameter_pass(x, grad, *tables, gate_sums, leaf_sums)
+        weight, leaves = self.call.weight_shape, self.call.leaves_shape
+        grads = x.new_empty(*weight), x.new_empty(*weight[:2]), x.new_empty(*leaves)
+        self.gathering(gate_sums, leaf_sums, *grads)
+        return grads
+
+
+_passes = functools.lru_cache(maxsize=256)(_Passes)
+
+
+def _find(
+    x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor, grad_strides: tuple[int, ...]
+) -> _Passes:
+    device = x.device
+    return _passes(
+        *(device, runtime.card(device), x.dtype, runtime.tf32_allowed()),
+        *(x.shape[0], weight.shape, leaves.shape, x.stride(), grad_strides),
+        weight.stride() + bias.stride() + leaves.stride(),
     )
-
-
-def _pack(plan: Plan, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[Tensor, Tensor]:
-    dtype = runtime.accumulator(weight.dtype)
-    gate_table = weight.new_empty(plan.gate_blocks * _block_size(plan.gates), dtype=dtype)
-    leaf_table = gate_table.new_empty(plan.leaf_blocks * _block_size(plan.leaves))
-    pack_kernel[(plan.gate_blocks + plan.leaf_blocks,)](
-        *(weight, *weight.stride(), bias, *bias.stride(), leaves, *leaves.stride()),
-        *(gate_table, leaf_table),
-        *(weight.shape[2], leaves.shape[2], weight.shape[0], plan.tiles, plan.upper_levels),
-        *(plan.tree, plan.gates, plan.leaves),
-    )
-    return gate_table, leaf_table
 
 
 def _block_size(side: Side) -> int:
     return side.columns if side.chunk == 1 else 2 * side.parts * side.columns * side.chunk
-
-
-def _row_pass(
-    plan: Plan, x: Tensor, grad: Tensor | None, tables: tuple[Tensor, Tensor], leaves: Tensor
-) -> Tensor:
-    """The output, or given the output's gradient, the gradient of x."""
-    (rows, features), (trees, _, outputs) = x.shape, leaves.shape
-    if grad is None:
-        kernel, side, width, chunks = output_kernel, plan.leaves, outputs, plan.output_chunks
-        grad_arguments = []
-    else:
-        kernel, side, width, chunks = grad_x_kernel, plan.gates, features, plan.feature_chunks
-        grad_arguments = [grad, *grad.stride()]
-    multiprocessors = runtime.multiprocessors(x.device)
-    row_tiles = cdiv(rows, side.rows)
-    shares = tiles.shares(row_tiles, plan.tiles, multiprocessors)
-    out = x.new_empty(rows, width) if shares == 1 else tables[0].new_empty(shares, rows, width)
-    # Any tensor of the right type will do where the kernel needs no scratch.
-    programs, scratch = row_tiles * shares, tables[0]
-    if side.wide and side.chunk > 1:
-        programs = min(programs, tiles.PROGRAMS_PER_MULTIPROCESSOR * multiprocessors)
-        scratch = scratch.new_empty(programs * chunks * side.rows * side.chunk)
-    kernel[(programs,)](
-        *(x, *x.stride(), *grad_arguments, *tables, out, scratch),
-        *(rows, features, outputs, trees, plan.tiles, plan.upper_levels, shares),
-        *(plan.tree, plan.gates, plan.leaves),
-        num_stages=plan.stages,
-        # Given all 255, ptxas for sm_80 fills them with early loads and then spills.
-        maxnreg=248 if side.wide and outputs == 1 else None,
-    )
-    return out if shares == 1 else out.sum(0).to(x.dtype)
-
-
-def _parameter_pass(
-    plan: Plan,
-    x: Tensor,
-    grad: Tensor,
-    tables: tuple[Tensor, Tensor],
-    weight: Tensor,
-    leaves: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows, (trees, gates, features), outputs = x.shape[0], weight.shape, leaves.shape[2]
-    row_tiles = cdiv(rows, plan.gates.rows)
-    shares = tiles.shares(plan.tiles, row_tiles, runtime.multiprocessors(x.device))
-    gate_columns = plan.gate_blocks * plan.gates.columns
-    leaf_columns = plan.leaf_blocks * plan.leaves.columns
-    gate_sums = tables[0].new_empty(shares * gate_columns * plan.gates.chunk)
-    leaf_sums = tables[0].new_empty(shares * leaf_columns * plan.leaves.chunk)
-    grad_parameters_kernel[(shares * plan.tiles,)](
-        *(x, *x.stride(), grad, *grad.stride(), *tables, gate_sums, leaf_sums),
-        *(rows, features, outputs, plan.tiles, plan.upper_levels, shares),
-        *(plan.tree, plan.gates, plan.leaves),
-        num_stages=plan.stages,
-    )
-    grads = x.new_empty(weight.shape), x.new_empty(trees, gates), x.new_empty(leaves.shape)
-    gather_kernel[((gate_columns + leaf_columns) // GATHERED_COLUMNS.value,)](
-        *(gate_sums, leaf_sums, *grads),
-        *(gates, features, outputs, trees, plan.tiles, plan.upper_levels, shares),
-        *(plan.tree, plan.gates, plan.leaves),
-        maxnreg=128,  # left to itself, ptxas spills to reach an occupancy that is of no use here
-    )
-    return grads

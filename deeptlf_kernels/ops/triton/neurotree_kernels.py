@@ -53,12 +53,12 @@ def load_scale(
 @triton.jit(do_not_specialize=COUNTS)
 def output_kernel(
     x_pointer: tl.tensor,
-    x_row_stride: tl.tensor,
-    x_column_stride: tl.tensor,
     gate_table: tl.tensor,
     leaf_table: tl.tensor,
     out: tl.tensor,
     scratch: tl.tensor,
+    x_row_stride: tl.tensor,
+    x_column_stride: tl.tensor,
     n_rows: tl.tensor,
     n_features: tl.tensor,
     n_outputs: tl.tensor,
@@ -106,15 +106,15 @@ def output_kernel(
 @triton.jit(do_not_specialize=COUNTS)
 def grad_x_kernel(
     x_pointer: tl.tensor,
-    x_row_stride: tl.tensor,
-    x_column_stride: tl.tensor,
     grad_pointer: tl.tensor,
-    grad_row_stride: tl.tensor,
-    grad_column_stride: tl.tensor,
     gate_table: tl.tensor,
     leaf_table: tl.tensor,
     out: tl.tensor,
     scratch: tl.tensor,
+    x_row_stride: tl.tensor,
+    x_column_stride: tl.tensor,
+    grad_row_stride: tl.tensor,
+    grad_column_stride: tl.tensor,
     n_rows: tl.tensor,
     n_features: tl.tensor,
     n_outputs: tl.tensor,
@@ -163,15 +163,15 @@ def grad_x_kernel(
 @triton.jit(do_not_specialize=COUNTS)
 def grad_parameters_kernel(
     x_pointer: tl.tensor,
-    x_row_stride: tl.tensor,
-    x_column_stride: tl.tensor,
     grad_pointer: tl.tensor,
-    grad_row_stride: tl.tensor,
-    grad_column_stride: tl.tensor,
     gate_table: tl.tensor,
     leaf_table: tl.tensor,
     gate_sums: tl.tensor,
     leaf_sums: tl.tensor,
+    x_row_stride: tl.tensor,
+    x_column_stride: tl.tensor,
+    grad_row_stride: tl.tensor,
+    grad_column_stride: tl.tensor,
     n_rows: tl.tensor,
     n_features: tl.tensor,
     n_outputs: tl.tensor,
@@ -212,7 +212,7 @@ def grad_parameters_kernel(
         if GATES.wide:
             gates = open_gates(to_columns(x, start, x_rows, gate_table, tile, GATES), TREE)
         else:
-            gates = open_gates(in_order(product(x_rows, held_gates)), TREE)
+            gates = open_gates(in_order(product(x_rows, held_gates, GATES)), TREE)
         grad_logits = zeros(GATES.rows, GATES.columns, DTYPE)
         for block in span(0, n_blocks):
             index = tile * n_blocks + block
@@ -220,7 +220,7 @@ def grad_parameters_kernel(
             if SCALAR:
                 leaves = held_leaves if HOLD_LEAVES else load_scalar_leaves(leaf_table, index, TREE)
             elif HOLD_LEAVES:
-                leaves = unstack(in_order(product(grad_rows, held_leaves)), TREE.units)
+                leaves = unstack(in_order(product(grad_rows, held_leaves, LEAVES)), TREE.units)
             else:
                 values = to_columns(grad, start, grad_rows, leaf_table, index, LEAVES)
                 leaves = unstack(values, TREE.units)
@@ -235,13 +235,13 @@ def grad_parameters_kernel(
                 tl.debug_barrier()
                 accumulate(scalar_sums + own * LEAVES.columns, tl.sum(weights, axis=0), begun)
             elif HOLD_LEAVES:
-                leaf_total += product(split(tl.trans(weights), LEAVES), grad_rows)
+                leaf_total += product(split(tl.trans(weights), LEAVES), grad_rows, LEAVES)
             else:
                 over_rows(weights, grad, start, grad_rows, leaf_sums, own, begun, LEAVES)
         if GATES.wide:
             over_rows(grad_logits, x, start, x_rows, gate_sums, job, begun, GATES)
         else:
-            gate_total += product(split(tl.trans(grad_logits), GATES), x_rows)
+            gate_total += product(split(tl.trans(grad_logits), GATES), x_rows, GATES)
 
     if not GATES.wide:
         tl.store(piece(gate_sums, job, GATES.columns, GATES), gate_total)

@@ -33,16 +33,18 @@ def split(value: tl.tensor, SIDE: tl.constexpr, INFINITE: tl.constexpr = False) 
 
 
 @triton.jit
-def product(left: tl.tuple, right: tl.tuple) -> tl.tensor:
+def product(left: tl.tuple, right: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
     # Tensor cores round sums toward zero, so small terms go first and callers add up the results.
-    if len(left) == 2:
+    if not SIDE.tf32:
+        return tl.dot(left[0], right[0], input_precision="ieee", out_dtype=left[0].dtype)
+    elif SIDE.parts == 2:
         small = tl.dot(left[1], right[0], input_precision="tf32")
         small = tl.dot(left[0], right[1], small, input_precision="tf32")
         return tl.dot(left[0], right[0], small, input_precision="tf32")
-    elif left[0].dtype == tl.float64:
-        return tl.dot(left[0], right[0], input_precision="ieee", out_dtype=tl.float64)
     else:
-        return tl.dot(left[0], right[0], input_precision="tf32")
+        # The last argument stops Triton from moving the caller's sum into the product, which would
+        # then run on into the loop's next turn and have its operand overwritten (tools/wgmma.py).
+        return tl.dot(left[0], right[0], input_precision="tf32", max_num_imprecise_acc=32)
 
 
 @triton.jit
@@ -111,9 +113,9 @@ def to_columns(
         total = zeros(SIDE.rows, SIDE.columns, table.dtype.element_ty)
         for chunk in span(0, chunks):
             block = load_block(table, index * chunks + chunk, False, SIDE)
-            total += product(load_rows(matrix, start, chunk, SIDE), block)
+            total += product(load_rows(matrix, start, chunk, SIDE), block, SIDE)
     else:
-        total = product(held, load_block(table, index, False, SIDE))
+        total = product(held, load_block(table, index, False, SIDE), SIDE)
     return in_order(total)
 
 
@@ -127,7 +129,9 @@ def piece(sums: tl.tensor, index: tl.tensor, HEIGHT: tl.constexpr, SIDE: tl.cons
 @triton.jit
 def accumulate(pointers: tl.tensor, value: tl.tensor, begun: tl.tensor) -> None:
     """Add to memory that this program alone owns. A barrier must come between two visits."""
-    tl.store(pointers, value + tl.load(pointers, mask=begun, other=0.0))
+    # Triton 3.9 cannot interpret a mask that is one comparison spread over the tile.
+    mask = tl.broadcast_to(begun, pointers.shape) != 0
+    tl.store(pointers, value + tl.load(pointers, mask=mask, other=0.0))
 
 
 @triton.jit
@@ -149,9 +153,9 @@ def from_columns(
         for chunk in span(0, chunks):
             block = load_block(table, index * chunks + chunk, True, SIDE)
             sums = piece(scratch, tl.program_id(0) * chunks + chunk, SIDE.rows, SIDE)
-            accumulate(sums, product(operand, block), begun)
+            accumulate(sums, product(operand, block, SIDE), begun)
     else:
-        total += product(operand, load_block(table, index, True, SIDE))
+        total += product(operand, load_block(table, index, True, SIDE), SIDE)
     return total
 
 
@@ -196,7 +200,7 @@ def over_rows(
     if SIDE.wide:
         chunks = count_chunks(matrix[4], SIDE)
         for chunk in span(0, chunks):
-            term = product(operand, load_rows(matrix, start, chunk, SIDE))
+            term = product(operand, load_rows(matrix, start, chunk, SIDE), SIDE)
             accumulate(piece(sums, index * chunks + chunk, SIDE.columns, SIDE), term, begun)
     else:
-        accumulate(piece(sums, index, SIDE.columns, SIDE), product(operand, held), begun)
+        accumulate(piece(sums, index, SIDE.columns, SIDE), product(operand, held, SIDE), begun)

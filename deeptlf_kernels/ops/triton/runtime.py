@@ -1,21 +1,56 @@
-"""What the launchers ask of PyTorch, and the two things that differ in Triton's interpreter."""
+"""How a kernel is launched, what that asks of PyTorch, and what differs in Triton's interpreter."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-H100_MULTIPROCESSORS = 132
+
+class Card(NamedTuple):
+    """A GPU, as far as tiles and grids depend on it. Architecture 75 is sm_75."""
+
+    architecture: int
+    multiprocessors: int
+
+
+H100 = Card(90, 132)
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
+def card(device: torch.device) -> Card:
     if device.type != "cuda":
-        return H100_MULTIPROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
+        return H100
+    properties = torch.cuda.get_device_properties(device)
+    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+class Launch:
+    """A kernel with its grid and all its arguments but the tensors, which come first.
+
+    Triton spends far longer finding the compiled kernel for a call than launching it. With the
+    device, the dtypes and the numbers fixed, as the caller must keep them, only the tensors'
+    alignment can change what it finds.
+    """
+
+    def __init__(
+        self, kernel: triton.JITFunction, programs: int, *numbers: object, **options: object
+    ) -> None:
+        self.kernel, self.grid, self.numbers = kernel, (programs, 1, 1), numbers
+        self.options = options | {"enable_fp_fusion": True}
+        self.found: dict[tuple[int, ...], Callable[..., None]] = {}
+
+    def __call__(self, *tensors: Tensor) -> None:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        alignment = tuple([address % 16 for address in addresses])
+        if run := self.found.get(alignment):
+            run(*addresses, *self.numbers)
+        # The interpreter compiles nothing.
+        elif compiled := self.kernel[self.grid](*tensors, *self.numbers, **self.options):
+            self.found[alignment] = compiled[self.grid]
 
 
 def tf32_allowed() -> bool:

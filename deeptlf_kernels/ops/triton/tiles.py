@@ -1,6 +1,5 @@
 """Tile and grid choices: plain functions of the shape, with no kernel code."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -42,6 +41,8 @@ class Side(NamedTuple):
     wide: bool
     # The bias is the weight of one more feature, which is always 1.
     ones: bool
+    # Products run on TF32 tensor cores, and not in the full precision of their operands.
+    tf32: bool
     # 2 where operands are split so that TF32 products give float32 accuracy, otherwise 1.
     parts: int
 
@@ -76,23 +77,29 @@ def _cut(depth: int, oblivious: bool) -> Tree:
     return Tree(levels, 1 << levels, inner, upper, slots, units, oblivious, shared, blocks)
 
 
-@functools.lru_cache(maxsize=256)
 def neurotree_plan(
-    trees: int, gates: int, features: int, leaves: int, outputs: int, dtype: torch.dtype, tf32: bool
+    weight_shape: tuple[int, ...],
+    leaves_shape: tuple[int, ...],
+    dtype: torch.dtype,
+    tf32_allowed: bool,
+    architecture: int,
 ) -> Plan:
+    (trees, gates, features), (_, leaves, outputs) = weight_shape, leaves_shape
     depth = leaves.bit_length() - 1
     tree = _cut(depth, oblivious=gates != leaves - 1)
     wide = features >= 32 or outputs > 16
-    rows = 32 if dtype == torch.float64 else 64
-    parts = 2 if dtype == torch.float32 and not tf32 else 1
+    # Before sm_80 a product is multiply-adds on operands in registers, which hold few rows.
+    rows = 16 if architecture < 80 else 32 if dtype == torch.float64 else 64
+    tf32 = architecture >= 80 and dtype != torch.float64
+    parts = 2 if tf32 and dtype == torch.float32 and not tf32_allowed else 1
     output_chunk = 1 if outputs == 1 else 32 if wide else 16
     upper_levels = depth - tree.levels
     tiles = cdiv(trees if tree.oblivious else trees << upper_levels, tree.units)
     feature_chunks, output_chunks = cdiv(features + 1, 32), cdiv(outputs, output_chunk)
     return Plan(
         tree=tree,
-        gates=Side(rows, tree.slots * tree.units, 32, wide, True, parts),
-        leaves=Side(rows, tree.leaves * tree.units, output_chunk, wide, False, parts),
+        gates=Side(rows, tree.slots * tree.units, 32, wide, True, tf32, parts),
+        leaves=Side(rows, tree.leaves * tree.units, output_chunk, wide, False, tf32, parts),
         stages=2,
         upper_levels=upper_levels,
         tiles=tiles,

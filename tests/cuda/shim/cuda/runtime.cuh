@@ -7,7 +7,12 @@
 
 #include "cuda/kernels.h"
 
+// The two builds take the two sides of each test of the architecture.
+#ifdef THREAD_SANITIZER
+#define __CUDA_ARCH__ 750
+#else
 #define __CUDA_ARCH__ 900
+#endif
 #define __global__
 #define __device__
 #define __launch_bounds__(...)
