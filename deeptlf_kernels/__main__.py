@@ -28,7 +28,7 @@ def _backend(name: str, device: str) -> str:
     if device == "cpu":
         return dk.cpu_backend() if name in _IN_TRITON else _C.instruction_set()
     if name in _IN_TRITON:
-        return "triton" if has_triton() else "plain PyTorch"
+        return "triton" if has_triton(torch.device(device)) else "plain PyTorch"
     return "cuda" if _C.has_cuda else "plain PyTorch"
 
 

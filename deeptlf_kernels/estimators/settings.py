@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..limits import MAX_SIZE
+from ..ops.device import auto_device
 
 
 def whole(name: str, value: Any, least: int, most: float = MAX_SIZE) -> int:
@@ -42,8 +43,7 @@ def flag(name: str, value: Any) -> bool:
 
 def device(value: Any) -> torch.device:
     if value == "auto":
-        usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
-        return torch.device("cuda" if usable else "cpu")
+        return auto_device()
     try:
         return torch.empty(0, device=torch.device(value)).device
     except (RuntimeError, TypeError, AssertionError) as error:

@@ -9,6 +9,8 @@ import torch  # loads the library that _C links against
 
 from .. import _C
 
+OLDEST_GPU = (7, 5)
+
 _requested = os.environ.get("DEEPTLF_CPU", "")
 TRITON_ON_CPU = _requested == "triton"
 
@@ -25,33 +27,50 @@ elif _requested:
 
 
 def cpu_backend() -> str:
-    """The instruction set in use: "avx512", "avx2" or "baseline"; or "triton" if so forced."""
+    """The instruction set that the CPU kernels use.
+
+    Returns
+    -------
+    str
+        "avx512", "avx2" or "baseline"; or "triton" under `DEEPTLF_CPU=triton`.
+
+    Examples
+    --------
+    >>> import deeptlf_kernels as dk
+    >>> dk.cpu_backend() in ("avx512", "avx2", "baseline", "triton")
+    True
+    """
     return "triton" if TRITON_ON_CPU else _C.instruction_set()
 
 
-@functools.cache
-def has_triton(device: torch.device | None = None) -> bool:
-    """Whether the Triton kernels run on `device`, or the current GPU. If not, say so once."""
+def why_no_triton(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
-        reason = "Triton is not installed"
-    elif device is not None and device.type == "cpu":
-        return True
-    elif torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        # They hold NVIDIA assembly, and without TF32 tensor cores they take minutes to compile.
-        reason = "The Triton kernels need an NVIDIA GPU of compute capability 8.0 or newer"
-    else:
-        return True
-    warnings.warn(f"{reason}, so soft trees on CUDA tensors run in plain PyTorch", stacklevel=2)
-    return False
+        return "Triton is not installed"
+    # The kernels hold NVIDIA assembly.
+    if device.type == "cuda" and (
+        torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_GPU
+    ):
+        return "the kernels need an NVIDIA GPU of compute capability 7.5 or newer"
+    return None
+
+
+def why_no_cuda_kernels() -> str | None:
+    if _C.has_cuda:
+        return None
+    return "deeptlf_kernels was built without CUDA (reinstall it with nvcc on PATH)"
+
+
+@functools.cache
+def has_triton(device: torch.device) -> bool:
+    """Whether the Triton kernels serve `device`. If not, say so once."""
+    if reason := why_no_triton(device):
+        warnings.warn(f"Soft trees on CUDA tensors run in plain PyTorch: {reason}", stacklevel=2)
+    return not reason
 
 
 @functools.cache
 def has_cuda_kernels() -> bool:
     """Whether the build has the CUDA kernels. If not, say so once."""
-    if not _C.has_cuda:
-        warnings.warn(
-            "deeptlf_kernels was built without CUDA, so forests on CUDA tensors run in plain "
-            "PyTorch; reinstall it with nvcc on PATH",
-            stacklevel=2,
-        )
-    return _C.has_cuda
+    if reason := why_no_cuda_kernels():
+        warnings.warn(f"Forests on CUDA tensors run in plain PyTorch: {reason}", stacklevel=2)
+    return not reason

@@ -9,6 +9,7 @@ from ..forest import Forest
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_DEPTH = 10
+_DEPTHS = {2**depth: depth for depth in range(1, MAX_DEPTH + 1)}
 
 
 def check_float(name: str, tensor: Tensor, dims: str) -> None:
@@ -27,10 +28,10 @@ def check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> N
 
 
 def check_like(
-    name: str, tensor: Tensor, shape: Sequence[int], other_name: str, other: Tensor
+    name: str, tensor: Tensor, shape: tuple[int, ...], other_name: str, other: Tensor
 ) -> None:
     """`tensor` has this shape, and the dtype and device of `other`."""
-    if tensor.shape != tuple(shape):
+    if tensor.shape != shape:
         raise RuntimeError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     if tensor.dtype != other.dtype:
         raise RuntimeError(f"{name} is {tensor.dtype}, but {other_name} is {other.dtype}")
@@ -53,4 +54,6 @@ def check_rows(x: Tensor, fields: Sequence[Tensor]) -> Forest:
 
 def depth_of(n_leaves: int) -> int | None:
     """The depth of a supported tree with this many leaves, which may be a symbolic size."""
-    return next((depth for depth in range(1, MAX_DEPTH + 1) if n_leaves == 2**depth), None)
+    if type(n_leaves) is int:
+        return _DEPTHS.get(n_leaves)
+    return next((depth for leaves, depth in _DEPTHS.items() if n_leaves == leaves), None)

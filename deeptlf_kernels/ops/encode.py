@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import reference
 from ..forest import Forest
 from .backend import has_cuda_kernels
+from .blocks import forest_cells, in_blocks
 from .checks import FLOATS, check_rows
 from .register import LIBRARY
 
@@ -15,16 +16,54 @@ _BIT_TYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.i
 
 
 def encode(x: Tensor, forest: Forest) -> Tensor:
-    """Evaluate every node of `forest` on every row of `x[B, F]`.
+    """Evaluate every node of a forest on every row, to one bit each.
 
-    Returns int32 `[B, ceil(n_nodes / 32)]`. Node j is bit `j % 32` of word `j // 32`: 0 for left,
-    1 for right. NaN takes the node's default direction, and padding bits are 0.
+    Parameters
+    ----------
+    x : Tensor of shape [B, F]
+        Rows in the forest's column order, with categories as codes and NaN for gaps.
+    forest : Forest
+        On the device of `x`.
+
+    Returns
+    -------
+    Tensor of shape [B, ceil(n_nodes / 32)], int32
+        Node j is bit `j % 32` of word `j // 32`: 0 for left, 1 for right. A gap takes the node's
+        default direction, and padding bits are 0.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0, 1], [0.5, 0.5], default_left=[True, True])
+    >>> dk.encode(torch.tensor([[0.0, 1.0], [1.0, 1.0]]), forest).tolist()
+    [[2], [3]]
     """
     return torch.ops.deeptlf.encode.default(x, forest)
 
 
 def unpack(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None) -> Tensor:
-    """The first `n_nodes` bits of each row of `words`, as 0 and 1 of `dtype` (float32)."""
+    """Spread the words that `encode` gives into one element for each bit.
+
+    Parameters
+    ----------
+    words : Tensor of shape [B, W], int32
+        Bit j of a row is bit `j % 32` of its word `j // 32`.
+    n_nodes : int
+        How many bits of each row to take, at most 32 W.
+    dtype : torch.dtype, optional
+        A real or boolean type. The default is float32.
+
+    Returns
+    -------
+    Tensor of shape [B, n_nodes]
+        Zeros and ones.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> dk.unpack(torch.tensor([[0b110]], dtype=torch.int32), 3)
+    tensor([[0., 1., 1.]])
+    """
     return torch.ops.deeptlf.unpack.default(words, n_nodes, dtype)
 
 
@@ -50,14 +89,15 @@ def _unpack_shape(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None)
 def _encode_twin(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
     if x.is_cuda:
         has_cuda_kernels()
-    return reference.encode(x, check_rows(x, fields))
+    forest = check_rows(x, fields)
+    return in_blocks(reference.encode, forest_cells(forest), x, forest)
 
 
 def _unpack_twin(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None) -> Tensor:
     if words.is_cuda:
         has_cuda_kernels()
     _unpack_shape(words, n_nodes, dtype)
-    return reference.unpack(words, n_nodes, dtype)
+    return in_blocks(reference.unpack, 32 * words.shape[1], words, n_nodes, dtype)
 
 
 for _name, _twin in (("encode", _encode_twin), ("unpack", _unpack_twin)):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .backend import TRITON_ON_CPU, has_triton
+from . import backend
 from .checks import MAX_DEPTH, check_float, check_like, depth_of
 from .register import register, widened
 
@@ -12,9 +12,24 @@ _ops = torch.ops.deeptlf
 
 
 def leaf_weights(node_weights: Tensor) -> Tensor:
-    """The share of each leaf, `[B, T, N + 1]`, given that of each node's first child, `[B, T, N]`.
+    """The share of a row that reaches each leaf of some soft trees.
 
-    Nodes are in heap order, and a node's second child gets one minus its weight.
+    Parameters
+    ----------
+    node_weights : Tensor of shape [B, T, N]
+        The share that each node sends to its first child; its second gets the rest. Nodes are in
+        heap order, and N is `2**depth - 1` for a depth from 1 to 10.
+
+    Returns
+    -------
+    Tensor of shape [B, T, N + 1]
+        The product of the shares on the way to each leaf.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> dk.leaf_weights(torch.tensor([[[0.5, 1.0, 0.25]]])).tolist()
+    [[[0.5, 0.0, 0.125, 0.375]]]
     """
     return _ops.leaf_weights.default(node_weights)
 
@@ -42,9 +57,9 @@ def _check(node_weights: Tensor) -> tuple[int, int, int]:
 
 def _forward(node_weights: Tensor) -> Tensor:
     _check(node_weights)
-    if node_weights.is_cpu and not TRITON_ON_CPU:
+    if node_weights.is_cpu and not backend.TRITON_ON_CPU:
         return widened(_ops._leaf_weights_cpu.default, node_weights, dtype=node_weights.dtype)
-    if not has_triton(node_weights.device):
+    if not backend.has_triton(node_weights.device):
         return reference.leaf_weights(node_weights)
     from .triton.leaf_weights import forward
 
@@ -53,10 +68,10 @@ def _forward(node_weights: Tensor) -> Tensor:
 
 def _backward(grad: Tensor, node_weights: Tensor) -> Tensor:
     check_like("grad", grad, _check(node_weights), "node_weights", node_weights)
-    if grad.is_cpu and not TRITON_ON_CPU:
+    if grad.is_cpu and not backend.TRITON_ON_CPU:
         op = _ops._leaf_weights_backward_cpu.default
         return widened(op, grad, node_weights, dtype=grad.dtype)
-    if not has_triton(node_weights.device):
+    if not backend.has_triton(node_weights.device):
         return _backward_twin(grad, node_weights)
     from .triton.leaf_weights import backward
 

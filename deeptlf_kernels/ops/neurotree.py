@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .backend import TRITON_ON_CPU, has_triton
+from . import backend
+from .blocks import gradients_in_blocks, in_blocks
 from .checks import MAX_DEPTH, check_float, check_like, depth_of
 from .register import register, widened
 
@@ -14,14 +15,45 @@ _ops = torch.ops.deeptlf
 def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
     """The mean over T soft trees of `leaf_weights(sigmoid(x @ weight.T + bias)) @ leaves`.
 
-    Takes `x[B, F]`, `weight[T, N, F]`, `bias[T, N]` and `leaves[T, L, P]`, and returns `[B, P]`.
-    N = L - 1 makes full trees. N = log2(L) makes oblivious ones, where level d shares gate d.
+    Parameters
+    ----------
+    x : Tensor of shape [B, F]
+        The rows. All four tensors have one dtype and one device.
+    weight : Tensor of shape [T, N, F]
+        Each gate's weights. N = L - 1 makes full trees, with gates in heap order. N = log2(L) makes
+        oblivious ones, where level d shares gate d.
+    bias : Tensor of shape [T, N]
+        Each gate's bias.
+    leaves : Tensor of shape [T, L, P]
+        Each leaf's values. L is `2**depth` for a depth from 1 to 10.
+
+    Returns
+    -------
+    Tensor of shape [B, P]
+        Gradients flow to all four arguments.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> weight, bias, leaves = torch.randn(8, 3, 5), torch.zeros(8, 3), torch.randn(8, 4, 2)
+    >>> dk.neurotree(torch.randn(100, 5), weight, bias, leaves).shape
+    torch.Size([100, 2])
     """
     return _ops.neurotree.default(x, weight, bias, leaves)
 
 
 class NeuroTreeFunction(torch.autograd.Function):
-    """`neurotree` as an autograd function. It keeps only its inputs for the backward pass."""
+    """`neurotree` as an autograd function. It keeps only its inputs for the backward pass.
+
+    `apply` takes the parameters of `neurotree`, by position.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> weight, bias, leaves = torch.randn(8, 3, 5), torch.zeros(8, 3), torch.randn(8, 4, 2)
+    >>> dk.NeuroTreeFunction.apply(torch.randn(100, 5), weight, bias, leaves).shape
+    torch.Size([100, 2])
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
@@ -68,10 +100,10 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[int
 
 def _forward(*inputs: Tensor) -> Tensor:
     _check(*inputs)
-    if inputs[0].is_cpu and not TRITON_ON_CPU:
+    if inputs[0].is_cpu and not backend.TRITON_ON_CPU:
         return widened(_ops._neurotree_cpu.default, *inputs, dtype=inputs[0].dtype)
-    if not has_triton(inputs[0].device):
-        return reference.neurotree(*inputs)
+    if not backend.has_triton(inputs[0].device):
+        return _twin(*inputs)
     from .triton.neurotree import forward
 
     return forward(*inputs)
@@ -82,9 +114,9 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     check_like("grad", grad, _check(x, weight, bias, leaves), "x", x)
     args = (grad, x, weight, bias, leaves, need_x)
-    if x.is_cpu and not TRITON_ON_CPU:
+    if x.is_cpu and not backend.TRITON_ON_CPU:
         return widened(_ops._neurotree_backward_cpu.default, *args, dtype=x.dtype)
-    if not has_triton(x.device):
+    if not backend.has_triton(x.device):
         return _backward_twin(*args)
     from .triton.neurotree import backward
 
@@ -98,18 +130,23 @@ def _backward_shape(
     return tuple(x.new_empty(shape) for shape in shapes)
 
 
+def _twin(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
+    cells = leaves.shape[0] * leaves.shape[1]
+    return in_blocks(reference.neurotree, cells, x, weight, bias, leaves)
+
+
 def _backward_twin(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor, need_x: bool
 ) -> tuple[Tensor, ...]:
-    grad_x, *others = torch.func.vjp(reference.neurotree, x, weight, bias, leaves)[1](grad)
-    return grad_x if need_x else x.new_empty(0), *others
+    cells = leaves.shape[0] * leaves.shape[1]
+    return gradients_in_blocks(reference.neurotree, cells, grad, x, (weight, bias, leaves), need_x)
 
 
 register(
     "neurotree(Tensor x, Tensor weight, Tensor bias, Tensor leaves) -> Tensor",
     shape_rule=lambda x, *parameters: x.new_empty(_check(x, *parameters)),
     kernel=_forward,
-    twin=reference.neurotree,
+    twin=_twin,
     with_grad=NeuroTreeFunction.apply,
 )
 register(

@@ -36,6 +36,7 @@ def register(
     `kernel` serves CPU and CUDA tensors, and `shape_rule` fake ones; both check the arguments.
     `with_grad` records first derivatives in the `differentiable` arguments. The `twin` serves all
     else: other devices, forward mode, `torch.func`, and any derivative if there is no `with_grad`.
+    It should take rows in blocks, as `blocks.py` does.
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.deeptlf, name).default
@@ -48,11 +49,7 @@ def register(
         if forward_ad._current_level >= 0:
             return checked_twin(*args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args[differentiable]):
-            if (
-                with_grad is None
-                or not (args[0].is_cpu or args[0].is_cuda or args[0].is_meta)
-                or torch._C._are_functorch_transforms_active()
-            ):
+            if with_grad is None or torch._C._are_functorch_transforms_active():
                 return checked_twin(*args)
             return with_grad(*args)
         with torch._C._AutoDispatchBelowAutograd():

@@ -1,12 +1,13 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import reference
 from ..forest import Forest
+from ..reference.soft_forest import by_levels, levels_of
 from .backend import has_cuda_kernels
+from .blocks import forest_cells, gradients_in_blocks, in_blocks
 from .checks import check_device, check_float, check_like, check_rows
 from .register import register, widened
 
@@ -16,12 +17,38 @@ _ops = torch.ops.deeptlf
 def soft_forest(
     x: Tensor, forest: Forest, threshold: Tensor, sharpness: Tensor, leaves: Tensor
 ) -> Tensor:
-    """The sum over the trees of `forest` of each leaf's probability times its values.
+    """The sum over a forest's trees of each leaf's probability times its values.
 
-    Takes `x[B, F]`, `threshold[n_nodes]`, `sharpness[n_nodes]` and `leaves[n_leaves, P]`, with each
-    tree's leaves breadth first. Returns `[B, P]` in the dtype of `leaves`, which need not be that
-    of `x`. A numeric node sends `sigmoid(sharpness * (x - threshold))` to the right. Missing values
-    and categorical nodes keep the forest's own hard routing.
+    A numeric node sends `sigmoid(sharpness * (x - threshold))` to the right. Gaps and categorical
+    nodes keep the forest's own hard routing.
+
+    Parameters
+    ----------
+    x : Tensor of shape [B, F]
+        Rows in the forest's column order, with categories as codes and NaN for gaps.
+    forest : Forest
+        On the device of `x`.
+    threshold : Tensor of shape [n_nodes]
+        Where each gate is half open. It takes the place of `forest.threshold`.
+    sharpness : Tensor of shape [n_nodes]
+        Each gate's logits for one unit of its feature.
+    leaves : Tensor of shape [n_leaves, P]
+        Each leaf's values, tree by tree, and breadth first within a tree.
+
+    Returns
+    -------
+    Tensor of shape [B, P]
+        In the dtype of the last three arguments, which need not be that of `x`. Gradients flow to
+        them and to `x`.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0], [0.5], default_left=[True])
+    >>> x, leaves = torch.tensor([[0.5], [9.0]]), torch.tensor([[0.0], [4.0]])
+    >>> dk.soft_forest(x, forest, forest.threshold, torch.tensor([10.0]), leaves)
+    tensor([[2.],
+            [4.]])
     """
     return _ops.soft_forest.default(x, forest, threshold, sharpness, leaves)
 
@@ -62,7 +89,7 @@ def _check(
 def _forward(x: Tensor, forest: Any, *parameters: Tensor) -> Tensor:
     _check(x, forest, *parameters)
     if x.is_cuda and not has_cuda_kernels():
-        return reference.soft_forest(x, forest, *parameters)
+        return _twin(x, forest, *parameters)
     op = _ops._soft_forest_fused.default
     return widened(op, x, forest, *parameters, dtype=parameters[0].dtype)
 
@@ -81,11 +108,20 @@ def _backward_shape(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[T
     return x.new_empty(x.shape if need_x else 0), *(p.new_empty(p.shape) for p in parameters)
 
 
+def _twin_of(fields: Sequence[Tensor]) -> Callable[..., Tensor]:
+    """The twin as a function of x and the parameters, with the trees read once for all blocks."""
+    forest = Forest(*fields)
+    levels = levels_of(forest)
+    return lambda x, *parameters: by_levels(x, forest, levels, *parameters)
+
+
+def _twin(x: Tensor, forest: Any, *parameters: Tensor) -> Tensor:
+    return in_blocks(_twin_of(forest), forest_cells(forest), x, *parameters)
+
+
 def _backward_twin(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
     *parameters, need_x = rest
-    twin = torch.func.vjp(lambda x, *p: reference.soft_forest(x, forest, *p), x, *parameters)
-    grad_x, *others = twin[1](grad)
-    return grad_x if need_x else x.new_empty(0), *others
+    return gradients_in_blocks(_twin_of(forest), forest_cells(forest), grad, x, parameters, need_x)
 
 
 register(
@@ -93,7 +129,7 @@ register(
     "-> Tensor",
     shape_rule=lambda *args: args[4].new_empty(_check(*args)),
     kernel=_forward,
-    twin=reference.soft_forest,
+    twin=_twin,
     with_grad=_SoftForestFunction.apply,
 )
 register(

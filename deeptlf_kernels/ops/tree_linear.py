@@ -10,6 +10,7 @@ from .. import reference
 from ..forest import Forest
 from ..reference.encode import goes_right
 from .backend import has_cuda_kernels
+from .blocks import forest_cells, in_blocks, row_blocks, summed_in
 from .checks import check_device, check_float, check_like, check_rows
 from .encode import encode, unpack
 from .register import register, widened
@@ -37,8 +38,29 @@ _GPU_COSTS = _Costs(table_value=24, lookup=7, bin=250, bit=40, weight=16)  # not
 def tree_linear(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`unpack(encode(x, forest), n_nodes) @ weight + bias`, without forming the bits.
 
-    Takes `x[B, F]`, `weight[n_nodes, P]` and `bias[P]`, and returns `[B, P]` in the dtype of
-    `weight`, which need not be that of `x`. No gradient flows to `x`.
+    Parameters
+    ----------
+    x : Tensor of shape [B, F]
+        Rows in the forest's column order, with categories as codes and NaN for gaps.
+    forest : Forest
+        On the device of `x`.
+    weight : Tensor of shape [n_nodes, P]
+        What each node adds to the rows that it sends right.
+    bias : Tensor of shape [P], optional
+        Added to every row.
+
+    Returns
+    -------
+    Tensor of shape [B, P]
+        In the dtype of `weight`, which need not be that of `x`. No gradient flows to `x`.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0, 1], [0.5, 0.5], default_left=[True, True])
+    >>> x, weight = torch.tensor([[0.0, 1.0], [1.0, 1.0]]), torch.tensor([[1.0], [10.0]])
+    >>> dk.tree_linear(x, forest, weight).tolist()
+    [[10.0], [11.0]]
     """
     if _is_small(x, forest, weight, bias):
         bits = unpack(encode(x, forest), forest.n_nodes, weight.dtype)
@@ -64,7 +86,7 @@ def _is_small(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None) ->
 
 def build_table(forest: Forest, weight: Tensor) -> Tensor:
     """The prefix sums that `_tree_lookup` reads, in float32 or wider, on the weight's device."""
-    wide = weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32))
+    wide = weight.detach().to("cpu", summed_in(weight.dtype))
     return _ops._tree_table(forest.to("cpu"), wide).to(weight.device)
 
 
@@ -178,11 +200,25 @@ def _shape(
     return weight.new_empty(x.shape[0], weight.shape[1])
 
 
+def _twin(
+    x: Tensor, fields: Sequence[Tensor], weight: Tensor, bias: Tensor | None = None, *_: Tensor
+) -> Tensor:
+    return in_blocks(reference.tree_linear, forest_cells(fields), x, fields, weight, bias)
+
+
+def _backward_twin(grad: Tensor, x: Tensor, fields: Sequence[Tensor]) -> Tensor:
+    forest, cells, dtype = Forest(*fields), forest_cells(fields), summed_in(grad.dtype)
+    total = grad.new_zeros(forest.n_nodes, grad.shape[1], dtype=dtype)
+    for grad_block, block in zip(row_blocks(cells, grad), row_blocks(cells, x), strict=True):
+        total = total.addmm(goes_right(block, forest).to(dtype).T, grad_block.to(dtype))
+    return total.to(grad.dtype)
+
+
 register(
     "tree_linear(Tensor x, Tensor[] forest, Tensor weight, Tensor? bias=None) -> Tensor",
     shape_rule=_shape,
     kernel=_forward,
-    twin=reference.tree_linear,
+    twin=_twin,
     with_grad=_TreeLinearFunction.apply,
     differentiable=slice(2, None),
 )
@@ -190,7 +226,7 @@ register(
     "_tree_linear_backward(Tensor grad, Tensor x, Tensor[] forest) -> Tensor",
     shape_rule=lambda grad, x, forest: grad.new_empty(forest[0].shape[0], grad.shape[1]),
     kernel=_backward,
-    twin=lambda grad, x, forest: goes_right(x, Forest(*forest)).to(grad.dtype).T @ grad,
+    twin=_backward_twin,
     differentiable=slice(1),
 )
 register(
@@ -198,6 +234,6 @@ register(
     "-> Tensor",
     shape_rule=_shape,
     kernel=_lookup,
-    twin=lambda x, forest, weight, bias, table: reference.tree_linear(x, forest, weight, bias),
+    twin=_twin,
     differentiable=slice(2, 4),
 )

@@ -31,6 +31,15 @@ def goes_right(x: Tensor, forest: Forest) -> Tensor:
 
 
 def encode(x: Tensor, forest: Forest) -> Tensor:
+    """`deeptlf_kernels.encode` in plain PyTorch, with the same parameters and result.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0, 1], [0.5, 0.5], default_left=[True, True])
+    >>> dk.reference.encode(torch.tensor([[0.0, 1.0], [1.0, 1.0]]), forest).tolist()
+    [[2], [3]]
+    """
     right = goes_right(x, Forest(*forest))
     n_words = (right.shape[1] + 31) // 32
     padded = torch.nn.functional.pad(right, (0, 32 * n_words - right.shape[1]))
@@ -39,6 +48,14 @@ def encode(x: Tensor, forest: Forest) -> Tensor:
 
 
 def unpack(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`deeptlf_kernels.unpack` in plain PyTorch, with the same parameters and result.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> dk.reference.unpack(torch.tensor([[0b110]], dtype=torch.int32), 3)
+    tensor([[0., 1., 1.]])
+    """
     shifts = torch.arange(32, dtype=torch.int32, device=words.device)
     bits = (words[:, :, None] >> shifts) & 1
     return bits.flatten(1)[:, :n_nodes].to(dtype or torch.float32).contiguous()

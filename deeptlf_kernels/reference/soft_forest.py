@@ -30,6 +30,17 @@ def levels_of(forest: Forest) -> list[Level]:
 def soft_forest(
     x: Tensor, forest: Forest, threshold: Tensor, sharpness: Tensor, leaves: Tensor
 ) -> Tensor:
+    """`deeptlf_kernels.soft_forest` in plain PyTorch, with the same parameters and result.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0], [0.5], default_left=[True])
+    >>> x, leaves = torch.tensor([[0.5], [9.0]]), torch.tensor([[0.0], [4.0]])
+    >>> dk.reference.soft_forest(x, forest, forest.threshold, torch.tensor([10.0]), leaves)
+    tensor([[2.],
+            [4.]])
+    """
     forest = Forest(*forest)
     return by_levels(x, forest, levels_of(forest), threshold, sharpness, leaves)
 

@@ -12,7 +12,6 @@ from sklearn.metrics import mean_squared_error
 from torch.utils.data import DataLoader
 
 from deeptlf_kernels import DeepTLFRegressor, Forest, HybridRegressor, NeuroTreeRegressor, load
-from deeptlf_kernels.estimators import settings
 from deeptlf_kernels.fitting.splits import rotating_splits
 
 from .common import ESTIMATORS, REGRESSORS, problem, quick, scores, table
@@ -259,13 +258,6 @@ def test_bad_fit_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             quick(NeuroTreeRegressor).fit(X, y, **arguments)
-
-
-@pytest.mark.parametrize(("capability", "chosen"), [((7, 5), "cpu"), ((8, 0), "cuda")])
-def test_auto_passes_over_a_gpu_that_the_kernels_do_not_serve(capability, chosen, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert settings.device("auto").type == chosen
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

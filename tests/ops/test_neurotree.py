@@ -76,12 +76,12 @@ def test_nan_stays_in_its_row(backend):
     torch.testing.assert_close(dk.neurotree(spoilt, *parameters), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize(("capability", "hip"), [((7, 5), None), ((9, 4), "7.0")])
+@pytest.mark.parametrize(("capability", "hip"), [((7, 0), None), ((9, 4), "7.0")])
 def test_older_gpus_and_rocm_take_the_twin(monkeypatch, capability, hip):
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
-    with pytest.warns(UserWarning, match="compute capability 8.0"):
+    with pytest.warns(UserWarning, match="compute capability 7.5"):
         assert not has_triton.__wrapped__(torch.device("cuda", 0))
 
 
