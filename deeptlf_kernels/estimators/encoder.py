@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from numbers import Real
@@ -17,8 +18,10 @@ from sklearn.utils.validation import check_is_fitted
 from ..fitting.default_booster import fit_default
 from ..fitting.ensembles import unfitted
 from ..forest import Forest, source_input
-from ..forest.importers import import_model
+from ..forest.containers import as_table
+from ..forest.importers import ModelFile, import_model
 from ..forest.rule_names import rule_names, show_number
+from ..forest.source_names import match_names
 from ..ops import encode, unpack
 from ..tables.schema import Schema
 
@@ -77,19 +80,38 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         frozen = model if isinstance(model, FrozenEstimator) else FrozenEstimator(model)
         return cls(frozen, unique, n_rounds=n_rounds, missing=missing).fit(None)
 
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        unique: bool = False,
+        *,
+        n_rounds: int | None = None,
+        missing: float | None = None,
+    ) -> Self:
+        """As `from_model`, for a file that XGBoost, LightGBM or CatBoost saved.
+
+        The encoder keeps the file's content, and needs none of those libraries.
+
+        >>> TreeDrivenEncoder.from_file("model.ubj").predict_margin(X)  # doctest: +SKIP
+        """
+        return cls.from_model(ModelFile.read(path), unique, n_rounds=n_rounds, missing=missing)
+
     def fit(self, X: Any, y: Any = None, **fit_params: Any) -> Self:
         """Fit the ensemble, passing `fit_params` to its `fit`. A frozen one only has X checked."""
         if not isinstance(self.unique, bool | np.bool_):
             raise TypeError(f"unique must be True or False, got {self.unique!r}")
         if not isinstance(self.missing, Real | None):
             raise TypeError(f"missing must be a number or None, got {self.missing!r}")
-        table = None if X is None and self._is_frozen() else source_input.as_table(X)
+        table = None if X is None and self._is_frozen() else as_table(X)
         model, schema = self._fit_model(X, y, fit_params)
         missing = self.missing if schema is None else None
         ensemble = import_model(model, n_rounds=self.n_rounds, missing=missing)
         rules = ensemble.rules
         if table is not None and schema is None:
-            source_input.to_tensor(rules, table[:1], type(self).__name__)
+            source_input.to_tensor(
+                rules, source_input.source_table(rules, X)[:1], type(self).__name__
+            )
         rules = source_input.settled(rules, table, type(self).__name__)
 
         self._ensemble, self._schema = replace(ensemble, rules=rules), schema
@@ -144,9 +166,7 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         names = list(rules.names or (f"x{j}" for j in range(rules.n_features)))
         if input_features is not None:
             try:
-                names = [
-                    str(input_features[j]) for j in source_input.match_names(rules, input_features)
-                ]
+                places = match_names(rules, input_features)
             except ValueError as error:
                 fault = (
                     "is not equal to feature_names_in_"
@@ -154,6 +174,8 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
                     else "should have length equal to n_features_in_"
                 )
                 raise ValueError(f"input_features {fault}: {error}") from None
+            names = ["" if j is None else str(input_features[j]) for j in places]
+        names = rules.tensor_names([name or f"x{j}" for j, name in enumerate(names)])
         labels = {j: v for j, v in rules.labels_by_column().items() if j not in rules.doubtful}
 
         def show(feature: int, value: np.floating) -> str:
@@ -206,11 +228,11 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         bytes_per_tree: int = 0,
     ) -> np.ndarray:
         """`read` of the encoded rows, a chunk at a time, so that only the result grows with X."""
-        table = source_input.as_table(X)
+        table = source_input.source_table(self._ensemble.rules, X)
         result = np.empty((table.shape[0], width), dtype)
         per_row = forest.n_nodes + forest.n_trees * (_SCRATCH + bytes_per_tree)
         done = 0
-        for block in _chunks(table, _SCRATCH * table.shape[1]):
+        for block in _chunks(table, _SCRATCH * max(table.shape[1], forest.n_features)):
             for x in _chunks(self.to_tensor(block), per_row):
                 result[done : done + len(x)] = read(encode(x, forest))
                 done += len(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from numbers import Real
 from typing import Any
@@ -12,6 +13,7 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from ..forest import Forest, source_input
+from ..forest.containers import as_table
 from ..forest.ensemble import InputRules
 from ..forest.importers import import_model
 from ..tables.readers import SourceReader
@@ -31,7 +33,7 @@ def is_frozen(estimator: Any) -> bool:
 
 
 def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
-    table = source_input.as_table(X)
+    table = as_table(X)
     estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
     if isinstance(estimator, Forest):
         _check_bare(estimator, table)
@@ -58,7 +60,8 @@ def _check_bare(forest: Forest, table: Any) -> None:
 def unfitted(estimator: Any) -> Any:
     """`clone`, which refuses a CatBoost model if any of its parameters is a list."""
     if type(estimator).__module__.partition(".")[0] == "catboost":
-        return type(estimator)(**estimator.get_params())
+        kind, params = type(estimator), estimator.get_params()
+        return kind(params) if "params" in inspect.signature(kind).parameters else kind(**params)
     return clone(estimator)
 
 

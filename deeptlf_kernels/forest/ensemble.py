@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 import numpy as np
 
+from .derived import Derived
 from .forest import Forest
 from .links import Link
 
 Library = Literal["xgboost", "lightgbm", "lightgbm-sklearn", "catboost", "sklearn", "histogram"]
+LIGHTGBM = ("lightgbm", "lightgbm-sklearn")
 Label = str | int | float | bool | None
 _NOT_RECORDED = Link("unknown", objective="not recorded")
 
@@ -29,10 +32,16 @@ class InputRules:
     labelled: tuple[int, ...] = ()
     # Columns whose labels XGBoost may have stored damaged.
     doubtful: tuple[int, ...] = ()
-    # CatBoost's text and categorical columns: no imported split reads them.
+    # CatBoost's text, categorical and dropped columns, which are NaN in the tensor.
     ignored: tuple[int, ...] = ()
     zero_missing: tuple[int, ...] = ()
     allows_nan: bool = True
+    # The forest's `missing`, where reading X depends on it.
+    missing: float | None = None
+    # Whether CatBoost may have dropped unused columns from the end, which leaves no trace.
+    open_ended: bool = False
+    # Columns that follow X's own in the tensor.
+    derived: Derived | None = None
 
     def __post_init__(self) -> None:
         if self.library not in get_args(Library):
@@ -44,21 +53,40 @@ class InputRules:
         columns = self.categorical + self.labelled + self.ignored + self.zero_missing
         if not all(isinstance(j, int) and 0 <= j < self.n_features for j in columns):
             raise ValueError(f"a feature is out of range: the model has {self.n_features}")
+        read = [] if self.derived is None else self.derived.parts[:, 0].tolist()
+        if not all(0 <= j < self.n_features for j in read):
+            raise ValueError(f"a derived column reads past the model's {self.n_features} features")
         labels = self.labels or ()
         if self.labelled and len(self.labelled) != len(labels):
             raise ValueError("the category labels do not match the categorical features")
         if not all(isinstance(label, Label) for column in labels for label in column):
             raise ValueError("a category label is neither text nor a number")
 
+    @property
+    def width(self) -> int:
+        """The number of columns in the tensor."""
+        return self.n_features + len(self.derived or ())
+
+    def tensor_names(self, names: Sequence[str]) -> list[str]:
+        """The names of the tensor's columns, from those of X's."""
+        return [*names, *(self.derived.names(names) if self.derived else ())]
+
     def labels_by_column(self) -> dict[int, tuple[Label, ...]]:
         return dict(zip(self.labelled, self.labels or (), strict=False))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        data["derived"] = self.derived and self.derived.to_json()
+        # Left out where they say nothing, so that the result is what every release reads.
+        unused = {"missing": None, "open_ended": False, "derived": None}
+        return {key: v for key, v in data.items() if key not in unused or v is not unused[key]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> InputRules:
-        return cls(**{key: _as_tuples(value) for key, value in data.items()})
+        values = {key: _as_tuples(value) for key, value in data.items()}
+        if "derived" in data:
+            values["derived"] = Derived.from_json(data["derived"])
+        return cls(**values)
 
 
 def _as_tuples(value: Any) -> Any:

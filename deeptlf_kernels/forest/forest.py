@@ -127,9 +127,11 @@ class Forest(NamedTuple):
         """Validate and rebuild, on the CPU, the forest whose `state()` this is."""
         if any(tensor.is_meta for tensor in state.values()):
             raise ValueError("the stored forest is on the meta device, and so has no contents")
-        if "version" in state and state["version"].tolist() != FORMAT_VERSION:
+        if "version" in state and state["version"].dim():
+            raise ValueError("invalid forest: its version is not a single number")
+        if "version" in state and state["version"].item() != FORMAT_VERSION:
             raise ValueError(
-                f"the stored forest has format version {state['version'].tolist()}, and this "
+                f"the stored forest has format version {state['version'].item()}, and this "
                 f"release reads version {FORMAT_VERSION}: upgrade deeptlf_kernels"
             )
         if absent := [name for name in ("version", *Trees._fields) if name not in state]:

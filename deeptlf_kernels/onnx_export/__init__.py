@@ -82,7 +82,7 @@ class _Predictor(torch.nn.Module):
 def _probe_rows(fitted: Fitted) -> Tensor:
     """Rows of values on and between training quantiles, known codes, gaps, and far outliers."""
     reader, normalizer = fitted.reader, fitted.module.normalizer
-    rng, shape = np.random.default_rng(0), (_PROBE_ROWS, len(reader.names))
+    rng, shape = np.random.default_rng(0), (_PROBE_ROWS, len(reader.n_labels))
     x = rng.normal(size=shape) * 10 ** rng.uniform(-1, 4, shape)
     for j, knots in zip(normalizer.numbers.tolist(), normalizer.knots.cpu().numpy(), strict=True):
         places = rng.uniform(0, len(knots) - 1, _PROBE_ROWS - _PROBE_ROWS // 8)
@@ -123,6 +123,7 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
         }
     else:
         rules = cast(SourceReader, reader).rules
+        names = rules.tensor_names(names)
         labels = rules.labels_by_column().items()
         categories = {names[j]: held for j, held in labels if j not in rules.doubtful}
         as_it_is = {"kind": "number", "origin": 0.0, "scale": 1.0}

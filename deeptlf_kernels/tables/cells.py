@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple
 import narwhals as nw
 import numpy as np
 import scipy.sparse
-import torch
 
-from ..forest.source_input import as_frame, is_gap
+from ..forest import containers
+from ..forest.containers import is_gap
 
 Kind = Literal["number", "date", "duration", "category", "empty"]
 
@@ -36,31 +36,21 @@ def split_columns(X: Any, wanted: Container[str] | None = None) -> tuple[list[Ra
     """The columns of X, and whether X names them. Of a frame, only the `wanted` are read."""
     if scipy.sparse.issparse(X):
         raise TypeError("X is sparse, and sparse input is not supported: pass X.toarray()")
-    if (frame := as_frame(X)) is not None:
-        shape = frame.shape
-        columns = [
-            RawColumn(str(s.name), _series_values(s), s.dtype in (nw.Categorical, nw.Enum))
-            if wanted is None or str(s.name) in wanted
-            else RawColumn(str(s.name), np.empty(0))
-            for s in frame.iter_columns()
-        ]
-    elif fields := getattr(getattr(X, "dtype", None), "names", None):
-        return [RawColumn(name, X[name].reshape(len(X))) for name in fields], True
-    else:
-        array = as_array(X)
-        shape = array.shape
-        if array.ndim == 0:
-            raise TypeError(f"X must be a data frame or an array, got a {type(X).__name__}")
-        if array.ndim != 2:
-            raise ValueError(
-                f"X must be a data frame or an array of rows and columns, got a {type(X).__name__} "
-                f"of shape {shape}. Reshape your data with reshape(-1, 1) if it is one column, or "
-                "reshape(1, -1) if it is one row."
-            )
-        columns = [RawColumn(f"x{j}", array[:, j]) for j in range(shape[1])]
-    if not columns:
-        raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
-    return columns, frame is not None
+    if fields := getattr(getattr(X, "dtype", None), "names", None):
+        return [RawColumn(name, as_array(X[name].reshape(len(X)))) for name in fields], True
+    table = containers.as_table(X, keep_types=True)
+    if not table.shape[1]:
+        raise ValueError(
+            f"X has 0 feature(s) (shape={table.shape}) while a minimum of 1 is required."
+        )
+    if isinstance(table, np.ndarray):
+        return [RawColumn(f"x{j}", as_array(values)) for j, values in enumerate(table.T)], False
+    return [
+        RawColumn(str(s.name), _series_values(s), containers.is_category(s))
+        if wanted is None or str(s.name) in wanted
+        else RawColumn(str(s.name), np.empty(0))
+        for s in table.iter_columns()
+    ], True
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -68,14 +58,10 @@ def as_array(values: Any) -> np.ndarray:
     series = nw.from_native(values, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
         return _series_values(series)
-    if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values), np.array(None), values.data)
-    if isinstance(values, list | tuple):
-        # NumPy would turn the numbers of a mixed list into text.
-        return np.array(values, dtype=object)
-    if isinstance(values, torch.Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
+    array = containers.as_array(values, keep_types=True)
+    if isinstance(array, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(array), np.array(None), array.data)
+    return array
 
 
 def listed(names: Any) -> list[Any]:

@@ -48,7 +48,7 @@ class SourceReader:
     @property
     def n_labels(self) -> list[int]:
         labels = self.rules.labels_by_column()
-        return [len(labels.get(j, ())) for j in range(self.rules.n_features)]
+        return [len(labels.get(j, ())) for j in range(self.rules.width)]
 
     def transform(self, X: Any, owner: str) -> np.ndarray:
         return source_input.to_tensor(self.rules, X, owner).numpy()

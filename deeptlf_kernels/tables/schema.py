@@ -19,7 +19,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ..forest.source_input import require_names
+from ..forest.source_names import require_names
 from ..limits import MAX_LABELS
 from . import cells
 from .cells import Kind, RawColumn

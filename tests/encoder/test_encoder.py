@@ -118,7 +118,7 @@ def test_unfitted(method):
         (lambda X: X.to_numpy()[0], "Reshape"),
         (lambda X: X.assign(b="tall"), "column 'b' must hold numbers.*tall"),
         (lambda X: X.assign(b=pd.Timestamp("2024-01-01")), "column 'b' must hold numbers"),
-        (lambda X: xgb.DMatrix(X), "got DMatrix"),
+        (lambda X: xgb.DMatrix(X), "got a DMatrix"),
     ],
 )
 def test_bad_tables(change, cause):

@@ -98,7 +98,7 @@ def precisions(X):
 
 def assert_agrees(encoder, X, leaves, margin=None):
     """The encoder reaches the library's `leaves`, and rebuilds its `margin` in the same shape."""
-    np.testing.assert_array_equal(encoder.apply(X), np.reshape(leaves, (X.shape[0], -1)))
+    np.testing.assert_array_equal(encoder.apply(X), np.reshape(leaves, (len(leaves), -1)))
     if margin is not None:
         rebuilt = encoder.predict_margin(X)
         assert rebuilt.shape == margin.shape

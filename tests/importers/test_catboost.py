@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import scipy.sparse
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deeptlf_kernels import Forest
+from deeptlf_kernels import Forest, TreeDrivenEncoder
 from deeptlf_kernels.forest import source_input
 from deeptlf_kernels.forest.importers import import_file, import_model
 from tests.importers import probes
@@ -107,14 +108,53 @@ def test_large_integers():
     check(model, pd.DataFrame(rows))
 
 
-@pytest.mark.parametrize("levels", [2, 6], ids=["one-hot", "target statistics"])
-def test_categorical_splits_are_refused(tmp_path, levels):
-    model = cb.CatBoostRegressor(cat_features=["city"], **SMALL).fit(*with_city(levels))
-    with pytest.raises(ValueError, match=r"categorical.*without cat_features"):
+@pytest.mark.parametrize("names", [[2, 0, 1], [0, 1, 2], ["a", "", "c"], [("a", 1), "1", 0.5]])
+def test_any_names_match_in_any_order(names):
+    X, y = plain_table()
+    frame = pd.DataFrame(X, columns=pd.Index(names, dtype=object, tupleize_cols=False))
+    model = cb.CatBoostRegressor(**SMALL).fit(frame, y)
+    check(model, frame)
+    if "" not in names:
+        check(model, frame.iloc[:, ::-1])
+    with pytest.raises(ValueError, match="lacks columns"):
+        wrap(model).apply(frame.set_axis(list("xyz"), axis=1))
+
+
+@pytest.mark.filterwarnings("ignore:X has 5 features")
+@pytest.mark.parametrize("used", [[0, 1], [1, 3], [2, 4]])
+def test_model_without_its_unused_features(tmp_path, used):
+    X = np.random.default_rng(0).normal(size=(100, 5))
+    for table in (X, pd.DataFrame(X, columns=list("abcde"))):
+        model = cb.CatBoostRegressor(ignored_features=sorted({*range(5)} - {*used}), **SMALL)
+        model.fit(table, X[:, used].sum(axis=1)).drop_unused_features()
+        check(model, table)
+        check_files(model, tmp_path)
+    check(model, table.iloc[:, used[::-1]])
+    assert {name[0] for name in wrap(model).get_feature_names_out()} == set(table.columns[used])
+
+
+@pytest.mark.parametrize("declared", [{"classes_count": 6}, {"class_names": [4, 3, 2, 0]}])
+def test_declared_class_that_no_row_has(tmp_path, declared):
+    X, y = plain_table()
+    model = cb.CatBoostClassifier(**SMALL, **declared).fit(X, 2 * probes.classes(y, 3))
+    check(model, X)
+    check_files(model, tmp_path)
+    raw = torch.from_numpy(wrap(model).predict_margin(X))
+    found = import_model(model).margin.link.inverse(raw)
+    np.testing.assert_allclose(found, model.predict_proba(X), atol=1e-12)
+
+
+def test_base_class_is_cloned():
+    X, y = plain_table()
+    assert TreeDrivenEncoder(cb.CatBoost(SMALL)).fit(X, y).forest_.n_trees == 3
+
+
+def test_text_splits_are_refused():
+    frame, y = with_city(3)
+    frame["city"] += " or so"
+    model = cb.CatBoostClassifier(text_features=["city"], **SMALL).fit(frame, y > 5)
+    with pytest.raises(ValueError, match="text or embedding splits"):
         Forest.from_model(model)
-    model.save_model(str(tmp_path / "model.json"), format="json")
-    with pytest.raises(ValueError, match=r"categorical.*without cat_features"):
-        Forest.from_file(tmp_path / "model.json")
 
 
 def test_unfitted():

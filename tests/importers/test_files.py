@@ -7,6 +7,7 @@ import re
 import struct
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.importers.probes import classes, plain_table
 FORMATS = [
     *("xgboost.json", "xgboost.ubj", "lightgbm.txt"),
     *("SymmetricTree.json", "SymmetricTree.cbm", "Lossguide.json", "Lossguide.cbm"),
+    *("labels.json", "labels.cbm"),
 ]
 
 
@@ -52,9 +54,14 @@ def saved(tmp_path_factory):
             model.fit(X, y, categorical_feature=[1]).booster_.save_model(path)
         else:
             model = pytest.importorskip("catboost").CatBoostClassifier(
-                2, depth=3, grow_policy=library, verbose=0, allow_writing_files=False
+                2, depth=3, verbose=0, thread_count=1, allow_writing_files=False
             )
-            model.fit(X, y)
+            if library == "labels":
+                model.set_params(max_ctr_complexity=2)
+                rows = np.column_stack([3 * X[:, 0], X[:, 1], y > 1]).astype(int)
+                model.fit(rows, y, cat_features=[1, 2])
+            else:
+                model.set_params(grow_policy=library).fit(X, y)
             for key in list(model.get_metadata().keys()):
                 del model.get_metadata()[key]
             model.save_model(str(path), format=suffix)
@@ -107,7 +114,7 @@ def test_fuzzed_files_are_refused_or_usable(saved, load, name):
             refused += 1
             continue
         if ensemble.rules.n_features < 100:
-            x = to_tensor(ensemble.rules, np.ones((2, ensemble.rules.n_features)))
+            x = to_tensor(ensemble.rules, np.ones((2, ensemble.rules.n_features), int))
             leaves = ensemble.leaves(encode(x, ensemble.forest).numpy())
             assert ensemble.leaf_number[leaves].min() >= 0
             if not isinstance(ensemble.margin, str):
@@ -172,6 +179,32 @@ def test_inconsistent_catboost(saved, load):
 
 
 @pytest.mark.parametrize(
+    ("name", "pattern", "replacement"),
+    [
+        ("lightgbm.txt", r"num_cat=\d+", "num_cat=100000000"),
+        ("xgboost.json", r'"num_class":"3"', '"num_class":"1000000"'),
+        ("xgboost.json", r'"left_children":\[', '"left_children":[LONG,'),
+        ("Lossguide.json", r'"value":\s*\[', '"value":[LONG,'),
+        ("labels.json", r'"hash_stride":\s*\d+', '"hash_stride":100000000'),
+        ("labels.json", r'"flat_feature_index":\s*\d+', '"flat_feature_index":100000000'),
+    ],
+)
+def test_small_file_takes_little_memory(saved, load, name, pattern, replacement):
+    replacement = replacement.replace("LONG", f'"{"x" * 5000}"' + ",0" * 5000)
+    data = re.sub(pattern, replacement, saved(name).decode()).encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="cannot read the model file"):
+            load(data)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+OLD_XGBOOST = bytes(132) + struct.pack("<Q10sQ6s", 10, b"reg:linear", 6, b"gbtree")
+
+
+@pytest.mark.parametrize(
     ("data", "cause"),
     [
         (b"", "empty"),
@@ -182,8 +215,10 @@ def test_inconsistent_catboost(saved, load):
         (b'{"learner": ' + b"[" * 100_000, "damaged"),
         (b"{i\x01a" + b"[" * 100_000, "damaged"),
         (b"{i\x01a[$d#L\x7f" + b"\xff" * 7, "truncated"),
+        (b"\x80\0\0?" + OLD_XGBOOST, "old binary format.*save_model"),
+        (b"binf\0\0\0?" + OLD_XGBOOST, "old binary format.*save_model"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_other_files(load, data, cause):
     with pytest.raises(ValueError, match=cause):
@@ -254,7 +289,12 @@ def test_files_need_no_tree_library(saved, tmp_path):
     script = (
         "import sys; from deeptlf_kernels import Forest\n"
         "assert all(Forest.from_file(path).n_nodes for path in sys.argv[1:])\n"
-        "assert not {'xgboost', 'lightgbm', 'catboost', 'sklearn'} & set(sys.modules)"
+        "assert not {'xgboost', 'lightgbm', 'catboost', 'sklearn'} & set(sys.modules)\n"
+        "sys.modules.update(xgboost=None, lightgbm=None, catboost=None)\n"
+        "import pickle; from sklearn import clone; from deeptlf_kernels import TreeDrivenEncoder\n"
+        "for encoder in map(TreeDrivenEncoder.from_file, sys.argv[1:]):\n"
+        "    again = clone(pickle.loads(pickle.dumps(encoder))).set_params(n_rounds=1).fit(None)\n"
+        "    assert again.predict_margin([[0, 1, 1]]).shape == (1, 3)"
     )
     subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], check=True)
 

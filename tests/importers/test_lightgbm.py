@@ -175,3 +175,29 @@ def test_polars_keeps_float64():
 def test_unfitted():
     with pytest.raises(ValueError, match="LGBMClassifier is not fitted"):
         Forest.from_model(lgb.LGBMClassifier())
+
+
+@pytest.mark.parametrize("labels", ["", "\npandas_categorical:null\n"])
+def test_files_from_version_two(tmp_path, labels):
+    X, y = plain_table()
+    booster = lgb.LGBMClassifier(**SMALL).fit(X, probes.classes(y, 3)).booster_
+    trees = booster.model_to_string().partition("end of trees")[0]
+    trees = re.sub("(num_tree_per_iteration|tree_sizes|is_linear)=.*\n", "", trees)
+    (tmp_path / "old").write_text(f"{trees}\nfeature importances:\nColumn_0=9\n{labels}")
+    probes.assert_same_ensemble(import_file(tmp_path / "old"), import_model(booster))
+    check(lgb.Booster(model_file=tmp_path / "old"), X, wrap(booster))
+
+
+def test_labels_are_not_shown_for_a_column_that_may_not_own_them():
+    rng = np.random.default_rng(0)
+    size = pd.Categorical.from_codes(rng.integers(0, 4, 200), ["S", "M", "L", "XL"], ordered=True)
+    frame = pd.DataFrame({"size": size, "shop": rng.integers(0, 4, 200)})
+    model = lgb.LGBMRegressor(**SMALL).fit(frame, frame.shop % 2, categorical_feature=["shop"])
+    assert re.fullmatch(r"shop not in \([\d |]+\).*", wrap(model).get_feature_names_out()[0])
+    check(model, frame)
+
+
+def test_names_with_tabs():
+    X, y = plain_table()
+    frame = pd.DataFrame(X, columns=["\ta", "b c", "d\t"])
+    check(lgb.LGBMRegressor(**SMALL).fit(frame, y), frame)

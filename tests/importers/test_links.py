@@ -140,6 +140,9 @@ def test_catboost(tmp_path, loss, target):
     [
         (ensemble.RandomForestRegressor(2), "real"),
         (ensemble.RandomForestClassifier(2), "classes"),
+        (ensemble.BaggingClassifier(n_estimators=2), "classes"),
+        (ensemble.AdaBoostClassifier(n_estimators=3), "binary"),
+        (ensemble.AdaBoostClassifier(n_estimators=3), "classes"),
         (ensemble.GradientBoostingRegressor(n_estimators=2, loss="huber"), "real"),
         (ensemble.GradientBoostingClassifier(n_estimators=2), "binary"),
         (ensemble.GradientBoostingClassifier(n_estimators=2, loss="exponential"), "binary"),

@@ -196,3 +196,59 @@ def test_unknown_types():
     ]:
         with pytest.raises(TypeError, match=cause):
             Forest.from_model(model)
+
+
+@pytest.mark.parametrize("n_classes", [0, 2, 40])
+def test_bagging(n_classes):
+    X, y = plain_table()
+    X[::5, 1] = np.nan
+    kind = ensemble.BaggingClassifier if n_classes else ensemble.BaggingRegressor
+    model = kind(max_features=2, bootstrap_features=True, max_samples=30, random_state=0)
+    model.fit(X, 3 * probes.classes(y, n_classes) if n_classes else y)
+    rows = probes.probe(wrap(model), X, infinite=False)
+    members = zip(model.estimators_, model.estimators_features_, strict=True)
+    leaves = np.transpose([member.apply(rows[:, columns]) for member, columns in members])
+    assert_agrees(wrap(model), rows, leaves, getattr(model, "predict_proba", model.predict)(rows))
+
+
+def test_bag_of_trees_that_lack_classes():
+    class Unweighted(tree.DecisionTreeClassifier):
+        def fit(self, X, y):
+            return super().fit(X, y)
+
+    X, y = plain_table()
+    model = ensemble.BaggingClassifier(Unweighted(), max_samples=9, random_state=0)
+    model.fit(X, probes.classes(y, 12))
+    np.testing.assert_allclose(wrap(model).predict_margin(X), model.predict_proba(X))
+    with pytest.raises(TypeError, match="BaggingRegressor of LinearRegression"):
+        wrap(ensemble.BaggingRegressor(LinearRegression()).fit(X, y))
+
+
+@pytest.mark.parametrize("n_classes", [1, 2, 4])
+@pytest.mark.parametrize("depth", [2, None])
+def test_adaboost(n_classes, depth):
+    X, y = plain_table()
+    member = tree.DecisionTreeClassifier(max_depth=depth)
+    model = ensemble.AdaBoostClassifier(member, n_estimators=5, random_state=0)
+    model.fit(X, probes.classes(y, n_classes))
+    rows = plain_table(1)[0]
+    leaves = np.transpose([member.apply(rows) for member in model.estimators_])
+    assert_agrees(wrap(model), rows, leaves, model.decision_function(rows))
+    if n_classes > 1:
+        first = next(model.staged_decision_function(rows))
+        assert_agrees(wrap(model, n_rounds=1), rows, leaves[:, :1], first)
+
+
+def test_adaboost_regressor_has_bits_and_no_margin():
+    X, y = plain_table()
+    model = ensemble.AdaBoostRegressor(n_estimators=3, random_state=0).fit(X, y)
+    assert_agrees(wrap(model), X, np.transpose([m.apply(X) for m in model.estimators_]))
+    with pytest.raises(ValueError, match="weighted median"):
+        wrap(model).predict_margin(X)
+
+
+def test_tree_pruned_by_hand():
+    X, y = plain_table()
+    model = tree.DecisionTreeRegressor(max_depth=4).fit(X, y)
+    model.tree_.children_left[1] = model.tree_.children_right[1] = -1
+    check(model, X)

@@ -6,7 +6,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deeptlf_kernels import Forest
+from deeptlf_kernels import Forest, TreeDrivenEncoder
 from deeptlf_kernels.forest.importers import import_file, import_model
 from tests.importers import probes
 from tests.importers.probes import assert_agrees, plain_table, wrap
@@ -301,6 +301,10 @@ def test_files_from_before_round_limits(tmp_path):
     (tmp_path / "old.json").write_text(json.dumps(document))
     old = import_file(tmp_path / "old.json", n_rounds=2)
     probes.assert_same_ensemble(old, import_model(model, n_rounds=2))
+    del document["learner"]["gradient_booster"]["model"]["gbtree_model_param"]["num_parallel_tree"]
+    document["learner"]["attributes"] = {"best_iteration": "2", "best_ntree_limit": "6"}
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    probes.assert_same_ensemble(import_file(tmp_path / "old.json"), import_model(model))
 
 
 @pytest.mark.filterwarnings("ignore:.*gblinear")
@@ -313,3 +317,62 @@ def test_models_without_trees():
         Forest.from_model(xgb.XGBRegressor(booster="gblinear", n_estimators=1).fit(X, y))
     with pytest.raises(ValueError, match="no trees"):
         Forest.from_model(xgb.train({}, xgb.DMatrix(X, y), 0))
+
+
+def test_files_from_version_one(tmp_path):
+    X, y = plain_table()
+    booster = xgb.train({"tree_method": "exact", "gamma": 5, "nthread": 1}, xgb.DMatrix(X, y), 3)
+    document = json.loads(booster.save_raw("json"))
+    trees = document["learner"]["gradient_booster"]["model"]["trees"]
+    assert sum(int(tree["tree_param"].pop("num_deleted")) for tree in trees)
+    for tree in trees:
+        tree["default_left"] = list(map(bool, tree["default_left"]))
+        for key in [key for key in tree if key.startswith(("categories", "split_type"))]:
+            del tree[key]
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    check_booster(booster, X, TreeDrivenEncoder.from_file(tmp_path / "old.json"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_stale_best_iteration_in_a_file_is_reported(tmp_path):
+    X, y = plain_table()
+    data, path = xgb.DMatrix(X, y), tmp_path / "model.ubj"
+    stop = {"evals": [(xgb.DMatrix(X, -y), "other")], "early_stopping_rounds": 1}
+    booster = xgb.train({"nthread": 1}, data, 9, verbose_eval=False, **stop)
+    booster.save_model(path)
+    assert Forest.from_file(path).n_trees == 1
+    xgb.train({"nthread": 1}, data, 8, xgb_model=booster).save_model(path)
+    with pytest.warns(UserWarning, match="only 1 of the file's 10 rounds"):
+        assert Forest.from_file(path).n_trees == 1
+    assert [Forest.from_file(path, n_rounds=n).n_trees for n in (1, 10)] == [1, 10]
+    booster.best_iteration = 99
+    booster.save_model(path)
+    assert Forest.from_file(path).n_trees == 2
+
+
+@needs_labels
+@pytest.mark.parametrize(("kind", "label"), [(12, 2**16 - 1), (14, 2**32 - 1), (13, -1)])
+def test_unsigned_labels_stored_as_signed(tmp_path, kind, label):
+    model, frame = labelled([5, -1, 7])
+    document = json.loads(model.get_booster().save_raw("json"))
+    document["learner"]["gradient_booster"]["model"]["cats"]["enc"][1]["type"] = kind
+    (tmp_path / "model").write_text(json.dumps(document))
+    renamed = frame.assign(city=frame.city.cat.rename_categories([5, label, 7]))
+    assert_agrees(TreeDrivenEncoder.from_file(tmp_path / "model"), renamed, model.apply(frame))
+
+
+@needs_labels
+def test_missing_code_that_changes_its_label_is_refused():
+    model, frame = labelled(["Rome", "Oslo", "Bern"])
+    model.set_params(missing=0).fit(frame, frame["size"] + (frame.city == "Rome"))
+    check(model, frame)
+    with pytest.raises(ValueError, match=r"missing=0.*'city'"):
+        wrap(model).apply(reordered(frame))
+
+
+@pytest.mark.parametrize("multi_index", [True, False])
+def test_tuples_as_names(multi_index):
+    X, y = plain_table()
+    names = pd.Index([("a", 1), ("a", 2), ("b", 1)], tupleize_cols=multi_index)
+    frame = pd.DataFrame(X, columns=names)
+    check(xgb.XGBRegressor(**SMALL).fit(frame, y), frame)

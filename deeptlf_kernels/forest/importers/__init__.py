@@ -9,7 +9,9 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from . import catboost, cbm, lightgbm, sklearn, ubjson, xgboost
 from .common import Options
 
 MAX_FILE_BYTES = 1 << 32
+_HEAD = 1024  # bytes that tell the formats apart
 _UNKNOWN = (
     "its format is unknown: expected XGBoost JSON or UBJ, LightGBM text, or CatBoost JSON or "
     ".cbm, uncompressed, as written by save_model (not dump_model)"
@@ -25,6 +28,28 @@ _UNKNOWN = (
 _JSON = re.compile(rb"[\s\x00\xbb\xbf\xef\xfe\xff]*\{")  # after any byte order mark
 _UBJSON = re.compile(rb"\{[iUIlL#]")
 _LIGHTGBM = re.compile(rb"(\xef\xbb\xbf)?\s*tree\s")
+# 136 bytes of parameters, then the names of the objective and the booster after their lengths.
+_OLD_XGBOOST = re.compile(rb"(?s)(binf)?.{137}\0{7}[\w:]+.\0{7}(gbtree|dart|gblinear)")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model file's content, which stands for a fitted model. Pickles name this class."""
+
+    path: str
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> ModelFile:
+        with _blamed_on(os.fspath(path)):
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):
+                raise ValueError("it is a folder, a pipe or a device, not a file")
+            if (size := status.st_size) > MAX_FILE_BYTES:
+                raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
+            with open(path, "rb") as file:
+                _reader(file.read(_HEAD))
+            return cls(os.fspath(path), Path(path).read_bytes())
 
 
 def import_model(
@@ -32,6 +57,9 @@ def import_model(
 ) -> Ensemble:
     """Read a fitted XGBoost, LightGBM, CatBoost or scikit-learn model."""
     options = _options(n_rounds, missing)
+    if isinstance(model, ModelFile):
+        with _blamed_on(model.path):
+            return _reader(model.data[:_HEAD])(model.data, options)
     # Going by the names of base classes avoids importing libraries that the model is not from.
     bases = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(model).__mro__}
     if "sklearn.FrozenEstimator" in bases:
@@ -42,13 +70,13 @@ def import_model(
                 return read(model, options)
     hint = ""
     if isinstance(model, str | os.PathLike):
-        hint = " To read a model file, use Forest.from_file."
+        hint = " To read a model file, call from_file, not from_model."
     elif bases & {"sklearn.Pipeline", "sklearn.BaseSearchCV"}:
         hint = " Pass the fitted ensemble inside it: pipeline[-1], or search.best_estimator_."
     raise TypeError(
         f"cannot read trees from a model of type {type(model).__name__}: expected a fitted "
         "XGBoost, LightGBM or CatBoost model, or scikit-learn's decision tree, random forest, "
-        f"extra trees, gradient boosting or histogram gradient boosting.{hint}"
+        f"extra trees, bagging, AdaBoost, gradient boosting or histogram gradient boosting.{hint}"
     )
 
 
@@ -56,10 +84,15 @@ def import_file(
     path: str | os.PathLike[str], *, n_rounds: int | None = None, missing: float | None = None
 ) -> Ensemble:
     """Read a model file. Its content, not its name, says which format it is."""
-    options = _options(n_rounds, missing)
-    failure = f"cannot read the model file {os.fspath(path)}"
+    _options(n_rounds, missing)
+    return import_model(ModelFile.read(path), n_rounds=n_rounds, missing=missing)
+
+
+@contextmanager
+def _blamed_on(path: str) -> Iterator[None]:
+    failure = f"cannot read the model file {path}"
     try:
-        return _import_file(Path(path), options)
+        yield
     except KeyError as error:
         raise ValueError(f"{failure}: it is damaged, and lacks the field {error}") from error
     except (json.JSONDecodeError, UnicodeDecodeError, struct.error) as error:
@@ -70,17 +103,6 @@ def import_file(
         raise ValueError(f"{failure}: it is damaged ({error})") from error
 
 
-def _import_file(path: Path, options: Options) -> Ensemble:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError("it is a folder, a pipe or a device, not a file")
-    if status.st_size > MAX_FILE_BYTES:
-        raise ValueError(f"it has {status.st_size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
-    with path.open("rb") as file:
-        read = _reader(file.read(1024))
-    return read(path.read_bytes(), options)
-
-
 def _reader(head: bytes) -> Callable[[bytes, Options], Ensemble]:
     if head.startswith(cbm.MAGIC):
         return catboost.from_binary
@@ -88,12 +110,17 @@ def _reader(head: bytes) -> Callable[[bytes, Options], Ensemble]:
         return lambda data, options: lightgbm.from_text(data.decode("utf-8-sig"), options)
     if _UBJSON.match(head):
         return lambda data, options: xgboost.from_document(ubjson.loads(data), options)
+    if _OLD_XGBOOST.match(head):
+        raise ValueError(
+            "it is in XGBoost's old binary format. Convert it with XGBoost 3.0 or earlier: "
+            'xgboost.Booster(model_file=path).save_model("model.ubj")'
+        )
     if not head.strip():
         raise ValueError("it is empty")
     if head.startswith(b"\x80"):
         raise ValueError(
             "it is a pickle, which can run code and is never opened. If you trust it, load it "
-            "yourself and pass the model to Forest.from_model"
+            "yourself and pass the model to from_model"
         )
     if not _JSON.match(head):
         raise ValueError(_UNKNOWN)

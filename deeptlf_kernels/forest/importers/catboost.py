@@ -1,26 +1,29 @@
-"""CatBoost's numeric splits, read from its binary model or its JSON export."""
+"""CatBoost's trees, read from its binary model or its JSON export."""
 
 from __future__ import annotations
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..ensemble import Ensemble, InputRules, Margin
+from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees
 from ..links import Link
-from . import cbm, common
+from ..trees import to_float32
+from . import catboost_features, cbm, common
+from .catboost_features import TEXT, Features
 from .common import Options, integers, reals
 
 _MAX_SYMMETRIC_DEPTH = 16
+_MAX_PADDING = 1 << 22
 _REFUSAL = (
-    "the model has categorical, text or embedding splits, which CatBoost makes on hashes and "
-    "target statistics that a forest cannot hold. Turn those columns into numbers (one-hot or "
-    "target encoding) and fit without cat_features, or use XGBoost, LightGBM or scikit-learn's "
-    "histogram gradient boosting, whose categorical splits are supported"
+    "the model has text or embedding splits, which need CatBoost's own dictionaries and models. "
+    "Turn those columns into numbers or labels, and fit without text_features and "
+    "embedding_features"
 )
 _LINKS = common.by_member(
     logit="Logloss CrossEntropy Focal MultiLogloss MultiCrossEntropy MultiClassOneVsAll",
@@ -35,22 +38,14 @@ _LINKS = common.by_member(
         UserQuerywiseMetric""",
 )
 # Slots of the table of trees in a .cbm file.
-_DIMENSION, _SPLITS, _SIZES, _STARTS, _CAT_FEATURES, _FLOAT_FEATURES = range(6)
-_ONE_HOT, _CTR, _LEAF_VALUES, _, _STEPS, _NODE_VALUE, _TEXT_FEATURES, _ESTIMATED = range(6, 14)
-_SCALE, _BIAS, _MULTI_BIAS, _, _EMBEDDING_FEATURES = range(14, 19)
-
-_INFO = {"params", "class_params", "multiclass_params"}
+_DIMENSION, _SPLITS, _SIZES, _STARTS = range(4)
+_LEAF_VALUES, _, _STEPS, _NODE_VALUE = range(8, 12)
+_SCALE, _BIAS, _MULTI_BIAS = range(14, 17)
+_INFO = {"params", "loss_function", "class_params", "multiclass_params"}
 
 # Per node: "left", "right", "split" (an index into the model's tests) and "leaf_number";
 # and "values", a row per leaf number.
 Tree = dict[str, np.ndarray]
-
-
-class _Column(NamedTuple):
-    position: int
-    name: str
-    borders: np.ndarray | None = None  # None unless the column is numeric
-    nan_right: bool = False
 
 
 def from_model(model: Any, options: Options) -> Ensemble:
@@ -68,19 +63,9 @@ READERS = {"catboost.CatBoost": from_model}
 def from_binary(data: bytes, options: Options) -> Ensemble:
     core = cbm.root(data)
     model = core.table(1)
-    entries = {entry.text(0): entry for entry in core.tables(2)}
-    info = {key: json.loads(entries[key].text(1) or "{}") for key in entries.keys() & _INFO}
-    columns = [
-        _Column(
-            int(f.scalar(2, "<i4", -1)), f.text(4), f.vector(3, "<f4"), f.scalar(5, "i1", 0) == 2
-        )
-        for f in model.tables(_FLOAT_FEATURES)
-    ] + [
-        _Column(int(f.scalar(1, "<i4", -1)), f.text(2))
-        for slot in (_CAT_FEATURES, _TEXT_FEATURES, _EMBEDDING_FEATURES)
-        for f in model.tables(slot)
-    ]
-    n_outputs = common.output_count(int(model.scalar(_DIMENSION, "<i4", 0)))
+    info = {key: entry.text(1) for entry in core.tables(2) if (key := entry.text(0)) in _INFO}
+    features = catboost_features.from_binary(model, cbm.counts(data))
+    n_outputs = common.output_count(model.integer(_DIMENSION, 0))
     splits = integers(model.vector(_SPLITS, "<i4"), "tree splits")
     sizes = integers(model.vector(_SIZES, "<i4"), "tree sizes")
     first = common.starts(sizes)
@@ -109,34 +94,21 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
         raise ValueError("the model is inconsistent: its leaf values do not match its leaves")
     bias = model.vector(_MULTI_BIAS, "<f8")
     bias = bias if len(bias) else np.array([model.scalar(_BIAS, "<f8", 0.0)])
-    derived = any(model.tables(slot) for slot in (_ONE_HOT, _CTR, _ESTIMATED))
-    return _assemble(trees, columns, model.scalar(_SCALE, "<f8", 1.0), bias, derived, info, options)
+    return _assemble(trees, features, model.scalar(_SCALE, "<f8", 1.0), bias, info, options)
 
 
 def from_document(document: Any, options: Options) -> Ensemble:
-    info = document["features_info"]
-    columns = [
-        _Column(
-            f["flat_feature_index"],
-            f.get("feature_id", ""),
-            reals(f["borders"] or [], "borders"),
-            {"AsIs": False, "AsFalse": False, "AsTrue": True}[f["nan_value_treatment"]],
-        )
-        for f in info.get("float_features", [])
-    ] + [
-        _Column(f["flat_feature_index"], f.get("feature_id", ""))
-        for kind in ("categorical_features", "text_features", "embedding_features")
-        for f in info.get(kind, [])
+    features = catboost_features.from_document(document)
+    numeric = [
+        (f["feature_index"], border)
+        for f in document["features_info"].get("float_features") or []
+        for border in f["borders"] or []
     ]
-    tests = [
-        (feature, border)
-        for feature, column in enumerate(columns)
-        if column.borders is not None
-        for border in column.borders.tolist()
-    ]
-    index_of = {test: index for index, test in enumerate(tests)}
+    index_of = {test: index for index, test in enumerate(numeric)}
 
     def split_index(split: Any) -> int:
+        if split["split_type"] in ("OneHotFeature", "OnlineCtr"):
+            return int(split["split_index"])
         if (kind := split["split_type"]) != "FloatFeature":
             raise ValueError(f"a split has the type {kind!r}: {_REFUSAL}")
         test = (split["float_feature_index"], split["border"])
@@ -159,10 +131,12 @@ def from_document(document: Any, options: Options) -> Ensemble:
             tree = _nested(entry, split_index)
         trees.append(tree)
     scale, bias = document.get("scale_and_bias", (1, 0))
-    bias = reals(np.atleast_1d(bias or 0), "bias")
-    return _assemble(
-        trees, columns, float(scale), bias, False, document.get("model_info") or {}, options
-    )
+    info = document.get("model_info") or {}
+    return _assemble(trees, features, float(scale), _one_or_more(bias or 0, "bias"), info, options)
+
+
+def _one_or_more(value: Any, name: str) -> np.ndarray:
+    return reals(value if isinstance(value, list) else [value], name)
 
 
 def _symmetric(splits: np.ndarray) -> Tree:
@@ -219,56 +193,48 @@ def _nested(root: Any, split_index: Any) -> Tree:
             raise KeyError("split")
         else:
             found[at] = (-1, -1, 0, len(values))
-            values.append(reals(np.atleast_1d(node["value"]), "a leaf value"))
+            values.append(_one_or_more(node["value"], "a leaf value"))
     table = np.array([found[at] for at in range(len(nodes))]).T
     tree = dict(zip(("left", "right", "split", "leaf_number"), table, strict=True))
     return tree | {"values": np.stack(values)}
 
 
-def _link(info: dict[str, Any]) -> Link:
-    loss = info.get("params", {}).get("loss_function", {}).get("type", "")
-    return Link(_LINKS.get(loss, "unknown") if loss else "custom", objective=loss)
-
-
 def _assemble(
     trees: list[Tree],
-    columns: list[_Column],
+    features: Features,
     scale: float,
     bias: np.ndarray,
-    has_derived_tests: bool,
     info: dict[str, Any],
     options: Options,
 ) -> Ensemble:
-    """The model's tests are the borders of its numeric columns in order, then the derived ones."""
     for tree in trees:
         numbers = np.sort(tree["leaf_number"][tree["left"] == -1])
         if not np.array_equal(numbers, np.arange(len(tree["values"]))):
             raise ValueError("a tree is inconsistent: its leaf values do not match its leaves")
-    if sorted(column.position for column in columns) != list(range(len(columns))):
-        raise ValueError("a feature's position is out of range or repeated")
-    nodes = common.joined(trees)
-    borders = [np.zeros(0) if c.borders is None else c.borders for c in columns]
-    owner = np.repeat(np.arange(len(columns)), [len(b) for b in borders])
+    nodes, tests, rules = common.joined(trees), features.tests(), features.rules(options.missing)
     inner = nodes["left"] != -1
     split = nodes["split"][inner]
-    if ((split < 0) | (split >= len(owner))).any():
-        raise ValueError(_REFUSAL if has_derived_tests else "a split's feature is out of range")
+    if ((split < 0) | (split >= len(tests.feature))).any():
+        raise ValueError("a split's feature is out of range")
+    if (tests.feature[split] == TEXT).any():
+        raise ValueError(_REFUSAL)
 
     def per_node(values: np.ndarray) -> np.ndarray:
         spread = np.zeros(len(inner), values.dtype)
         spread[inner] = values[split]
         return spread
 
-    with np.errstate(over="ignore", invalid="ignore"):
-        threshold = np.concatenate(borders).astype(np.float32).astype(np.float64)
+    # A derived value that happens to equal `missing` must still go where its size sends it.
+    above = to_float32(np.array(options.missing)) > tests.border
+    nan_right = np.where(tests.feature < rules.n_features, tests.nan_right, above)
     source = SourceTrees(
         tree_start=nodes["tree_start"],
         left=nodes["left"],
         right=nodes["right"],
-        feature=per_node(np.array([c.position for c in columns])[owner]),
-        threshold=per_node(threshold),
-        default_left=per_node(np.array([not c.nan_right for c in columns])[owner]),
-        n_features=len(columns),
+        feature=per_node(tests.feature),
+        threshold=per_node(tests.border),
+        default_left=per_node(~nan_right),
+        n_features=rules.width,
         inclusive=True,
         missing=options.missing,
     )
@@ -280,14 +246,35 @@ def _assemble(
         raise ValueError(f"the bias has {len(bias)} values for {n_outputs} outputs")
     with np.errstate(all="ignore"):
         values = scale * nodes["values"][row[leaf_node]]
-    names = tuple(c.name or str(c.position) for c in sorted(columns, key=lambda c: c.position))
-    rules = InputRules(
-        library="catboost",
-        n_features=len(columns),
-        names=None if names == tuple(map(str, range(len(names)))) else names,
-        ignored=tuple(c.position for c in columns if c.borders is None),
-    )
-    margin = Margin(
-        np.resize(bias, n_outputs), values, np.zeros(len(trees), dtype=int), link=_link(info)
-    )
-    return Ensemble(forest, rules, nodes["leaf_number"][leaf_node], margin, inclusive=True)
+    margin = Margin(np.resize(bias, n_outputs), values, np.zeros(len(trees), int), link=_link(info))
+    classes = _entry(info, "class_params") or _entry(info, "multiclass_params")
+    leaf_number = nodes["leaf_number"][leaf_node]
+    return Ensemble(forest, rules, leaf_number, _all_classes(margin, classes), inclusive=True)
+
+
+def _entry(info: dict[str, Any], key: str) -> Any:
+    value = info.get(key) or {}
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _link(info: dict[str, Any]) -> Link:
+    """A sum of models has a `loss_function` and no `params`."""
+    stated = _entry(info, "loss_function") or _entry(info, "params").get("loss_function", {})
+    loss = stated.partition(":")[0] if isinstance(stated, str) else stated.get("type", "")
+    return Link(_LINKS.get(loss, "unknown") if loss else "custom", objective=loss)
+
+
+def _all_classes(margin: Margin, classes: Any) -> Margin | str:
+    """A declared class that no row had is not in the trees. CatBoost gives it a margin of -inf."""
+    n_leaves, n_stored = margin.leaf_values.shape
+    declared = max(int(classes.get("classes_count", 0)), len(classes.get("class_names") or []))
+    place = reals(classes.get("class_to_label") or [], "class_to_label")
+    if n_stored == 1 or declared <= n_stored or len(place) != n_stored:
+        return margin
+    if declared * n_leaves > 16 * margin.leaf_values.size + _MAX_PADDING:
+        return f"the model declares {declared} classes, and its rows had only {n_stored}"
+    if np.isin(np.arange(declared), place).sum() != n_stored:
+        raise ValueError("the model is inconsistent: its classes do not match its outputs")
+    base, values = np.full(declared, -np.inf), np.zeros((n_leaves, declared))
+    base[place.astype(int)], values[:, place.astype(int)] = margin.base, margin.leaf_values
+    return replace(margin, base=base, leaf_values=values)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import struct
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,11 +15,25 @@ MAGIC = b"CBM1"
 
 
 def root(data: bytes) -> Table:
-    (size,) = struct.unpack_from("<I", data, len(MAGIC))
-    core = data[8 : 8 + size]
-    if len(core) != size:
-        raise ValueError(f"it is truncated: {len(core)} of the model's {size} bytes are there")
-    return Table(core, 0, Counter())
+    return _sized(data, len(MAGIC))
+
+
+def counts(data: bytes) -> Iterator[Table]:
+    """The tables for target statistics, which follow the root."""
+    at = 8 + len(root(data).data)
+    (count,) = struct.unpack_from("<I", data, at)
+    at += 4
+    for _ in range(count):
+        yield (table := _sized(data, at))
+        at += 4 + len(table.data)
+
+
+def _sized(data: bytes, at: int) -> Table:
+    (size,) = struct.unpack_from("<I", data, at)
+    part = data[at + 4 : at + 4 + size]
+    if len(part) != size:
+        raise ValueError(f"it is truncated: {len(part)} of a part's {size} bytes are there")
+    return Table(part, 0, Counter())
 
 
 class Table:
@@ -32,6 +47,9 @@ class Table:
     def scalar(self, slot: int, dtype: str, default: float) -> float:
         at = self._field(slot)
         return default if at is None else self._array(dtype, at, 1).item()
+
+    def integer(self, slot: int, default: int) -> int:
+        return int(self.scalar(slot, "<i4", default))
 
     def vector(self, slot: int, dtype: str) -> np.ndarray:
         vector = self._array(dtype, *self._extent(slot))

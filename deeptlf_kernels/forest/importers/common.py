@@ -51,7 +51,9 @@ def reals(values: Any, name: str, length: int | None = None) -> np.ndarray:
 
 
 def _vector(values: Any, name: str, length: int | None, kinds: str, what: str) -> np.ndarray:
-    array = np.asarray(values)
+    # NumPy would make every item as long as the longest text among them.
+    plain = isinstance(values, list) and set(map(type, values)) <= {bool, int, float}
+    array = np.asarray(values if plain or isinstance(values, np.ndarray) else None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
         raise ValueError(f"{name} is not a list of {what}")
     if length is not None and len(array) != length:

@@ -23,7 +23,8 @@ _LINKS = common.by_member(
     softmax="multiclass",
     softplus="cross_entropy_lambda xentlambda",
     log="poisson gamma tweedie",
-    identity="regression regression_l1 huber fair quantile mape lambdarank rank_xendcg",
+    identity="""regression regression_l2 regression_l1 huber fair quantile mape lambdarank
+        rank_xendcg""",
     custom="custom",
 )
 
@@ -44,14 +45,11 @@ READERS = {"lightgbm.LGBMModel": from_wrapper, "lightgbm.Booster": from_booster}
 
 
 def from_text(text: str, options: Options) -> Ensemble:
-    body, end, footer = text.partition("\nend of trees")
-    _, has_parameters, after = footer.partition("\nend of parameters")
-    if not has_parameters and _LABELS in footer:  # a model may be stored without its parameters
-        after = footer[footer.index(_LABELS) :]
-    elif not has_parameters:
-        raise ValueError(f"it is truncated: 'end of {'parameters' if end else 'trees'}' is missing")
+    body, last_line = _sections(text)
     header, *blocks = map(_fields, re.split(r"\nTree=\d+\s", body))
-    n_outputs = common.output_count(int(header["num_tree_per_iteration"]))
+    n_outputs = common.output_count(
+        int(header.get("num_tree_per_iteration") or header["num_class"])
+    )
     stated = len(header["tree_sizes"].split()) if "tree_sizes" in header else len(blocks)
     if len(blocks) != stated or len(blocks) % n_outputs:
         raise ValueError(f"the model is inconsistent: its header does not fit {len(blocks)} trees")
@@ -82,19 +80,34 @@ def from_text(text: str, options: Options) -> Ensemble:
     if len(names) != source.n_features:
         raise ValueError("the model is inconsistent: feature_names does not fit max_feature_idx")
     # A numeric feature is described by its range, "[low:high]"; a categorical one by its codes.
-    infos = enumerate(header["feature_infos"].split(" "))
-    codes = {j: info for j, info in infos if not info.startswith(("[", "none"))}
-    labels = _labels(after.strip())
+    infos = header["feature_infos"].split(" ")
+    categorical = tuple(j for j, info in enumerate(infos) if not info.startswith(("[", "none")))
+    labels = _labels(last_line)
     rules = InputRules(
         library="lightgbm",
         n_features=source.n_features,
         names=None if names == tuple(f"Column_{j}" for j in range(len(names))) else names,
-        categorical=tuple(codes),
+        categorical=categorical,
         labels=labels,
-        labelled=tuple(codes) if labels and _describes(labels, list(codes.values())) else (),
+        labelled=categorical if labels and _owners(labels, infos) == categorical else (),
         zero_missing=tuple(np.unique(nodes["feature"][nodes["zero_missing"]]).tolist()),
     )
     return Ensemble(forest, rules, leaf_number[leaf_node], margin, inclusive=True)
+
+
+def _sections(text: str) -> tuple[str, str]:
+    """The header with the trees, and the line of labels if there is one."""
+    # Before 2.2 nothing marks the end of the trees, and no parameters follow.
+    body, *footer = re.split(r"\n(?=end of trees|feature importances:)", text, maxsplit=1)
+    if not footer:
+        raise ValueError("it is truncated: 'end of trees' is missing")
+    _, has_parameters, after = footer[0].partition("\nend of parameters")
+    if has_parameters:
+        return body, after.strip()
+    before, has_labels, after = footer[0].partition("\n" + _LABELS)
+    if not has_labels and ("\nparameters:" in before or not before.endswith("\n")):
+        raise ValueError("it is truncated: 'end of parameters' is missing")
+    return body, (has_labels + after).strip()
 
 
 def _link(header: dict[str, str], n_rounds: int) -> Link:
@@ -108,8 +121,8 @@ def _link(header: dict[str, str], n_rounds: int) -> Link:
 
 
 def _fields(block: str) -> dict[str, str]:
-    pairs = (line.strip(" \t\r").partition("=") for line in block.split("\n"))
-    return {key: value for key, _, value in pairs}
+    pairs = (line.strip(" \r").partition("=") for line in block.split("\n"))
+    return {key.lstrip(): value for key, _, value in pairs}
 
 
 def _numbers(block: dict[str, str], key: str, dtype: type, length: int) -> np.ndarray:
@@ -166,7 +179,8 @@ def _category_sets(
     block: dict[str, str], nodes: np.ndarray, threshold: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A categorical split's threshold is the index of its bit set."""
-    if not np.array_equal(np.sort(threshold[nodes]), np.arange(int(block["num_cat"]))):
+    in_turn = np.array_equal(np.sort(threshold[nodes]), np.arange(len(nodes)))
+    if not in_turn or int(block["num_cat"]) != len(nodes):
         raise ValueError("a tree is inconsistent: its category sets do not match its splits")
     if not len(nodes):
         return nodes, np.zeros(0)
@@ -186,9 +200,23 @@ def _labels(line: str) -> tuple[tuple[Label, ...], ...] | None:
     return None if stored is None else tuple(map(tuple, stored))
 
 
-def _describes(labels: tuple[tuple[Label, ...], ...], codes: list[str]) -> bool:
-    """Whether the lists of labels can be those of the categorical features, one for one."""
-    return len(labels) == len(codes) and all(
-        max(map(int, seen.split(":"))) < len(column)
-        for column, seen in zip(labels, codes, strict=True)
-    )
+def _owners(labels: tuple[tuple[Label, ...], ...], infos: list[str]) -> tuple[int, ...] | None:
+    """The features that the lists of labels belong to, if only one choice keeps them in order.
+
+    An ordered category has a list and is split as a number, and a column of integers can be split
+    as a category and have none.
+    """
+
+    def fits(info: str, count: int) -> bool:
+        if not info.startswith("["):
+            return info != "none" and max(map(int, info.split(":"))) < count
+        low, high = map(float, info.strip("[]").split(":"))
+        whole = low.is_integer() and high.is_integer()
+        return whole and low >= 0 and high < count and high - low + 1 > 2 / 3 * count
+
+    def earliest(step: int) -> list[int]:
+        places = iter(range(len(infos))[::step])
+        sizes = map(len, labels[::step])
+        return [next((j for j in places if fits(infos[j], n)), -1) for n in sizes][::step]
+
+    return tuple(first) if (first := earliest(1)) == earliest(-1) else None

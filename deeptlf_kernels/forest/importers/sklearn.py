@@ -1,4 +1,4 @@
-"""scikit-learn's decision trees, forests, gradient boosting and histogram gradient boosting."""
+"""scikit-learn's decision trees, and its forests, bags and boosters of them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..ensemble import Ensemble, InputRules, Label, Margin
-from ..flatten import SourceTrees
+from ..flatten import SourceTrees, flatten
 from ..forest import Forest
 from ..links import Link
 from . import common
@@ -25,21 +25,15 @@ _LINKS = {
 
 def from_forest(model: Any, options: Options) -> Ensemble:
     """A forest's raw prediction, or a single tree's, is its `predict` or `predict_proba`."""
-    members = [model] if hasattr(model, "tree_") else getattr(model, "estimators_", None)
-    if members is None:
-        raise common.not_fitted(model)
-    trees = [member.tree_ for member in members[: options.rounds(len(members))]]
+    members = [model] * options.rounds(1) if hasattr(model, "tree_") else _members(model, options)
+    trees = [member.tree_ for member in members]
     forest, leaf_number, values = _flatten(model, trees, options)
     classifies = hasattr(model, "classes_")
     counts = trees[0].n_classes
     values = values[:, np.arange(values.shape[2]) < counts[:, None]] / len(trees)
-    margin: Margin | str = Margin(
-        base=np.zeros(values.shape[1]),
-        leaf_values=values,
-        tree_output=np.zeros(len(trees), dtype=int),
-        keeps_axis=classifies,
-        groups=tuple(counts.tolist()) if classifies and len(counts) > 1 else (),
-        link=Link("identity"),
+    groups = tuple(counts.tolist()) if classifies and len(counts) > 1 else ()
+    margin: Margin | str = _summed(
+        values, len(trees), Link("identity"), keeps_axis=classifies, groups=groups
     )
     if not hasattr(model, "predict"):
         margin = f"{type(model).__name__} makes no prediction"
@@ -66,34 +60,98 @@ def from_boosting(model: Any, options: Options) -> Ensemble:
     return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
 
 
+def from_bagging(model: Any, options: Options) -> Ensemble:
+    """Each tree knows only the columns and the classes that it drew."""
+    members = _members(model, options)
+    columns = model.estimators_features_[: len(members)]
+    values = [_predictions(model, member) / len(members) for member in members]
+    forest, leaf_number, leaves = _flatten(
+        model, [m.tree_ for m in members], options, values, columns
+    )
+    margin = _summed(leaves, len(members), Link("identity"), keeps_axis=hasattr(model, "classes_"))
+    return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
+
+
+def from_adaboost(model: Any, options: Options) -> Ensemble:
+    """A classifier's raw prediction is its `decision_function`: a weighted vote."""
+    members = _members(model, options)
+    trees = [member.tree_ for member in members]
+    if not hasattr(model, "classes_"):
+        forest, leaf_number, _ = _flatten(model, trees, options)
+        reason = "AdaBoostRegressor predicts a weighted median of its trees, which is not a sum"
+        return Ensemble(forest, _rules(model), leaf_number, reason, inclusive=True)
+    weights = model.estimator_weights_[: options.n_rounds]
+    others = max(model.n_classes_ - 1, 1)
+    ballots = np.where(np.eye(model.n_classes_), 1, -1 / others) * (model.n_classes_ > 1)
+    ballots = np.diff(ballots) if model.n_classes_ == 2 else ballots
+    values = [
+        ballots[tree.value[:, 0].argmax(axis=1)] * weight / weights.sum()
+        for tree, weight in zip(trees, weights, strict=False)
+    ]
+    forest, leaf_number, leaves = _flatten(model, trees, options, values)
+    link = Link("logit") if model.n_classes_ == 2 else Link("softmax", 1 / others)
+    margin = _summed(leaves, len(trees), link, keeps_axis=model.n_classes_ == 1)
+    return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
+
+
+def _members(model: Any, options: Options) -> list[Any]:
+    if not hasattr(model, "estimators_"):
+        raise common.not_fitted(model)
+    members = model.estimators_[: options.rounds(len(model.estimators_))]
+    if others := [type(member).__name__ for member in members if not hasattr(member, "tree_")]:
+        raise TypeError(
+            f"cannot read trees from a {type(model).__name__} of {others[0]}: its estimator must "
+            "be a decision tree"
+        )
+    return list(members)
+
+
+def _predictions(model: Any, member: Any) -> np.ndarray:
+    """`[nodes, outputs]`. A bag's classifiers are fitted on the positions of its classes."""
+    if not hasattr(model, "classes_"):
+        return member.tree_.value[:, :, 0]
+    values = np.zeros((member.tree_.node_count, model.n_classes_))
+    values[:, member.classes_.astype(int)] = member.tree_.value[:, 0]
+    return values
+
+
+def _summed(leaves: np.ndarray, n_trees: int, link: Link, **shape: Any) -> Margin:
+    return Margin(np.zeros(leaves.shape[1]), leaves, np.zeros(n_trees, int), link=link, **shape)
+
+
 def _link(model: Any) -> Link:
     name = type(model._loss.link).__name__
     return _LINKS.get(name, Link("unknown", objective=name))
 
 
 def _flatten(
-    model: Any, trees: list[Any], options: Options
+    model: Any,
+    trees: list[Any],
+    options: Options,
+    values: list[np.ndarray] | None = None,
+    columns: list[np.ndarray] | None = None,
 ) -> tuple[Forest, np.ndarray, np.ndarray]:
-    """The forest, its leaf numbers, and its leaf values as `[leaves, targets, classes]`."""
+    """The forest, its leaf numbers, and its leaves' `values`: by default `[targets, classes]`."""
     nodes = common.joined(
         [
             {
                 "left": tree.children_left,
                 "right": tree.children_right,
-                "feature": tree.feature,
+                "feature": columns[k][tree.feature.clip(0)] if columns else tree.feature,
                 "threshold": tree.threshold,
                 "default_left": tree.missing_go_to_left != 0,
-                "values": tree.value,
+                "values": values[k] if values else tree.value,
             }
-            for tree in trees
+            for k, tree in enumerate(trees)
         ]
     )
-    values = nodes.pop("values")
+    by_node = nodes.pop("values")
     source = SourceTrees(
         **nodes, n_features=model.n_features_in_, inclusive=True, missing=options.missing
     )
-    forest, leaf_node = common.flatten_all(source)
-    return forest, common.number_in_tree(leaf_node, source.tree_start), values[leaf_node]
+    # A tree that was pruned by hand keeps the nodes that were cut off.
+    forest, leaf_node = flatten(source)
+    return forest, common.number_in_tree(leaf_node, source.tree_start), by_node[leaf_node]
 
 
 def _names(model: Any) -> tuple[str, ...] | None:
@@ -198,6 +256,9 @@ def _read_predictor(
 READERS = {
     "sklearn.BaseDecisionTree": from_forest,
     "sklearn.BaseForest": from_forest,
+    "sklearn.BaggingClassifier": from_bagging,
+    "sklearn.BaggingRegressor": from_bagging,
+    "sklearn.BaseWeightBoosting": from_adaboost,
     "sklearn.BaseGradientBoosting": from_boosting,
     "sklearn.BaseHistGradientBoosting": from_histogram,
 }

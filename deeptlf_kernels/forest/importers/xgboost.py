@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..links import Link
 from . import common, ubjson
 from .common import Options, integers, reals
 
+Origin = Literal["wrapper", "booster", "file"]
 _LINKS = common.by_member(
     logit="binary:logistic reg:logistic",
     log="count:poisson reg:gamma reg:tweedie survival:cox survival:aft",
@@ -22,6 +24,9 @@ _LINKS = common.by_member(
     identity="""reg:squarederror reg:linear reg:squaredlogerror reg:pseudohubererror
         reg:absoluteerror reg:quantileerror binary:logitraw rank:pairwise rank:ndcg rank:map""",
 )
+_PRUNED = 2**31 - 1  # the feature of a node that pruning left behind
+# UBJ has no unsigned types beyond a byte, so labels of these `type`s are written as signed.
+_UNSIGNED = {12: np.uint16, 14: np.uint32}
 # The one float32 whose shortest decimal rounds to its neighbour on the way through float64.
 _MISROUNDED, _MISROUNDED_VALUE = 7.038531e-26, 7.0385307e-26
 
@@ -31,21 +36,21 @@ def from_wrapper(model: Any, options: Options) -> Ensemble:
         raise common.not_fitted(model)
     if not options.missing_given and model.missing is not None:
         options = options._replace(missing=float(model.missing))
-    return from_booster(model.get_booster(), options, stop_early=True)
+    return from_booster(model.get_booster(), options, origin="wrapper")
 
 
-def from_booster(booster: Any, options: Options, stop_early: bool = False) -> Ensemble:
+def from_booster(booster: Any, options: Options, origin: Origin = "booster") -> Ensemble:
     try:
         booster.num_features()
     except ValueError:
         raise common.not_fitted(booster) from None
-    return from_document(ubjson.loads(bytes(booster.save_raw("ubj"))), options, stop_early)
+    return from_document(ubjson.loads(bytes(booster.save_raw("ubj"))), options, origin)
 
 
 READERS = {"xgboost.XGBModel": from_wrapper, "xgboost.Booster": from_booster}
 
 
-def from_document(document: Any, options: Options, stop_early: bool = True) -> Ensemble:
+def from_document(document: Any, options: Options, origin: Origin = "file") -> Ensemble:
     learner = document["learner"]
     booster, shape = learner["gradient_booster"], learner["learner_model_param"]
     if booster["name"] == "gblinear":
@@ -56,12 +61,14 @@ def from_document(document: Any, options: Options, stop_early: bool = True) -> E
         raise ValueError(f"the model is inconsistent: num_trees is not its {n_stored} trees")
     n_outputs = common.output_count(max(int(shape["num_class"]), int(shape.get("num_target", 1))))
 
-    round_start = _round_start(model, n_outputs)
-    best = learner["attributes"].get("best_iteration") if stop_early else None
-    n_rounds = options.rounds(len(round_start) - 1, None if best is None else int(best) + 1)
+    attributes = learner.get("attributes", {})
+    round_start = _round_start(model, n_outputs, attributes)
+    n_rounds = _rounds(attributes, len(round_start) - 1, options, origin)
     trees = model["trees"][: round_start[n_rounds]]
     nodes = common.joined([_read_tree(tree, n_outputs) for tree in trees])
     values = nodes.pop("values")
+    if n_outputs > n_stored * values.shape[1]:
+        raise ValueError(f"the model is inconsistent: {n_stored} trees give {n_outputs} outputs")
     source = SourceTrees(
         **nodes,
         n_features=int(shape["num_feature"]),
@@ -69,8 +76,7 @@ def from_document(document: Any, options: Options, stop_early: bool = True) -> E
         listed_right=nodes["categorical"],
         category_rule="floor",
     )
-    n_pruned = sum(int(tree["tree_param"]["num_deleted"]) for tree in trees)
-    forest, leaf_node = common.flatten_all(source, n_pruned)
+    forest, leaf_node = common.flatten_all(source, int((source.feature == _PRUNED).sum()))
 
     # Dropout's weights sit beside the nested booster up to 3.2, and inside the model after it.
     dropout = booster.get("weight_drop", model.get("weight_drop", []))
@@ -82,7 +88,9 @@ def from_document(document: Any, options: Options, stop_early: bool = True) -> E
     margin: Margin | str = f"the link of XGBoost's objective {objective!r} is not known"
     if link := _LINKS.get(objective):
         base = _base_margin(shape["base_score"], link, n_outputs, version)
-        margin = Margin(base, values[leaf_node], tree_output, link=Link(link))
+        if objective == "reg:quantileerror" and version >= [3, 4]:
+            link = "sorted"
+        margin = Margin(base, values[leaf_node], tree_output, link=Link(link, 1.0, objective))
     return Ensemble(
         forest=forest,
         rules=_rules(learner, model, source, version),
@@ -92,12 +100,35 @@ def from_document(document: Any, options: Options, stop_early: bool = True) -> E
     )
 
 
-def _round_start(model: Any, n_outputs: int) -> np.ndarray:
+def _rounds(attributes: Any, stored: int, options: Options, origin: Origin) -> int:
+    """A wrapper stops at the best iteration. A Booster keeps that mark when it is trained on."""
+    best = int(attributes.get("best_iteration", stored - 1)) + 1
+    if origin == "booster" or (origin == "file" and best > stored):
+        return options.rounds(stored)
+    n_rounds = options.rounds(stored, best)
+    in_doubt = origin == "file" and options.n_rounds is None and "scikit_learn" not in attributes
+    if in_doubt and 2 * n_rounds < stored:
+        warnings.warn(
+            f"only {n_rounds} of the file's {stored} rounds are read, because it records that as "
+            "its best iteration. The record is stale if the model was trained on afterwards: pass "
+            f"n_rounds={stored} for all, as Booster.predict uses, or n_rounds={n_rounds}.",
+            stacklevel=2,
+        )
+    return n_rounds
+
+
+def _round_start(model: Any, n_outputs: int, attributes: Any) -> np.ndarray:
     n_trees = len(model["trees"])
     if "iteration_indptr" in model:
         start = integers(model["iteration_indptr"], "iteration_indptr")
     else:  # Files from before 2.0
-        parallel = int(model["gbtree_model_param"].get("num_parallel_tree", 1))
+        # Before 1.6 parallel trees show only in the ratio of these two marks.
+        limit, best = (
+            int(attributes.get(f"best_{key}", 0)) for key in ("ntree_limit", "iteration")
+        )
+        parallel = int(
+            model["gbtree_model_param"].get("num_parallel_tree", limit // max(best + 1, 1))
+        )
         start = np.arange(0, n_trees + 1, max(parallel, 1) * n_outputs)
     if start[0] != 0 or start[-1] != n_trees or (np.diff(start) < 1).any():
         raise ValueError(f"the model is inconsistent: its rounds do not hold its {n_trees} trees")
@@ -118,14 +149,15 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
         for key in ("left_children", "right_children", "split_indices", "default_left")
     )
     threshold = _float32(tree["split_conditions"], "split_conditions", n_nodes)
-    categorical = integers(tree["split_type"], "split_type", n_nodes) != 0
-
-    owner = integers(tree["categories_nodes"], "categories_nodes")
-    first = integers(tree["categories_segments"], "categories_segments", len(owner))
-    sizes = integers(tree["categories_sizes"], "categories_sizes", len(owner))
-    category = integers(tree["categories"], "categories")
+    # Before 1.3 there are no categorical splits, and no fields for them.
+    categorical = integers(tree.get("split_type", [0] * n_nodes), "split_type", n_nodes) != 0
+    owner, first, sizes, category = (
+        integers(tree.get(key, []), key)
+        for key in ("categories_nodes", "categories_segments", "categories_sizes", "categories")
+    )
     if (
         not np.array_equal(owner, np.flatnonzero(categorical))
+        or len(sizes) != len(owner)
         or not np.array_equal(common.starts(sizes), [*first, len(category)])
         or (sizes < 0).any()
         or (category < 0).any()
@@ -180,6 +212,7 @@ def _rules(learner: Any, model: Any, source: SourceTrees, version: list[int]) ->
     stored = [_labels(column) for column in model.get("cats", {}).get("enc", [])]
     labels = {j: column for j, column in enumerate(stored) if column}
     types = learner.get("feature_types", [])
+    marks_a_code = source.missing in range(max(map(len, stored), default=0))
     return InputRules(
         library="xgboost",
         n_features=source.n_features,
@@ -188,6 +221,7 @@ def _rules(learner: Any, model: Any, source: SourceTrees, version: list[int]) ->
         labels=tuple(labels.values()) or None,
         labelled=tuple(labels),
         doubtful=tuple(j for j, column in labels.items() if _may_be_cut(column, version)),
+        missing=source.missing if marks_a_code else None,
     )
 
 
@@ -200,7 +234,7 @@ def _may_be_cut(labels: tuple[Label, ...], version: list[int]) -> bool:
 def _labels(column: Any) -> tuple[Label, ...]:
     values = integers(column["values"], "category labels")
     if "offsets" not in column:
-        return tuple(values.tolist())
+        return tuple(values.astype(_UNSIGNED.get(column.get("type"), np.int64)).tolist())
     text = values.astype(np.uint8).tobytes()
     offsets = integers(column["offsets"], "category offsets").tolist()
     if offsets != sorted(offsets):

@@ -1,0 +1,68 @@
+"""The one rule for what a table is: frames, arrays, tensors, lists and sparse matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import scipy.sparse
+import torch
+
+
+def as_frame(X: Any) -> nw.DataFrame[Any] | None:
+    """X as a narwhals frame, if it is a frame."""
+    if type(X).__name__ == "RecordBatch":  # NumPy would take it too, but lose its names
+        return nw.from_arrow(X, backend="pyarrow")
+    if isinstance(X, np.ndarray | torch.Tensor) or scipy.sparse.issparse(X):  # DOK is a dict
+        return None
+    if isinstance(X[0] if isinstance(X, list) and X else X, Mapping):
+        what = "list of dicts" if isinstance(X, list) else "dict"
+        raise TypeError(f"X must be a table, got a {what}: make a data frame of it")
+    frame = X if type(X) is list else nw.from_native(X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError("X is a lazy frame: collect it first")
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def as_array(values: Any, keep_types: bool = False) -> np.ndarray:
+    """An array of any shape; a masked one stays so. With `keep_types`, a list gives objects."""
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, np.ndarray):
+        return values if np.ma.isMaskedArray(values) else np.asarray(values)
+    # NumPy would turn the numbers of a mixed list into text.
+    objects = keep_types and isinstance(values, list | tuple)
+    if objects or (array := np.asarray(values)).dtype.kind in "US":
+        return np.array(values, dtype=object)
+    return array
+
+
+def as_table(X: Any, keep_types: bool = False) -> Any:
+    """X as a narwhals frame, a CSR matrix or a 2-D array: each has `shape`, and slices by rows."""
+    if (frame := as_frame(X)) is not None:
+        return frame
+    table: Any = X if scipy.sparse.issparse(X) else as_array(X, keep_types)
+    if table.ndim == 0:
+        raise TypeError(f"X must be a data frame or an array, got a {type(X).__name__}")
+    if table.ndim != 2:
+        raise ValueError(
+            f"X must be a table of rows and columns, got a {type(X).__name__} of shape "
+            f"{table.shape}. Reshape your data with reshape(-1, 1) if it is one column, or "
+            "reshape(1, -1) if it is one row."
+        )
+    if table.dtype.kind == "c":
+        raise ValueError("Complex data not supported")
+    return table.tocsr() if scipy.sparse.issparse(table) else table
+
+
+def is_category(series: nw.Series[Any]) -> bool:
+    return series.dtype in (nw.Categorical, nw.Enum)
+
+
+def is_gap(cell: Any) -> bool:
+    try:
+        return cell is None or bool(cell != cell)
+    except TypeError:  # pandas.NA refuses to be a bool
+        return True

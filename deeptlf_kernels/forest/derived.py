@@ -1,0 +1,279 @@
+"""The columns that CatBoost derives from labels: one-hot tests and target statistics.
+
+Each looks a row up in a table of counts, and is `((count + a) / (total + b) + shift) * scale` in
+float32. A table's key is a hash of a few *parts* of the row: labels, and outcomes of tests.
+"""
+
+from __future__ import annotations
+
+import base64
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .label_hash import label_hash
+
+MAX_PARTS = 64
+# CatBoost's own, in the order of its files, and then ours for a one-hot test.
+KINDS = (
+    *("Borders", "Buckets", "BinarizedTargetMeanValue", "FloatTargetMeanValue"),
+    *("Counter", "FeatureFreq", "OneHot"),
+)
+_MULTIPLIER = np.uint64(0x4906BA494954CB65)
+_TABLE_SALT = np.uint64(0x9E3779B97F4A7C15)  # lets all tables share one sorted array of keys
+_CELLS_AT_ONCE = 1 << 16
+
+
+class Reads(IntEnum):
+    LABEL = 0
+    LABEL_IS = 1
+    ABOVE = 2
+    ABOVE_OR_MISSING = 3
+
+
+class Part(NamedTuple):
+    column: int
+    reads: Reads
+    operand: float = 0.0  # a label's hash, or a border
+
+
+class Table(NamedTuple):
+    kind: str
+    parts: tuple[Part, ...]
+    hashes: np.ndarray  # uint64 [keys]
+    counts: np.ndarray  # [keys + 1, 1 + slots]: a total, then counts; the last row is for the rest
+
+
+class Column(NamedTuple):
+    table: int
+    slot: int = 0
+    formula: tuple[float, ...] = (0, 1, 0, 1)  # a, b, shift and scale
+
+
+def one_hot(column: int, label: int) -> Table:
+    """The table for a default `Column` that is 1 for the label with this hash, and otherwise 0."""
+    part = Part(column, Reads.LABEL_IS, label)
+    key = _extended(np.zeros(1, np.uint64), np.ones(1, np.uint64))
+    return Table("OneHot", (part,), key, np.array([[0, 1], [0, 0]]))
+
+
+def hashed(cells: Iterable[Any], name: str) -> np.ndarray:
+    """Each label's hash. Like CatBoost, this takes text and integers, with 7 the same as "7"."""
+    known: dict[Any, int] = {}
+
+    def learn(cell: Any) -> int:
+        if isinstance(cell, numbers.Integral | np.bool_):
+            text = b"%d" % int(cell)
+        elif isinstance(cell, str | bytes):
+            text = cell.encode() if isinstance(cell, str) else cell
+        else:
+            raise ValueError(
+                f"{name} holds {cell!r}, and CatBoost takes only text and integers as labels: "
+                "convert gaps and other values as for training"
+            )
+        known[cell] = label_hash(text)
+        return known[cell]
+
+    return np.array([known[c] if c in known else learn(c) for c in cells], dtype=np.int64)
+
+
+# Of each array, the type and the shape. A letter is a size that must be the same throughout.
+_LAYOUT: dict[str, tuple[str, tuple[str | int, ...]]] = {
+    "parts": ("<f8", ("P", 3)),  # a `Part` a row
+    # A key's parts, counted from 1. It is padded in front with 0, which leaves a hash at 0.
+    "table_parts": ("<i4", ("T", "L")),
+    "table_kind": ("u1", ("T",)),
+    "table_rest": ("<i8", ("T",)),  # where in `counts` the row for any other key starts
+    "keys": ("<u8", ("K",)),  # sorted
+    "key_row": ("<i8", ("K",)),
+    "counts": ("<f4", ("N",)),
+    "column_table": ("<i4", ("C",)),
+    "column_slot": ("<i4", ("C",)),
+    "formula": ("<f4", (4, "C")),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Derived:
+    """All of a model's derived columns, in flat arrays so that a single row is cheap too."""
+
+    parts: np.ndarray
+    table_parts: np.ndarray
+    table_kind: np.ndarray
+    table_rest: np.ndarray
+    keys: np.ndarray
+    key_row: np.ndarray
+    counts: np.ndarray
+    column_table: np.ndarray
+    column_slot: np.ndarray
+    formula: np.ndarray
+
+    def __post_init__(self) -> None:
+        sizes: dict[str | int, int] = {3: 3, 4: 4}
+        for name, (_, shape) in _LAYOUT.items():
+            found = getattr(self, name).shape
+            if len(found) != len(shape) or found != tuple(map(sizes.setdefault, shape, found)):
+                raise ValueError(f"the derived columns are inconsistent: {name} has shape {found}")
+        limits = [
+            (self.parts[:, 1], len(Reads)),
+            (self.table_parts, sizes["P"] + 1),
+            (self.table_kind, len(KINDS)),
+            (self.column_table, sizes["T"]),
+            (self.column_slot, sizes["N"]),
+            (np.append(self.key_row, self.table_rest), sizes["N"]),
+        ]
+        within = all(a.size and a.min() >= 0 and a.max() < limit for a, limit in limits)
+        if not within or not sizes["K"] or (self.keys[1:] < self.keys[:-1]).any():
+            raise ValueError("the derived columns are inconsistent: an index is out of range")
+
+    @classmethod
+    def of(cls, tables: Sequence[Table], columns: Sequence[Column]) -> Derived:
+        longest = max(len(table.parts) for table in tables)
+        if longest > MAX_PARTS:
+            raise ValueError(f"a statistic combines {longest} features; the limit is {MAX_PARTS}")
+        if not all(0 <= c.slot < tables[c.table].counts.shape[1] - 1 for c in columns):
+            raise ValueError("the model is inconsistent: a statistic's class is out of range")
+        number: dict[Part, int] = {}
+        table_parts = [
+            [0] * (longest - len(t.parts))
+            + [number.setdefault(p, len(number) + 1) for p in t.parts]
+            for t in tables
+        ]
+        ends = np.cumsum([table.counts.size for table in tables])
+        rows = [
+            np.arange(end - table.counts.size, end, table.counts.shape[1])
+            for table, end in zip(tables, ends, strict=True)
+        ]
+        salts = _salts(len(tables))
+        keys = np.concatenate([t.hashes + salt for t, salt in zip(tables, salts, strict=True)])
+        order = np.argsort(keys)
+        arrays: dict[str, Any] = {
+            "parts": list(number),
+            "table_parts": table_parts,
+            "table_kind": [KINDS.index(table.kind) for table in tables],
+            "table_rest": [own[-1] for own in rows],
+            "keys": keys[order],
+            "key_row": np.concatenate([own[:-1] for own in rows])[order],
+            "counts": np.concatenate([table.counts.ravel() for table in tables]),
+            "column_table": [column.table for column in columns],
+            "column_slot": [column.slot for column in columns],
+            "formula": np.transpose([column.formula for column in columns]),
+        }
+        with np.errstate(over="ignore"):
+            return cls(**{name: np.array(a, _LAYOUT[name][0]) for name, a in arrays.items()})
+
+    def __len__(self) -> int:
+        return len(self.column_table)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Derived) and self.to_json() == other.to_json()
+
+    def __repr__(self) -> str:
+        return f"Derived({len(self)} columns)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Derived, tuple(getattr(self, name) for name in _LAYOUT)
+
+    def to_json(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name) for name in _LAYOUT}
+        return {
+            name: {"shape": list(a.shape), "base64": base64.b64encode(a.tobytes()).decode()}
+            for name, a in arrays.items()
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Derived:
+        def array(name: str) -> np.ndarray:
+            flat = np.frombuffer(base64.b64decode(data[name]["base64"]), _LAYOUT[name][0])
+            return flat.reshape(data[name]["shape"])
+
+        return cls(*map(array, _LAYOUT))
+
+    @cached_property
+    def labelled(self) -> list[int]:
+        """The columns of X whose labels are read."""
+        column, reads, _ = self.parts.T
+        return np.unique(column[reads <= Reads.LABEL_IS]).astype(int).tolist()
+
+    def names(self, columns: Sequence[str]) -> list[str]:
+        """A name for each, from those of X's `columns`. A label shows as its hash."""
+        parts = [_describe(columns[int(j)], reads, operand) for j, reads, operand in self.parts]
+        names = []
+        for table, slot, (a, b, _, _) in zip(
+            self.column_table, self.column_slot, self.formula.T, strict=True
+        ):
+            kind = KINDS[self.table_kind[table]]
+            key = " & ".join(parts[part - 1] for part in self.table_parts[table] if part)
+            details = f"{key}; class {slot}" if slot else key
+            names.append(
+                f"({key})" if kind == "OneHot" else f"{kind}({details}; prior {a:g}/{b:g})"
+            )
+        return names
+
+    def appended(self, x: np.ndarray, hashes: np.ndarray, missing: float | None) -> np.ndarray:
+        """Float32 `x[rows, features]` and the derived columns, from `hashes[labelled, rows]`."""
+        result = np.empty((len(x), x.shape[1] + len(self)), np.float32)
+        result[:, : x.shape[1]] = x
+        a, b, shift, scale = self.formula[:, :, None]
+        step = max(_CELLS_AT_ONCE // max(len(self), len(self.parts), len(self.table_kind)), 1)
+        for start in range(0, len(x), step):
+            rows = slice(start, start + step)
+            at = self._look_up(self._read(x[rows], hashes[:, rows], missing))[self.column_table]
+            total = self.counts.take(at)
+            count = self.counts.take(at + self.column_slot[:, None] + 1, mode="clip")
+            with np.errstate(all="ignore"):
+                result[rows, x.shape[1] :] = (((count + a) / (total + b) + shift) * scale).T
+        return result
+
+    def _read(self, x: np.ndarray, hashes: np.ndarray, missing: float | None) -> np.ndarray:
+        """`[1 + parts, rows]`: zeros, and then what each part finds."""
+        column, reads, operand = self.parts[:, 0].astype(int), self.parts[:, 1:2], self.parts[:, 2:]
+        label = hashes.take(np.searchsorted(self.labelled, column), axis=0, mode="clip")
+        value = x.T[column]
+        gap = np.isnan(value) | (value == np.float32(np.nan if missing is None else missing))
+        above = np.where(gap, reads == Reads.ABOVE_OR_MISSING, value > operand)
+        outcome = np.where(reads == Reads.LABEL_IS, label == operand, above)
+        found = np.zeros((len(column) + 1, len(x)), np.int64)
+        found[1:] = np.where(reads == Reads.LABEL, label, outcome)
+        return found.view(np.uint64)
+
+    def _look_up(self, found: np.ndarray) -> np.ndarray:
+        """`[tables, rows]`: where in `counts` the row of each key starts."""
+        key = np.zeros((len(self.table_parts), found.shape[1]), np.uint64)
+        for parts in self.table_parts.T:
+            key = _extended(key, found[parts])
+        key += _salts(len(key))[:, None]
+        shift, first = self._index
+        at = first.take((key >> shift).view(np.int64))
+        other = self.keys.take(at) != key
+        at[other] = np.searchsorted(self.keys, key[other]).clip(max=len(self.keys) - 1)
+        return np.where(self.keys.take(at) == key, self.key_row.take(at), self.table_rest[:, None])
+
+    @cached_property
+    def _index(self) -> tuple[np.uint64, np.ndarray]:
+        """The first key with each value of the top bits. For most keys that saves the search."""
+        bits = len(self.keys).bit_length() + 1
+        shift = np.uint64(64 - bits)
+        first = np.searchsorted(self.keys, np.arange(1 << bits, dtype=np.uint64) << shift)
+        return shift, first.clip(max=len(self.keys) - 1)
+
+
+def _extended(key: np.ndarray, part: np.ndarray) -> np.ndarray:
+    return _MULTIPLIER * (key + _MULTIPLIER * part)
+
+
+def _salts(count: int) -> np.ndarray:
+    return np.arange(count, dtype=np.uint64) * _TABLE_SALT
+
+
+def _describe(name: str, reads: float, operand: float) -> str:
+    if reads == Reads.LABEL:
+        return name
+    if reads == Reads.LABEL_IS:
+        return f"{name} is #{int(operand) % 2**32:08x}"
+    return f"{name} > {operand:g}"

@@ -1,0 +1,65 @@
+"""Input rules that the libraries share, or differ in."""
+
+import warnings
+
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn.ensemble import RandomForestRegressor
+
+from deeptlf_kernels.forest.ensemble import InputRules
+from deeptlf_kernels.forest.source_input import to_tensor
+from tests.importers.probes import wrap
+
+
+def booster(library, name, **params):
+    return lambda: getattr(pytest.importorskip(library), name)(n_estimators=3, n_jobs=1, **params)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: RandomForestRegressor(2, random_state=0),
+        booster("xgboost", "XGBRegressor"),
+        booster("lightgbm", "LGBMRegressor", verbose=-1),
+    ],
+)
+def test_sparse_cells_stored_twice(make, dtype):
+    words = np.random.default_rng(0).integers(0, 5, 600)
+
+    def counts():
+        return scipy.sparse.csr_matrix((np.ones(600, dtype), words.copy(), np.arange(0, 601, 6)))
+
+    dense = counts().toarray()
+    model, rows = make().fit(dense, 2 * dense[:, 0] - dense[:, 1]), counts()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = wrap(model).predict_margin(rows)
+    np.testing.assert_allclose(found, model.predict(counts()), atol=1e-5)
+    assert bool(caught) != np.allclose(found, model.predict(dense), atol=1e-5)
+    assert rows.nnz == 600
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm", "catboost", "sklearn", "histogram"])
+def test_shortcuts_give_what_the_long_way_gives(library):
+    pd = pytest.importorskip("pandas")
+    rules = InputRules(library, 3)
+    frame = pd.DataFrame({"a": [2**60 + 2**36 + 1], "b": np.float32(0.1), "c": True})
+    for rows in (frame, frame.astype("float32"), frame.astype("float64")):
+        nullable = rows.astype({"b": rows.b.dtype.name.title()})
+        found, expected = (
+            to_tensor(rules, rows),
+            to_tensor(rules, nullable),
+        )
+        assert found.dtype == expected.dtype and found.equal(expected)
+    for dtype in (np.float32, np.float64):
+        X = np.asfortranarray(np.arange(6, dtype=dtype).reshape(2, 3) / 7)
+        found, expected = to_tensor(rules, X, copy=False), to_tensor(rules, np.ma.array(X))
+        assert found.is_contiguous() and found.dtype == expected.dtype and found.equal(expected)
+
+
+def test_result_shares_memory_only_when_asked():
+    rules, X = InputRules("xgboost", 3), np.ones((2, 3), np.float32)
+    assert not np.shares_memory(to_tensor(rules, X).numpy(), X)
+    assert np.shares_memory(to_tensor(rules, X, copy=False).numpy(), X)
