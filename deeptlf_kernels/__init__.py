@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from . import _moved, reference
 from .forest import Forest
-from .nn import NeuroTree, SoftForest, TreeLinear
+from .nn import HardForest, NeuroTree, SoftForest, TreeLinear
 from .ops import (
     NeuroTreeFunction,
     cpu_backend,
     encode,
+    hard_forest,
+    leaf_index,
     leaf_weights,
     neurotree,
     soft_forest,
@@ -43,6 +45,7 @@ __all__ = [
     "DeepTLFClassifier",
     "DeepTLFRegressor",
     "Forest",
+    "HardForest",
     "HybridClassifier",
     "HybridRegressor",
     "NeuroTree",
@@ -54,6 +57,8 @@ __all__ = [
     "TreeLinear",
     "cpu_backend",
     "encode",
+    "hard_forest",
+    "leaf_index",
     "leaf_weights",
     "load",
     "neurotree",

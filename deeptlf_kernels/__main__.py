@@ -47,6 +47,8 @@ def _samples(device: str) -> dict[str, list[Any]]:
         "leaf_weights": [trained(100, 3, 15)],
         "neurotree": [trained(100, 7), trained(3, 15, 7), trained(3, 15), trained(3, 16, 2)],
         "soft_forest": [x, forest, trained(n), trained(n), trained(2 * n, 2)],
+        "leaf_index": [x, forest],
+        "hard_forest": [x, forest, trained(2 * n, 2), trained(2)],
     }
 
 

@@ -20,7 +20,14 @@ EDGES = [0.0, -0.0, 1e-45, -1e-45, 1e-36, -1e-36, 1e-35, -1.0, 3e38, -3e38, math
 
 
 def random_source(
-    kind="numeric", n_trees=12, depth=4, n_features=7, seed=0, split=0.85, edges=True
+    kind="numeric",
+    n_trees=12,
+    depth=4,
+    n_features=7,
+    seed=0,
+    split=0.85,
+    edges=True,
+    n_categories=70,
 ):
     """Trees whose nodes split with probability `split`. Every third feature may be categorical."""
     rng = np.random.default_rng(seed)
@@ -49,7 +56,8 @@ def random_source(
             "categorical": categorical,
             "listed_right": rng.random(size) < 0.5,
             "category_node": owner,
-            "category": rng.integers(70, size=len(owner)) / (10 if kind == "float64" else 1),
+            "category": rng.integers(n_categories, size=len(owner))
+            / (10 if kind == "float64" else 1),
         }
     right = np.where(left < 0, -1, left + 1)
     default_left = rng.random(size) < 0.5
@@ -60,6 +68,18 @@ def random_source(
 
 def random_forest(*args, **kwargs):
     return flatten(random_source(*args, **kwargs))[0]
+
+
+def symmetric_forest(depths, n_features=5):
+    """Full trees, each level of which has one test, as CatBoost grows them."""
+    rng, sizes = np.random.default_rng(0), [2 ** (depth + 1) - 1 for depth in depths]
+    node = np.concatenate([np.arange(size) for size in sizes])
+    left = np.where(node < np.repeat(sizes, sizes) // 2, 2 * node + 1, -1)
+    level = np.cumsum(node & (node + 1) == 0)
+    tests = (rng.integers(n_features, size=len(node)), *rng.normal(size=(2, len(node))))
+    feature, threshold, side = (values[level] for values in tests)
+    starts, right = np.cumsum([0, *sizes]), np.where(left < 0, -1, left + 1)
+    return flatten(SourceTrees(starts, left, right, feature, threshold, side > 0, n_features))[0]
 
 
 def chain(depth, n_features=3):

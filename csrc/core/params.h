@@ -80,4 +80,30 @@ struct SoftForestParams {
   void* workspace;  // a GPU's
 };
 
+// Also leaf_index's, which reads nothing from `dtype` to `tree_output`.
+struct HardForestParams {
+  Matrix x;
+  ForestView forest;
+  TreesView trees;
+  const float* threshold;  // [n_nodes], or null. Where it is not NaN, it replaces a numeric node's.
+  Dtype dtype;
+  int64_t outputs;
+  const void* leaves;          // [n_leaves, width()]
+  const void* bias;            // [outputs], or null
+  const void* grad;            // [rows, outputs], backward only
+  const int32_t* tree_output;  // [trees], or null if a leaf has a value for every output
+  void* out;  // [rows, outputs]; backward, [n_leaves, width()]; for leaf_index, int32 [rows, trees]
+
+  DEEPTLF_INLINE int32_t n_leaves() const { return forest.n_nodes + trees.n_trees; }
+  DEEPTLF_INLINE int64_t width() const { return tree_output ? 1 : outputs; }
+
+  DEEPTLF_INLINE int64_t first_output(int32_t tree) const {
+    return tree_output ? lesser<int64_t>(uint32_t(tree_output[tree]), outputs - 1) : 0;
+  }
+
+  DEEPTLF_INLINE bool moved(int32_t node) const {
+    return threshold && threshold[node] == threshold[node] && forest.tests[node] >= 0;
+  }
+};
+
 }  // namespace deeptlf

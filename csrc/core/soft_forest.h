@@ -11,6 +11,9 @@ namespace deeptlf {
 // Nodes [first_node, first_node + n_nodes), breadth first, and n_nodes + 1 leaves from first_leaf.
 struct TreeSpan {
   int32_t first_node, n_nodes, first_leaf;
+
+  // As a link: a node, or ~leaf.
+  DEEPTLF_INLINE int32_t root() const { return n_nodes ? first_node : ~first_leaf; }
 };
 
 struct SoftNode {

@@ -1,10 +1,8 @@
-// Binning rows for tree_linear. A numeric group's cuts are laid out as a heap of float32 keys, and
-// a vector of rows goes down it together. A level of the heap is a few vectors, so permutes stand
-// in for gathers. Categories, unrounded float64 and a few rows take the scalar search, find_bins.
+// Binning rows for tree_linear. A numeric group's cuts are searched as a heap of float32 keys.
+// Categories, unrounded float64 and a few rows take the scalar search, find_bins.
 #pragma once
 
-#include <bit>
-
+#include "cpu/heap.h"
 #include "cpu/keys.h"
 #include "cpu/tasks.h"
 
@@ -17,28 +15,6 @@ inline int32_t key_below(int64_t cut) {
   const int64_t top = key_of(__builtin_inf()), held = greater(lesser(cut, top), -top);
   const float near = float(bit_cast<double>(held < 0 ? INT64_MIN - held : held));
   return key_of(near) - (key_of(double(near)) >= cut);
-}
-
-// level[index], for indices below `size`. It may read a vector past the level's end.
-DEEPTLF_INLINE Ints look_up_lanes(const int32_t* level, int32_t size, Ints index) {
-  constexpr int W = kLanes<int32_t>;
-  Ints found;
-#ifdef __AVX2__
-  if (size <= W * W / 2) {
-    auto permute = [&](int32_t at) DEEPTLF_INLINE_LAMBDA {
-#ifdef __AVX512F__
-      return Ints(_mm512_maskz_permutexvar_epi32(-1, __m512i(index), __m512i(load(level + at))));
-#else
-      return Ints(_mm256_permutevar8x32_epi32(__m256i(load(level + at)), __m256i(index)));
-#endif
-    };
-    found = permute(0);
-    for (int32_t at = W; at < size; at += W) found = index >= at ? permute(at) : found;
-    return found;
-  }
-#endif
-  for (int i = 0; i < W; ++i) found[i] = level[index[i]];
-  return found;
 }
 
 // The bins of a block of rows, as [row / kBinRows][group][row % kBinRows].
@@ -80,19 +56,13 @@ class Bins {
   }
 
  private:
-  // A level of `size` keys starts at `size`, so the heap fits in twice the group's bins.
+  // The heap fits in twice the group's bins.
   int32_t* heap(const Group& group) const { return heaps_.data() + 2ll * group.first_bin; }
 
   void build_heap(const Group& group) const {
     if (group.categorical()) return;
     const int64_t* cuts = p_.forest.cuts + group.first_cut;
-    int32_t* key = heap(group) + 1;
-    const int64_t span = std::bit_ceil(uint64_t(group.n_cuts) + 1);
-    for (int64_t step = span; step > 1; step /= 2) {
-      for (int64_t i = step / 2 - 1; i < span; i += step) {
-        *key++ = i < group.n_cuts ? key_below(cuts[i]) : INT32_MAX;
-      }
-    }
+    fill_heap(heap(group), group.n_cuts, [&](int64_t i) { return key_below(cuts[i]); });
   }
 
   void fill(int64_t first, int64_t row, int64_t rows) const {
@@ -118,14 +88,8 @@ class Bins {
 
   DEEPTLF_INLINE void descend(const Group& group, const int32_t* keys, int64_t row,
                               int32_t g) const {
-    Ints passed[kTile / W] = {};  // ends as the number of cuts that the key has reached
-    for (int64_t size = 1; size <= group.n_cuts; size *= 2) {
-      DEEPTLF_UNROLL
-      for (int v = 0; v < kTile / W; ++v) {
-        const Ints below = look_up_lanes(heap(group) + size, size, passed[v]);
-        passed[v] += passed[v] - (load(keys + v * W) > below);
-      }
-    }
+    Ints passed[kTile / W];
+    count_below(heap(group), group.n_cuts, keys, passed);
     DEEPTLF_UNROLL
     for (int v = 0; v < kTile / W; ++v) {
       // Only a forged forest, whose heaps overlap, can count too many.

@@ -12,21 +12,6 @@ namespace {
 
 constexpr int W = kLanes<int32_t>;
 
-// keys[slot * Tile + r]
-template <int Tile>
-void fill_slots(const ForestView forest, const Matrix x, int64_t row, int64_t rows, int32_t* keys) {
-  NumericKeys<Tile> numeric(forest, x, row, rows);
-  for (int32_t s = 0; s < forest.n_slots; ++s, keys += Tile) {
-    const int32_t slot = forest.slots[s];
-    const Group group = forest.group(slot >> 1);
-    if (group.categorical() || forest.wide(x)) {
-      for (int r = 0; r < Tile; r += W) fill_slot<W>(forest, slot, group, x, row + r, keys + r);
-    } else {
-      numeric.fill(group, missing_key(slot), keys);
-    }
-  }
-}
-
 DEEPTLF_INLINE Ints with_bit_if_above(Ints word, Ints bit, Ints key, Ints limit) {
 #ifdef __AVX512F__
   const __mmask16 above = _mm512_cmplt_epi32_mask(__m512i(limit), __m512i(key));
@@ -34,22 +19,6 @@ DEEPTLF_INLINE Ints with_bit_if_above(Ints word, Ints bit, Ints key, Ints limit)
 #else
   return word | ((key > limit) & bit);
 #endif
-}
-
-// ForestView::in_set on a vector, as -1 or 0.
-DEEPTLF_INLINE Ints in_set(const ForestView& forest, uint32_t start, Ints bin) {
-  using Unsigned = Vec<uint32_t>;
-  const Unsigned wanted = start + (Unsigned(bin) >> 5),
-                 last = splat<uint32_t>(forest.n_set_words - 1);
-  const Unsigned index = wanted < last ? wanted : last;
-#if defined(__AVX512F__)
-  const Ints word =
-      Ints(_mm512_mask_i32gather_epi32(__m512i{}, -1, __m512i(index), forest.sets, 4));
-#else
-  Ints word;
-  for (int i = 0; i < W; ++i) word[i] = forest.sets[index[i]];
-#endif
-  return -((word >> (bin & 31)) & 1);
 }
 
 struct BitTable {
@@ -73,7 +42,7 @@ void encode_rows(const EncodeParams& p, Range range) {
 
   for (int64_t row = range.begin; row < range.end; row += Tile) {
     const int64_t rows = lesser<int64_t>(Tile, range.end - row);
-    fill_slots<Tile>(forest, p.x, row, rows, keys);
+    fill_slots<Tile>(forest, p.x, row, rows, keys, Tile);
     const int32_t *slots = forest.tests, *limits = forest.limits(p.x);
     for (int64_t first = 0; first < n_words; first += W) {
       const int64_t count = lesser<int64_t>(W, n_words - first);

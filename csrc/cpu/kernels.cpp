@@ -18,6 +18,9 @@ extern const Kernels kernels{
     .neurotree_backward = neurotree_backward,
     .soft_forest = soft_forest,
     .soft_forest_backward = soft_forest_backward,
+    .leaf_index = leaf_index,
+    .hard_forest = hard_forest,
+    .hard_forest_backward = hard_forest_backward,
 };
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

@@ -23,6 +23,7 @@ struct Kernels {
   Kernel<LeafWeightsParams>*leaf_weights, *leaf_weights_backward;
   Kernel<NeuroTreeParams>*neurotree, *neurotree_backward;
   Kernel<SoftForestParams>*soft_forest, *soft_forest_backward;
+  Kernel<HardForestParams>*leaf_index, *hard_forest, *hard_forest_backward;
 };
 
 #ifdef DEEPTLF_ISA
@@ -33,6 +34,7 @@ Kernel<TreeLinearParams> tree_table, tree_linear, tree_linear_backward;
 Kernel<LeafWeightsParams> leaf_weights, leaf_weights_backward;
 Kernel<NeuroTreeParams> neurotree, neurotree_backward;
 Kernel<SoftForestParams> soft_forest, soft_forest_backward;
+Kernel<HardForestParams> leaf_index, hard_forest, hard_forest_backward;
 }  // namespace DEEPTLF_ISA
 #endif
 

@@ -1,4 +1,4 @@
-// A tile of rows as integer keys, a row to a lane: what encode and tree_linear compare.
+// A tile of rows as integer keys, a row to a lane: what the hard tests compare.
 #pragma once
 
 #include "core/forest.h"
@@ -52,5 +52,38 @@ class NumericKeys {
   int64_t first_ = -W;
   alignas(64) float block_[W * Tile];  // the W columns from first_ on
 };
+
+// keys[slot * stride + r], in whole vectors as far as there are rows, and at most a Tile.
+template <int Tile>
+void fill_slots(const ForestView forest, const Matrix x, int64_t row, int64_t rows, int32_t* keys,
+                int64_t stride) {
+  constexpr int W = kLanes<int32_t>;
+  NumericKeys<Tile> numeric(forest, x, row, rows);
+  for (int32_t s = 0; s < forest.n_slots; ++s, keys += stride) {
+    const int32_t slot = forest.slots[s];
+    const Group group = forest.group(slot >> 1);
+    if (group.categorical() || forest.wide(x)) {
+      for (int r = 0; r < rows; r += W) fill_slot<W>(forest, slot, group, x, row + r, keys + r);
+    } else {
+      numeric.fill(group, missing_key(slot), keys);
+    }
+  }
+}
+
+// ForestView::in_set on a vector, as -1 or 0.
+DEEPTLF_INLINE Ints in_set(const ForestView& forest, uint32_t start, Ints bin) {
+  using Unsigned = Vec<uint32_t>;
+  const Unsigned wanted = start + (Unsigned(bin) >> 5),
+                 last = splat<uint32_t>(forest.n_set_words - 1);
+  const Unsigned index = wanted < last ? wanted : last;
+#if defined(__AVX512F__)
+  const Ints word =
+      Ints(_mm512_mask_i32gather_epi32(__m512i{}, -1, __m512i(index), forest.sets, 4));
+#else
+  Ints word;
+  for (int i = 0; i < kLanes<int32_t>; ++i) word[i] = forest.sets[index[i]];
+#endif
+  return -((word >> (bin & 31)) & 1);
+}
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

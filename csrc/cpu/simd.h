@@ -2,6 +2,7 @@
 // only where that notation has no word for an instruction.
 #pragma once
 
+#include <bit>
 #include <type_traits>
 #include <utility>
 
@@ -102,6 +103,34 @@ DEEPTLF_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
     return __builtin_shuffle(a, b, Vec<IntOf<T>>{Pick(I)...});
 #endif
   }(std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// The longest table in which `pick` beats a load for each lane.
+template <class T>
+constexpr int kMostPicked = kVectorBytes == 64                     ? 8 * kLanes<T>
+                            : kVectorBytes == 32 && sizeof(T) == 4 ? 4 * kLanes<T>
+                                                                   : 0;
+
+// table[index], in a table of N vectors. N is a power of two, and higher bits are ignored.
+template <class T, int N>
+DEEPTLF_INLINE Vec<T> pick(const Vec<T>* table, Vec<IntOf<T>> index) {
+#if defined(__AVX512F__)
+  if constexpr (N <= 2) {
+    const __m512i low = __m512i(table[0]), high = __m512i(table[N - 1]);
+    return Vec<T>(sizeof(T) == 4 ? _mm512_permutex2var_epi32(low, __m512i(index), high)
+                                 : _mm512_permutex2var_epi64(low, __m512i(index), high));
+  } else
+#elif defined(__AVX2__)
+  if constexpr (N == 1) {
+    static_assert(sizeof(T) == 4);
+    return Vec<T>(_mm256_permutevar8x32_epi32(__m256i(table[0]), __m256i(index)));
+  } else
+#endif
+  {
+    constexpr int kToSign = 8 * sizeof(T) - std::bit_width(unsigned(N / 2 * kLanes<T>));
+    return index << kToSign < 0 ? pick<T, N / 2>(table + N / 2, index)
+                                : pick<T, N / 2>(table, index);
+  }
 }
 
 // Swaps the upper `Step` lanes of each 2 * Step in `a` with the lower ones in `b`.

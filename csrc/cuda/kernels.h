@@ -13,6 +13,9 @@ void tree_linear(const TreeLinearParams&, Stream);
 void tree_linear_backward(const TreeLinearParams&, Stream);
 void soft_forest(const SoftForestParams&, Stream);
 void soft_forest_backward(const SoftForestParams&, Stream);
+void leaf_index(const HardForestParams&, Stream);
+void hard_forest(const HardForestParams&, Stream);
+void hard_forest_backward(const HardForestParams&, Stream);
 
 // In bytes, for the current device. It depends on whether `out` is set, so set that first.
 int64_t soft_forest_workspace(const SoftForestParams&, bool backward);

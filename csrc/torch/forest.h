@@ -75,7 +75,7 @@ inline TreesView trees_of(const ForestTensors& fields, const Tensor& x) {
   TreesView trees{.n_trees = f.length(f.kRoots),
                   .max_nodes = lesser(f.length(f.kExtent), f.length(f.kFeature)),
                   .max_depth = lesser(f.length(f.kExtent, 1), f.length(f.kFeature))};
-  f.require(trees.n_trees > 0);
+  if (!trees.n_trees) fail("forest has no trees: it is empty, or comes from Forest.unique()");
   f.data(f.kTreeStart, trees.n_trees + 1, ScalarType::Int, trees.tree_start);
   f.data(f.kLinks, 2ll * f.length(f.kFeature), ScalarType::Int, trees.links);
   return trees;

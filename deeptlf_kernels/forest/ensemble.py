@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .derived import Derived
 from .forest import Forest
@@ -119,6 +121,16 @@ class Margin:
             reached = leaves[:, self.tree_output == output]
             total[:, output : output + width] += self.leaf_values[reached].sum(axis=1)
         return total
+
+    def tensors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The `leaves`, `bias` and `tree_output` of `hard_forest`, on the CPU."""
+        leaves, base = (
+            torch.tensor(values, dtype=dtype, device="cpu")
+            for values in (self.leaf_values, self.base)
+        )
+        if leaves.shape[1] == len(base):
+            return leaves, base, None
+        return leaves, base, torch.tensor(self.tree_output, dtype=torch.int32, device="cpu")
 
     def shaped(self, total: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """The result of `predict`, in the shape that the source library returns."""

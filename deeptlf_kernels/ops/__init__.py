@@ -2,6 +2,7 @@
 
 from .backend import cpu_backend
 from .encode import encode, unpack
+from .hard_forest import hard_forest, leaf_index
 from .leaf_weights import leaf_weights
 from .neurotree import NeuroTreeFunction, neurotree
 from .soft_forest import soft_forest
@@ -11,6 +12,8 @@ __all__ = [
     "NeuroTreeFunction",
     "cpu_backend",
     "encode",
+    "hard_forest",
+    "leaf_index",
     "leaf_weights",
     "neurotree",
     "soft_forest",

@@ -10,6 +10,7 @@ from ..forest import Forest
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_DEPTH = 10
 _DEPTHS = {2**depth: depth for depth in range(1, MAX_DEPTH + 1)}
+NO_TREES = "forest has no trees: it is empty, or comes from Forest.unique()"
 
 
 def check_float(name: str, tensor: Tensor, dims: str) -> None:
@@ -48,6 +49,24 @@ def check_rows(x: Tensor, fields: Sequence[Tensor]) -> Forest:
     if x.shape[1] < forest.n_features:
         raise RuntimeError(
             f"x has {x.shape[1]} columns, but the forest has {forest.n_features} features"
+        )
+    return forest
+
+
+def check_trees(x: Tensor, fields: Sequence[Tensor]) -> Forest:
+    forest = check_rows(x, fields)
+    if forest.n_trees == 0:
+        raise RuntimeError(NO_TREES)
+    return forest
+
+
+def check_leaves(x: Tensor, fields: Sequence[Tensor], leaves: Tensor) -> Forest:
+    forest = check_trees(x, fields)
+    check_float("leaves", leaves, "leaves, outputs")
+    check_device("leaves", leaves, "x", x)
+    if leaves.shape[0] != forest.n_leaves or leaves.shape[1] == 0:
+        raise RuntimeError(
+            f"leaves must have shape [{forest.n_leaves}, outputs], got {list(leaves.shape)}"
         )
     return forest
 

@@ -8,7 +8,7 @@ from ..forest import Forest
 from ..reference.soft_forest import by_levels, levels_of
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, gradients_in_blocks, in_blocks
-from .checks import check_device, check_float, check_like, check_rows
+from .checks import check_leaves, check_like
 from .register import register, widened
 
 _ops = torch.ops.deeptlf
@@ -72,15 +72,7 @@ class _SoftForestFunction(torch.autograd.Function):
 def _check(
     x: Tensor, fields: Sequence[Tensor], threshold: Tensor, sharpness: Tensor, leaves: Tensor
 ) -> tuple[int, int]:
-    forest = check_rows(x, fields)
-    if forest.n_trees == 0:
-        raise RuntimeError("forest has no trees: it is empty, or comes from Forest.unique()")
-    check_float("leaves", leaves, "leaves, outputs")
-    check_device("leaves", leaves, "x", x)
-    if leaves.shape[0] != forest.n_leaves or leaves.shape[1] == 0:
-        raise RuntimeError(
-            f"leaves must have shape [{forest.n_leaves}, outputs], got {list(leaves.shape)}"
-        )
+    forest = check_leaves(x, fields, leaves)
     check_like("threshold", threshold, (forest.n_nodes,), "leaves", leaves)
     check_like("sharpness", sharpness, (forest.n_nodes,), "leaves", leaves)
     return x.shape[0], leaves.shape[1]

@@ -67,6 +67,11 @@ ForestView forest() {
           .keeps_float64 = bool(numbers["keeps_float64"])};
 }
 
+TreesView trees() {
+  return {arrays["tree_start"], arrays["links"], arrays["tree_start"].count() - 1,
+          int32_t(numbers["max_nodes"]), int32_t(numbers["max_depth"])};
+}
+
 #ifdef DEEPTLF_ISA
 namespace backend = cpu::DEEPTLF_ISA;
 
@@ -118,8 +123,7 @@ void run(const std::string& kernel) {
         .x = matrix("x"),
         .grad = matrix("grad"),
         .forest = forest(),
-        .trees = {arrays["tree_start"], arrays["links"], arrays["tree_start"].count() - 1,
-                  int32_t(numbers["max_nodes"]), int32_t(numbers["max_depth"])},
+        .trees = trees(),
         .dtype = dtype,
         .outputs = numbers["outputs"],
         .threshold = arrays["threshold"],
@@ -131,6 +135,20 @@ void run(const std::string& kernel) {
         .grad_leaves = arrays["grad_leaves"]};
     p.workspace = allocate("workspace", soft_forest_workspace(p, backward));
     (backward ? backend::soft_forest_backward : backend::soft_forest)(p, where);
+  } else if (kernel.starts_with("hard_forest") || kernel == "leaf_index") {
+    const HardForestParams p{.x = matrix("x"),
+                             .forest = forest(),
+                             .trees = trees(),
+                             .threshold = arrays["threshold"],
+                             .dtype = dtype,
+                             .outputs = numbers["outputs"],
+                             .leaves = arrays["leaves"],
+                             .bias = arrays["bias"],
+                             .grad = arrays["grad"],
+                             .tree_output = arrays["tree_output"],
+                             .out = arrays["out"]};
+    const auto sum = backward ? backend::hard_forest_backward : backend::hard_forest;
+    (kernel == "leaf_index" ? backend::leaf_index : sum)(p, where);
   } else {
 #ifndef DEEPTLF_ISA
     cuda::host::commit_fault(numbers["fault"], arrays["out"]);

@@ -138,6 +138,29 @@ class Host:
         self.on_forest("soft_forest_backward", forest, results, matrices, arrays, **_columns(grad))
         return list(results.values())
 
+    def leaf_index(self, x, forest):
+        out = unwritten(len(x), forest.n_trees, dtype=torch.int32)
+        self.on_forest("leaf_index", forest, {"out": out}, {"x": x})
+        return out
+
+    def hard_forest(self, x, forest, leaves, bias=None, tree_output=None, threshold=None):
+        out = unwritten(len(x), len(leaves[0] if bias is None else bias), dtype=leaves.dtype)
+        arrays = {
+            "leaves": leaves,
+            "bias": bias,
+            "tree_output": tree_output,
+            "threshold": threshold,
+        }
+        self.on_forest("hard_forest", forest, {"out": out}, {"x": x}, arrays, **_columns(out))
+        return out
+
+    def hard_forest_backward(self, grad, x, forest, tree_output=None, threshold=None):
+        width = grad.shape[1] if tree_output is None else 1
+        results = {"out": unwritten(forest.n_leaves, width, dtype=grad.dtype)}
+        arrays = {"grad": grad, "tree_output": tree_output, "threshold": threshold}
+        self.on_forest("hard_forest_backward", forest, results, {"x": x}, arrays, **_columns(grad))
+        return results["out"]
+
 
 def _bytes(tensor):
     return tensor.flatten().view(torch.uint8).numpy()

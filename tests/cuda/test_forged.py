@@ -6,7 +6,7 @@ import torch
 
 from deeptlf_kernels import _C, encode, reference
 from tests.cuda.host import PLAN
-from tests.forests import KINDS, probing_rows, random_forest
+from tests.forests import KINDS, probing_rows, random_forest, symmetric_forest
 
 pytestmark = pytest.mark.parametrize("target", ["cuda-address", *_C.instruction_sets()])
 
@@ -56,3 +56,27 @@ def test_forged_forests(host, target, kind):
         host.tree_linear_backward(grad, x, forest)
         host.soft_forest(x, forest, nodes, nodes, leaves)
         host.soft_forest_backward(grad, x, forest, nodes, nodes, leaves)
+        route(host, x, forest, grad, rng)
+
+
+def route(host, x, forest, grad, rng):
+    leaves = grad.new_ones(forest.n_leaves, grad.shape[1])
+    tree_output = torch.from_numpy(rng.integers(-3, 12, forest.n_trees, np.int32))
+    threshold = torch.zeros(forest.n_nodes) if rng.random() < 0.3 else None
+    host.leaf_index(x, forest)
+    host.hard_forest(x, forest, leaves, threshold=threshold)
+    host.hard_forest(x, forest, leaves[:, :1].contiguous(), grad[0], tree_output)
+    host.hard_forest_backward(grad, x, forest, tree_output if rng.random() < 0.5 else None)
+
+
+@pytest.mark.parametrize("shape", ["deep", "symmetric"])
+def test_forged_trees_that_are_folded_in_part(host, target, shape):
+    rng = np.random.default_rng(0)
+    deep = shape == "deep"
+    sound = random_forest("categorical", 2, 10, split=0.95) if deep else symmetric_forest([3, 9])
+    x = probing_rows(sound, 40 if target == "cuda-address" else 600)
+    assert torch.equal(host.leaf_index(x, sound), reference.leaf_index(x, sound))
+    for _ in range(12):
+        forest = forge(sound, rng)
+        rows = x[:, torch.arange(forest.n_features) % x.shape[1]]
+        route(host, rows, forest, torch.ones(len(x), 2), rng)

@@ -17,6 +17,8 @@ TRAINED = {
     "leaf_weights": (0,),
     "neurotree": (0, 1, 2, 3),
     "soft_forest": (0, 2, 3, 4),
+    "leaf_index": (),
+    "hard_forest": (2, 3),
 }
 DIFFERENTIABLE = [name for name, trained in TRAINED.items() if trained]
 
@@ -47,6 +49,8 @@ def sample(name, device="cpu", dtype=torch.float32, rows=5):
         "leaf_weights": [torch.rand(rows, 2, 7)],
         "neurotree": neurotree_args(rows),
         "soft_forest": soft_forest_args(x, forest),
+        "leaf_index": [x, forest],
+        "hard_forest": [x, forest, torch.randn(forest.n_leaves, 2), torch.randn(2)],
     }[name]
     return prepared(name, args, device, dtype)
 

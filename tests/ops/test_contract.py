@@ -37,7 +37,8 @@ def no_shortcut(monkeypatch):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_dtypes(device, name, dtype):
     out = assert_matches_twin(name, sample(name, rows=70), device, dtype)[0]
-    assert out.dtype == {"encode": torch.int32, "unpack": torch.float32}.get(name, dtype)
+    fixed = {"encode": torch.int32, "leaf_index": torch.int32, "unpack": torch.float32}
+    assert out.dtype == fixed.get(name, dtype)
 
 
 @every

@@ -1,0 +1,188 @@
+// The leaves that a block of rows reaches: by folds where they pay, and otherwise by a walk.
+//
+// The walk takes thousands of (tree, row) pairs down one level at a time. They do not depend on
+// each other and nothing branches on a test, so many loads are in flight, even for a single row.
+#pragma once
+
+#include <optional>
+
+#include "cpu/folds.h"
+
+namespace deeptlf::cpu::DEEPTLF_ISA {
+
+// What the threads of one call share.
+struct Routes {
+  const HardForestParams& p;
+  std::optional<Folds> folds;
+  // Each node's slot and limit. Moved nodes compare float32 keys, which get slots of their own
+  // after the others if those hold the bins of float64 values.
+  const int32_t *slots, *limits;
+  int32_t n_slots;
+  std::vector<int32_t> moved;
+
+  Routes(const HardForestParams& params, int64_t rows_a_thread)
+      : p(params), slots(p.forest.tests), limits(p.forest.limits(p.x)), n_slots(p.forest.n_slots) {
+    if (Folds::pays(p, rows_a_thread)) folds.emplace(p);
+    if (!p.threshold) return;
+    const int32_t n = p.forest.n_nodes, spare = p.forest.wide(p.x) ? n_slots : 0;
+    moved.resize(2ll * n);
+    for (int32_t i = 0; i < n; ++i) {
+      moved[i] = p.moved(i) ? uint32_t(slots[i]) + spare : slots[i];
+      moved[n + i] = p.moved(i) ? key_of(p.threshold[i]) - 1 : limits[i];
+    }
+    slots = moved.data(), limits = slots + n, n_slots += spare;
+  }
+};
+
+// One thread's block of rows.
+class Router {
+  static constexpr int W = kLanes<int32_t>, kPairs = 1024;
+
+ public:
+  // Rows in a block, a power of two; and the trees that `reach` takes at once.
+  const int64_t block, run;
+
+  Router(const Routes& routes, int64_t rows)
+      : block(lesser<int64_t>(std::bit_ceil(uint64_t(rows)), longest_block(routes))),
+        run(greater<int64_t>(16, kPairs / block)),
+        routes_(routes),
+        p_(routes.p),
+        folds_(routes.folds ? &*routes.folds : nullptr),
+        tiles_(folds_ ? ceil_div(block, kFoldRows) : 0),
+        stride_(block < 4 && !folds_ ? block : round_up(block, 4 * W) + W),
+        keys_(routes.n_slots * stride_),
+        bytes_(tiles_ ? tiles_ * (folds_->tile_size() + kFoldVectors) : 0),
+        links_(run * block + 4 * W),
+        pairs_(2 * greater<int64_t>(kPairs, block)) {}
+
+  void load_rows(int64_t row, int64_t rows) {
+    rows_ = rows;
+    ForestView rounded = p_.forest;
+    rounded.keeps_float64 = false;
+    for (int64_t r = 0; r < rows; r += 4 * W) {
+      const int64_t count = lesser<int64_t>(4 * W, rows - r);
+      int32_t* keys = keys_.data() + r;
+      fill_keys(p_.forest, row + r, count, keys);
+      if (routes_.n_slots > p_.forest.n_slots) {
+        fill_keys(rounded, row + r, count, keys + p_.forest.n_slots * stride_);
+      }
+      if (folds_) folds_->bin(keys, stride_, tile(r / kFoldRows) + r % kFoldRows / (4 * W));
+    }
+  }
+
+  bool folds_whole(int32_t tree) const { return folds_ && !folds_->exits(tree); }
+
+  // Each row's exit from the folded part of a tree, in the order of `part_of`.
+  const Bytes* fold(int32_t tree) const {
+    Bytes* names = tile(tiles_);
+    for (int64_t r = 0; r < rows_; r += kFoldRows) {
+      folds_->fold(tree, tile(r / kFoldRows), keys_.data() + r, stride_,
+                   lesser<int64_t>(kFoldRows, rows_ - r), names + r / kVectorBytes);
+    }
+    return names;
+  }
+
+  // [tree - first][block]: the number in the forest of each row's leaf, for up to `run` trees.
+  const int32_t* reach(int32_t first, int32_t count) const {
+    int32_t *links = links_.data(), *pair = pairs_.data(),
+            *node = pair + greater<int64_t>(kPairs, block);
+    const int32_t last_leaf = p_.n_leaves() - 1;
+    int64_t n = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      const TreeSpan tree = p_.trees.tree(p_.forest, first + i);
+      int32_t* own = links + i * block;
+      if (folds_) {
+        const Bytes* names = fold(first + i);
+        for (int64_t r = 0; r < rows_; r += W) {
+          store(own + r, ~(tree.first_leaf + part_of(names[r / (4 * W)], r / W % 4)));
+        }
+        const int32_t* exits = folds_->exits(first + i);
+        if (!exits) continue;
+        for (int64_t r = 0; r < rows_; ++r) node[n + r] = exits[~own[r] - tree.first_leaf];
+      } else {
+        for (int64_t r = 0; r < rows_; ++r) node[n + r] = tree.root();
+      }
+      for (int64_t r = 0; r < rows_; ++r) pair[n + r] = int32_t(i * block + r);
+      n += rows_;
+      if (n + rows_ > kPairs) walk(pair, node, std::exchange(n, 0));
+    }
+    walk(pair, node, n);
+    for (int64_t i = 0; i < count * block; ++i) links[i] = bounded(~links[i], last_leaf);
+    return links;
+  }
+
+ private:
+  // Trees that are walked want many rows while they are in cache; folds want their bytes in L1.
+  static int64_t longest_block(const Routes& routes) {
+    if (routes.folds && routes.folds->all_whole()) return kFoldRows;
+    const uint64_t fitting = (1 << 16) / greater(routes.n_slots, 1);
+    return greater<int64_t>(kFoldRows, std::bit_floor(lesser<uint64_t>(fitting, 4096)));
+  }
+
+  Bytes* tile(int64_t i) const { return bytes_.data() + i * folds_->tile_size(); }
+
+  void fill_keys(const ForestView& forest, int64_t row, int64_t rows, int32_t* keys) const {
+    if (stride_ > block) return fill_slots<4 * W>(forest, p_.x, row, rows, keys, stride_);
+    for (int32_t s = 0; s < forest.n_slots; ++s) {
+      const int32_t slot = forest.slots[s];
+      for (int64_t r = 0; r < rows; ++r) {
+        fill_slot<1>(forest, slot, forest.group(slot >> 1), p_.x, row + r, keys + s * stride_ + r);
+      }
+    }
+  }
+
+  // Takes n pairs from their nodes to their leaves. A pair is its place in links_.
+  void walk(int32_t* pair, int32_t* node, int64_t n) const {
+    int32_t* links = links_.data();
+    bool some_arrived = true;
+    // The count of levels matters only to a forged forest, which may have a cycle.
+    for (int32_t level = 0; n && level <= p_.trees.max_depth; ++level) {
+      if (some_arrived) {
+        int64_t kept = 0;
+        for (int64_t i = 0; i < n; ++i) {
+          const int32_t at = pair[i], link = node[i];
+          links[at] = link, pair[kept] = at, node[kept] = link;
+          kept += link >= 0;
+        }
+        n = kept;
+      }
+      some_arrived =
+          p_.forest.n_set_words ? advance<true>(pair, node, n) : advance<false>(pair, node, n);
+    }
+  }
+
+  template <bool Categorical>
+  __attribute__((noinline, optimize("no-tree-vectorize"))) bool advance(const int32_t* pair,
+                                                                        int32_t* node,
+                                                                        int64_t n) const {
+    const ForestView forest = p_.forest;
+    const int32_t *slots = routes_.slots, *limits = routes_.limits, *links = p_.trees.links,
+                  *keys = keys_.data();
+    const int32_t last_node = forest.n_nodes - 1, last_slot = routes_.n_slots - 1,
+                  row_mask = block - 1;
+    const int64_t stride = stride_;
+    int32_t signs = 0;
+    for (int64_t i = 0; i < n; ++i) {
+      const uint64_t at = uint32_t(bounded(node[i], last_node));
+      const int32_t test = slots[at], limit = limits[at], listed = Categorical ? test >> 31 : 0;
+      const int32_t key =
+          keys[uint32_t(bounded(test ^ listed, last_slot)) * stride + uint32_t(pair[i] & row_mask)];
+      uint32_t right = key > limit;
+      if (Categorical)
+        right = (right & ~listed) | (forest.in_set(limit & listed, key & listed) & listed);
+      signs |= node[i] = links[2 * at + right];
+    }
+    return signs < 0;
+  }
+
+  const Routes& routes_;
+  const HardForestParams& p_;
+  const Folds* const folds_;
+  const int64_t tiles_, stride_;
+  const Scratch<int32_t> keys_;  // [slot][stride_], padded so that slots fall in different sets
+  const Scratch<Bytes> bytes_;   // each tile's columns, and then the names
+  const Scratch<int32_t> links_, pairs_;
+  int64_t rows_ = 0;
+};
+
+}  // namespace deeptlf::cpu::DEEPTLF_ISA
