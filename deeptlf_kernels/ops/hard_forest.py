@@ -84,8 +84,12 @@ def hard_forest(
     >>> dk.hard_forest(torch.tensor([[2.0]]), forest, leaves).tolist()
     [[12.0]]
     """
-    op = _ops._hard_forest_fused if _is_plain(x, leaves, bias) else _ops.hard_forest
-    return op.default(x, forest, leaves, bias, tree_output, threshold)
+    if _is_plain(x, leaves, bias):
+        try:
+            return _ops._hard_forest_fused.default(x, forest, leaves, bias, tree_output, threshold)
+        except RuntimeError:
+            pass  # the operator says more fully what is wrong
+    return _ops.hard_forest.default(x, forest, leaves, bias, tree_output, threshold)
 
 
 def _is_plain(x: Tensor, leaves: Tensor, bias: Tensor | None) -> bool:

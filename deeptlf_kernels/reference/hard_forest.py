@@ -21,7 +21,15 @@ def reached(x: Tensor, forest: Forest, threshold: Tensor | None = None) -> Tenso
 
 
 def leaf_index(x: Tensor, forest: Forest) -> Tensor:
-    """The twin of `deeptlf_kernels.leaf_index`."""
+    """`deeptlf_kernels.leaf_index` in plain PyTorch, with the same parameters and result.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0], [0.5], default_left=[True])
+    >>> dk.reference.leaf_index(torch.tensor([[0.0], [9.0]]), forest).tolist()
+    [[0], [1]]
+    """
     forest = Forest(*forest)
     first_leaf = forest.tree_start[:-1] + torch.arange(forest.n_trees, device=x.device)
     return (reached(x, forest) - first_leaf).int()
@@ -35,7 +43,15 @@ def hard_forest(
     tree_output: Tensor | None = None,
     threshold: Tensor | None = None,
 ) -> Tensor:
-    """The twin of `deeptlf_kernels.hard_forest`."""
+    """`deeptlf_kernels.hard_forest` in plain PyTorch, with the same parameters and result.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0], [0.5], default_left=[True])
+    >>> dk.reference.hard_forest(torch.tensor([[9.0]]), forest, torch.tensor([[1.0], [4.0]]))
+    tensor([[4.]])
+    """
     wide = leaves.to(torch.promote_types(leaves.dtype, torch.float32))
     values = wide[reached(x, Forest(*forest), threshold)]
     if bias is None:

@@ -20,17 +20,30 @@ from tests.ops.samples import (
     sample,
 )
 
-every = pytest.mark.parametrize("name", TRAINED)
-differentiable = pytest.mark.parametrize("name", DIFFERENTIABLE)
+# These functions skip their operator where they can, as on these small samples, so run both ways.
+SHORTCUTS = {"tree_linear": "_is_small", "hard_forest": "_is_plain"}
+BYPASSED = [f"{name}-operator" for name in SHORTCUTS]
+
+every = pytest.mark.parametrize("name", [*TRAINED, *BYPASSED], indirect=True)
+differentiable = pytest.mark.parametrize("name", [*DIFFERENTIABLE, *BYPASSED], indirect=True)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(autouse=True)
-def no_shortcut(monkeypatch):
-    """The samples are so small that the function `tree_linear` would not call its operator."""
-    monkeypatch.setattr(
-        sys.modules["deeptlf_kernels.ops.tree_linear"], "_is_small", lambda *_: False
-    )
+@pytest.fixture
+def name(request, monkeypatch):
+    name, _, operator = request.param.partition("-")
+    if operator:
+        module = sys.modules[f"deeptlf_kernels.ops.{name}"]
+        monkeypatch.setattr(module, SHORTCUTS[name], lambda *_: False)
+    return name
+
+
+@every
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_without_gradients(device, name, dtype):
+    args = sample(name, device, dtype, rows=70)
+    constants = [a.detach() if torch.is_tensor(a) else a for a in args]
+    assert_near([getattr(dk, name)(*constants)], results(name, args)[:1], TOLERANCE[dtype])
 
 
 @every

@@ -42,6 +42,12 @@ FAULTS = [
     ("soft_forest", 3, torch.Tensor.double, "sharpness is torch.float64"),
     ("soft_forest", 4, fewer, "leaves must have shape"),
     ("soft_forest", 1, dk.Forest.unique, "forest has no trees"),
+    ("leaf_index", 0, short, "x has 3 columns"),
+    ("leaf_index", 1, dk.Forest.unique, "forest has no trees"),
+    ("hard_forest", 1, dk.Forest.unique, "forest has no trees"),
+    ("hard_forest", 2, fewer, "leaves must have shape"),
+    ("hard_forest", 2, lambda t: t.detach().long(), "leaves must be float32"),
+    ("hard_forest", 3, short, r"bias must have shape \[2\]"),
 ]
 
 
@@ -75,3 +81,18 @@ def test_a_cast_forest_is_refused(device):
     x, forest = sample("encode", device)
     with pytest.raises(RuntimeError, match="forest is damaged"):
         dk.encode(x, forest._replace(tests=forest.tests.float()))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tree_output": torch.zeros(3).int()}, "tree_output needs .* a bias"),
+        ({"bias": torch.zeros(2), "tree_output": torch.zeros(3).long()}, "must be torch.int32"),
+        ({"bias": torch.zeros(2), "tree_output": torch.zeros(4).int()}, r"torch.int32 \[3\]"),
+        ({"threshold": torch.zeros(1)}, "threshold must be torch.float32"),
+    ],
+)
+def test_hard_forests_options(options, message):
+    x, forest = sample("leaf_index")
+    with pytest.raises(RuntimeError, match=message):
+        dk.hard_forest(x, forest, torch.zeros(forest.n_leaves, 1), **options)
