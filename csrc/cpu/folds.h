@@ -11,6 +11,7 @@
 // level.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "cpu/heap.h"
@@ -65,43 +66,9 @@ class Folds {
   }
 
   explicit Folds(const HardForestParams& p) : p_(p), forest_(p.forest), tops_(p.trees.n_trees) {
-    // For each slot and bin: 0 if unused, then 1 + a node that tests it, then ~(column, rank).
-    std::vector<int64_t> uses(2ll * forest_.n_bins());
-    std::vector<Group> groups(forest_.n_slots);
-    for (int32_t s = 0; s < forest_.n_slots; ++s) groups[s] = forest_.group(forest_.slots[s] >> 1);
-    auto use = [&](int32_t slot, uint32_t bin) -> int64_t& {
-      const Group& group = groups[slot];
-      return uses[2ll * (group.first_bin + bounded(bin, group.n_bins() - 1)) +
-                  (forest_.slots[slot] & 1)];
-    };
-    const int32_t* bins = forest_.tests + 2 * 32ll * forest_.n_words();
-    auto use_of = [&](int32_t node) -> int64_t& {
-      return use(bounded(forest_.tests[node], forest_.n_slots - 1), bins[node]);
-    };
-
     steps_.reserve(lesser<int64_t>(forest_.n_nodes, int64_t(kMostNodes) * p.trees.n_trees));
     for (int32_t t = 0; t < p.trees.n_trees; ++t) add_tree(t);
-    for (const Step& step : steps_) {
-      if (step.column >= 0) use_of(step.column) = 1 + step.column;
-    }
-    for (int32_t s = 0; s < forest_.n_slots; ++s) {
-      int32_t limits[kMostNodes], n = 0;
-      for (int32_t bin = 0; bin < groups[s].n_bins(); ++bin) {
-        if (int64_t& entry = use(s, bin); entry > 0) {
-          limits[n] = forest_.limits(p.x)[entry - 1];
-          entry = ~(int64_t(columns_.size()) << 8 | n);
-          if (++n == kMostNodes) add_column(s, limits, std::exchange(n, 0));
-        }
-      }
-      if (n) add_column(s, limits, n);
-    }
-    heaps_.resize(heaps_.size() + W);
-    for (Step& step : steps_) {
-      if (step.column < 0) continue;
-      const int64_t place = ~use_of(step.column);
-      step.column = int32_t(place >> 8);
-      step.limit = int8_t(127 - (place & 255));
-    }
+    deal_limits();
   }
 
   bool all_whole() const { return exits_.empty(); }
@@ -129,7 +96,7 @@ class Folds {
             Bytes* names) const {
     const Top& top = tops_[tree];
     const Step *step = steps_.data() + top.first_step, *end = step + top.n_steps;
-    Bytes name[kFoldVectors], listed[kFoldVectors] = {};
+    Bytes name[kFoldVectors], listed[kFoldVectors];
     DEEPTLF_UNROLL
     for (Bytes& n : name) n = splat(top.root);
     for (; top.symmetric && step < end; ++step) {
@@ -162,6 +129,7 @@ class Folds {
 #ifdef __AVX512F__
     const __mmask64 right = _mm512_cmpgt_epi8_mask(__m512i(limit), __m512i(column));
     const __mmask64 moves = _mm512_mask_cmpeq_epi8_mask(right, __m512i(name), __m512i(from));
+    asm("" : "+v"(to));  // or each move becomes a broadcast, which competes with the compares
     return Bytes(_mm512_mask_mov_epi8(__m512i(name), moves, __m512i(to)));
 #else
     return name ^ ((column < limit) & (from ^ to) & (name == from));
@@ -247,6 +215,46 @@ class Folds {
       name[i] = from;
     }
     top.root = name[0];
+  }
+
+  // Makes the columns, and gives each numeric step its column and limit. The plan has ranked the
+  // limits already, as bins, so nothing needs sorting.
+  void deal_limits() {
+    // For each slot and bin: 0 if unused, then 1 + a node that tests it, then ~(column, rank).
+    std::vector<int64_t> uses(2ll * forest_.n_bins());
+    std::vector<std::span<int64_t>> of_slot(forest_.n_slots);
+    const int32_t last_slot = forest_.n_slots - 1;
+    for (int32_t s = 0; s <= last_slot; ++s) {
+      const Group group = forest_.group(forest_.slots[s] >> 1);
+      const int64_t first = 2ll * group.first_bin + (forest_.slots[s] & 1) * group.n_bins();
+      of_slot[s] = {&uses[first], size_t(group.n_bins())};
+    }
+    const int32_t *slots = forest_.tests, *bins = slots + 2 * 32ll * forest_.n_words();
+    auto use_of = [=, spans = of_slot.data()](int32_t node) -> int64_t& {
+      const std::span<int64_t> own = spans[bounded(slots[node], last_slot)];
+      return own[bounded(bins[node], own.size() - 1)];
+    };
+
+    for (const Step& step : steps_) {
+      if (step.column >= 0) use_of(step.column) = 1 + step.column;
+    }
+    for (int32_t s = 0; s <= last_slot; ++s) {
+      int32_t limits[kMostNodes], n = 0;
+      for (int64_t& use : of_slot[s]) {
+        if (use <= 0) continue;
+        limits[n] = forest_.limits(p_.x)[use - 1];
+        use = ~(int64_t(columns_.size()) << 8 | n);
+        if (++n == kMostNodes) add_column(s, limits, std::exchange(n, 0));
+      }
+      if (n) add_column(s, limits, n);
+    }
+    heaps_.resize(heaps_.size() + W);
+    for (Step& step : steps_) {
+      if (step.column < 0) continue;
+      const int64_t place = ~use_of(step.column);
+      step.column = int32_t(place >> 8);
+      step.limit = int8_t(127 - (place & 255));
+    }
   }
 
   void add_column(int32_t slot, const int32_t* limits, int32_t n) {

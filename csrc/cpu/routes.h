@@ -151,10 +151,9 @@ class Router {
     }
   }
 
+  // Takes each pair down a level, and says whether any has reached its leaf.
   template <bool Categorical>
-  __attribute__((noinline, optimize("no-tree-vectorize"))) bool advance(const int32_t* pair,
-                                                                        int32_t* node,
-                                                                        int64_t n) const {
+  __attribute__((noinline)) bool advance(const int32_t* pair, int32_t* node, int64_t n) const {
     const ForestView forest = p_.forest;
     const int32_t *slots = routes_.slots, *limits = routes_.limits, *links = p_.trees.links,
                   *keys = keys_.data();
@@ -163,7 +162,8 @@ class Router {
     const int64_t stride = stride_;
     int32_t signs = 0;
     for (int64_t i = 0; i < n; ++i) {
-      const uint64_t at = uint32_t(bounded(node[i], last_node));
+      uint64_t at = uint32_t(bounded(node[i], last_node));
+      asm("" : "+r"(at));  // keeps the compiler from gathers, which are slower
       const int32_t test = slots[at], limit = limits[at], listed = Categorical ? test >> 31 : 0;
       const int32_t key =
           keys[uint32_t(bounded(test ^ listed, last_slot)) * stride + uint32_t(pair[i] & row_mask)];
