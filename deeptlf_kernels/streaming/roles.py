@@ -58,12 +58,18 @@ def assign_roles(
         v if v is None or isinstance(v, str) else list(v) for v in (target, weight, offset)
     ]
     roles = Roles([], *outcome)
-    others = [name for name in data.columns if name not in roles.outcome]
+    taken = set(roles.outcome)
+    others = [name for name in data.columns if name not in taken]
     roles = roles._replace(features=others if columns is None else cells.listed(columns))
     for source in filter(None, (data, held)):
         if not source.n_rows:
             raise ValueError(f"{source.name} has no rows")
         source.require(roles.columns)
+    if opaque := [name for name in roles.outcome if name in data.opaque]:
+        raise ValueError(
+            f"column {opaque[0]!r} holds pandas periods or intervals, which Parquet stores as "
+            "bare numbers: write it as text"
+        )
     if leaked := [name for name in cells.listed(target) if name in roles.features]:
         raise ValueError(f"columns lists {leaked[0]!r}, which is the target")
     if not roles.features:
@@ -84,7 +90,7 @@ def draw(
     """Sorted random rows, and a few more for the classes and labels that they miss."""
     rows = np.sort(rng.choice(data.n_rows, min(size, data.n_rows), replace=False))
     classes = cells.listed(roles.target) if classifies else []
-    declared = cells.listed(categorical)
+    declared = set(cells.listed(categorical))
     labelled = [
         name
         for j, name in enumerate(roles.features)

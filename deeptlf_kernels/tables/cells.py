@@ -179,9 +179,11 @@ def label(cell: Any) -> str:
     return show(kind, size)
 
 
-def value_of(label: str) -> float | None:
-    """The number or boolean that a label spells, if any. Fractions are rounded to float32."""
+def value_of(label: str) -> float | tuple[Kind, float] | None:
+    """The number, boolean or date that a label spells, if any. Fractions are rounded to float32."""
     kind, size = measure({"true": 1, "false": 0}.get(label.strip().lower(), label))
+    if kind == "date":
+        return kind, size
     if kind != "number" or abs(size) >= 2**53:
         return None
     return size if size.is_integer() else float(np.float32(size))

@@ -1,25 +1,18 @@
-"""A Parquet file, a folder of them or a pyarrow dataset, read in chunks of bounded size."""
+"""Parquet files, folders of them or a pyarrow dataset, read in chunks of bounded size."""
 
 from __future__ import annotations
 
-import os
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import limits
 from ..training.ranks import ALONE, Ranks
-
-try:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-    import pyarrow.dataset as ds
-    import pyarrow.parquet as pq
-except ImportError as error:
-    raise ImportError("reading Parquet needs the parquet extra: pip install pyarrow") from error
+from . import parquet_files
+from .parquet_files import conform, ds, pa, pc, plain_type
+from .readers import is_paths
 
 CHUNK_CELLS = 2**20
 
@@ -29,20 +22,28 @@ class Source:
 
     def __init__(self, source: Any, name: str = "source") -> None:
         self.name = name
-        if isinstance(source, str | os.PathLike):
-            source = _open(os.fsdecode(source))
-        if not isinstance(source, ds.Dataset):
+        self.dataset: Any = source
+        self.files: list[parquet_files.File] | None
+        if is_paths(source):
+            self.files, schema = parquet_files.of_paths(source)
+        elif isinstance(source, ds.Dataset):
+            self.files, schema = parquet_files.of_dataset(source), source.schema
+        else:
             raise TypeError(
-                f"{name} must be a Parquet file, a folder or a pyarrow dataset, got a "
-                f"{type(source).__name__}. For a table in memory, use fit."
+                f"{name} must be a Parquet file, a folder, a list of them or a pyarrow dataset, "
+                f"got a {type(source).__name__}. For a table in memory, use fit."
             )
-        self.dataset, self.n_rows = source, source.count_rows()
-        self.types = {field.name: _plain(field.type) for field in source.schema}
-        if len(self.types) < len(source.schema):
-            raise ValueError(f"{name} has two columns of the same name: {source.schema.names}")
-        # pandas stores a frame's index as columns, which `read_parquet` would not show.
-        index = (source.schema.pandas_metadata or {}).get("index_columns", [])
+        counts = [source.count_rows()] if self.files is None else [f.n_rows for f in self.files]
+        self.n_rows: int = sum(counts)
+        self.types = {field.name: plain_type(field.type) for field in schema}
+        if len(self.types) < len(schema):
+            raise ValueError(f"{name} has two columns of the same name: {schema.names}")
+        schemas = [schema, *(file.schema for file in self.files or ())]
+        self.categories = set().union(*map(parquet_files.categories, schemas))
+        self.opaque = set().union(*map(parquet_files.opaque, schemas))
+        index = set().union(*map(parquet_files.indexes, schemas))
         self.columns = [column for column in self.types if column not in index]
+        self._reported: set[str] = set()
 
     def require(self, columns: Sequence[str]) -> None:
         if absent := [column for column in columns if column not in self.types]:
@@ -57,7 +58,7 @@ class Source:
         waiting: list[Any] = []
         n_waiting = 0
         for first, batch in self._batches(schema, start, stop, size):
-            if first >= stop:
+            if first >= stop and stop < self.n_rows:
                 break
             low = max(start - first, 0)
             waiting.append(batch.slice(min(low, len(batch)), max(stop - first - low, 0)))
@@ -73,7 +74,7 @@ class Source:
         """All the rows, in at least one table."""
         yield from (table for _, table in self.chunks(columns))
         if not self.n_rows:
-            yield self.dataset.head(0, columns=list(columns))
+            yield pa.schema({column: self.types[column] for column in columns}).empty_table()
 
     def sample(self, columns: Sequence[str], rows: np.ndarray, ranks: Ranks) -> Any:
         """The table of the sorted `rows`, on every rank."""
@@ -84,12 +85,16 @@ class Source:
                 for first, table in self.chunks(columns, ranks)
             ]
 
-        return pa.concat_tables([t for part in ranks.gather(share) for t in part]).combine_chunks()
+        table = pa.concat_tables([t for part in ranks.gather(share) for t in part]).combine_chunks()
+        arrays = [
+            values.dictionary_encode() if name in self.categories else values
+            for name, values in zip(table.column_names, table.columns, strict=True)
+        ]
+        return pa.table(arrays, table.column_names)
 
     def holds_labels(self, column: str) -> bool:
-        return pa.types.is_large_string(self.types[column]) or pa.types.is_dictionary(
-            self.types[column]
-        )
+        text = self.types[column] in (pa.large_string(), pa.large_binary())
+        return text or column in self.categories
 
     def survey(
         self, complete: Sequence[str], labelled: Sequence[str], rows: np.ndarray, ranks: Ranks
@@ -113,10 +118,7 @@ class Source:
                 drawn = np.zeros(len(table), np.int64)
                 drawn[rows[within(rows, first, len(table))] - first] = 1
                 for column in list(found):
-                    values = table[column]
-                    if pa.types.is_dictionary(values.type):
-                        values = values.cast(values.type.value_type)
-                    tally = pa.table([values, number, number, drawn], _TALLY)
+                    tally = pa.table([table[column], number, number, drawn], _TALLY)
                     found[column] = [_merge([*found[column], tally])]
                     if len(found[column][0]) > limits.MAX_CLASSES:
                         del found[column]
@@ -133,32 +135,41 @@ class Source:
 
     def _batches(self, schema: Any, start: int, stop: int, size: int) -> Iterator[tuple[int, Any]]:
         """Numbered batches that cover at least the rows from `start` to `stop`."""
-        first = 0
-        try:
-            fragments = list(self.dataset.get_fragments())
-        except ValueError:  # a filtered dataset hides its files
-            fragments = []
-        if not fragments or not all(isinstance(f, ds.ParquetFileFragment) for f in fragments):
-            options = {"batch_size": size, "batch_readahead": 0, "fragment_readahead": 0}
-            for batch in self.dataset.to_batches(columns=schema.names, **options):
-                yield first, batch.cast(schema)
-                first += len(batch)
+        if self.files is None:
+            yield from self._scan(schema, size)
             return
-        # A dataset's scanner reads ahead without a bound, so its files are read directly.
-        for fragment in fragments:
-            keys = ds.get_partition_keys(fragment.partition_expression)
-            with _naming(fragment.path), fragment.open() as stream:
-                file = pq.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
-                stored = [name for name in file.schema_arrow.names if name in schema.names]
-                for group in fragment.row_groups:
-                    if first >= stop:
-                        return
-                    if first + group.num_rows <= start:
-                        first += group.num_rows
-                        continue
-                    for batch in file.iter_batches(size, [group.id], stored, use_threads=False):
-                        yield first, _conform(batch, schema, keys)
-                        first += len(batch)
+        first, names = 0, schema.names
+        for file in self.files:
+            if file.n_rows and first < stop and first + file.n_rows > start:
+                self._report_absent(names, {*file.schema.names, *file.keys}, file.path)
+                for at, batch in file.batches(names, start - first, stop - first, size):
+                    yield first + at, conform(batch, schema, file.keys, file.path)
+            first += file.n_rows
+
+    def _scan(self, schema: Any, size: int) -> Iterator[tuple[int, Any]]:
+        first, names = 0, schema.names
+        options = {"batch_size": size, "batch_readahead": 0, "fragment_readahead": 0}
+        for batch, part in self.dataset.scanner(columns=names, **options).scan_batches():
+            path = getattr(part, "path", self.name)
+            keys = ds.get_partition_keys(part.partition_expression)
+            self._report_absent(names, {*part.physical_schema.names, *keys}, path)
+            if first + len(batch) > self.n_rows:
+                break
+            yield first, conform(batch, schema, {}, path)
+            first += len(batch)
+        else:
+            if first == self.n_rows:
+                return
+        raise ValueError(f"{self.name} has changed since it was opened, with {self.n_rows:,} rows")
+
+    def _report_absent(self, wanted: Sequence[str], found: set[str], path: str) -> None:
+        if absent := [name for name in wanted if name not in found and name not in self._reported]:
+            self._reported.update(absent)
+            warnings.warn(
+                f"{path} lacks the columns {absent[:10]}, so they are read as gaps there, and in "
+                f"any other file of {self.name} that lacks them",
+                stacklevel=2,
+            )
 
 
 def within(rows: np.ndarray, first: int, count: int) -> slice:
@@ -166,60 +177,10 @@ def within(rows: np.ndarray, first: int, count: int) -> slice:
     return slice(*np.searchsorted(rows, [first, first + count]))
 
 
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
-    """Arrow does not say which file of a folder has a damaged page."""
-    try:
-        yield
-    except (OSError, pa.ArrowInvalid) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise ValueError(f"{path} cannot be read: {error}") from None
-
-
 def _first_gap(values: Any) -> int:
     if pa.types.is_floating(values.type):
         return pc.index(pc.is_finite(values.cast(pa.float64())).fill_null(False), False).as_py()
     return pc.index(values.is_null(), True).as_py()
-
-
-def _open(path: str) -> Any:
-    try:
-        dataset = ds.dataset(path, format="parquet")
-        # Polars keeps a partition's column in the files too, and Arrow finds the two types at odds.
-        folders = (
-            f for file in dataset.files for f in Path(os.path.relpath(file, path)).parts[:-1]
-        )
-        keys = {folder.partition("=")[0] for folder in folders if "=" in folder}
-        partitioning = None if keys <= set(dataset.schema.names) else "hive"
-        if partitioning:
-            dataset = ds.dataset(path, format="parquet", partitioning=partitioning)
-        # Alone, a dataset takes its first file's types, which may be narrower than a later one's.
-        schemas = [dataset.schema, *(f.physical_schema for f in dataset.get_fragments())]
-        plain = [pa.schema([f.with_type(_plain(f.type)) for f in s], s.metadata) for s in schemas]
-        schema = pa.unify_schemas(plain, promote_options="permissive")
-        return ds.dataset(path, schema, format="parquet", partitioning=partitioning)
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise ValueError(f"{path} cannot be read as one Parquet table: {error}") from None
-
-
-def _plain(kind: Any) -> Any:
-    """One type for all text, whose dictionary would otherwise travel whole with every sample."""
-    values = kind.value_type if pa.types.is_dictionary(kind) else kind
-    text = values in (pa.string(), pa.large_string(), pa.string_view())
-    return pa.large_string() if text else kind
-
-
-def _conform(batch: Any, schema: Any, keys: dict[str, Any]) -> Any:
-    """A column that the file lacks comes from its folders' names, or else is all gaps."""
-    stored = dict(zip(batch.schema.names, batch.columns, strict=True))
-    columns = [
-        stored[field.name].cast(field.type, safe=False)
-        if field.name in stored
-        else pa.repeat(pa.scalar(keys.get(field.name), field.type), len(batch))
-        for field in schema
-    ]
-    return pa.record_batch(columns, schema=schema)
 
 
 _TALLY = ["value", "first", "last", "drawn"]

@@ -65,8 +65,13 @@ def from_json(columns: Any) -> Reader:
     return SourceReader(rules)
 
 
+def is_paths(X: Any) -> bool:
+    paths = X if isinstance(X, list | tuple) and X else [X]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
 def is_dataset(X: Any) -> bool:
-    return isinstance(X, str | os.PathLike) or hasattr(X, "get_fragments")
+    return is_paths(X) or hasattr(X, "get_fragments")
 
 
 def chunks(reader: Reader, X: Any, owner: str) -> Iterator[Tensor]:

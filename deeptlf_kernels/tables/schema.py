@@ -1,7 +1,7 @@
 """The one way to turn a raw table into a numeric matrix.
 
-`Schema.fit(X)` decides what each column is from its values, so the container and the dtype do not
-matter. `schema.transform(X)` then gives float32 with categories as codes, and NaN for gaps and
+`Schema.fit(X)` decides what each column is from its values, unless it is declared as
+categories. `schema.transform(X)` then gives float32 with categories as codes, and NaN for gaps and
 unseen labels.
 """
 
@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import math
 import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
@@ -23,9 +21,8 @@ from ..forest.source_names import require_names
 from ..limits import MAX_LABELS
 from . import cells
 from .cells import Kind, RawColumn
+from .column import Column, unmarked
 
-# Far enough below float32's limit that a difference of two values is still finite.
-LARGEST = 1e37
 _NUMBER_LIKE = re.compile(r"[\s$€£(+\N{MINUS SIGN}-]*[.,]?\d[\d\s.,']*([eE][+-]?\d+)?[\s$€£%)-]*")
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE_LIKE = re.compile(
@@ -33,113 +30,8 @@ _DATE_LIKE = re.compile(
     r"\d{1,4}([ T].*)?"
 )
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
-_HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
-
-
-@dataclass(frozen=True)
-class Column:
-    """One fitted column.
-
-    A category is stored as its position in `labels`. Anything else is stored as
-    `(value - origin) / scale`, dates and durations in seconds, so that float32 neither merges
-    values with a large offset nor overflows. An "empty" column is always NaN.
-    """
-
-    name: str
-    kind: Kind
-    labels: tuple[str, ...] = ()
-    origin: float = 0.0
-    scale: float = 1.0
-    decimal: str = "."
-
-    def read(self, raw: RawColumn) -> np.ndarray:
-        """Codes, or values in their own units, as float64."""
-        if self.kind == "empty":
-            return np.full(len(raw.values), np.nan)
-        if self.kind == "category":
-            return self._codes(raw)
-        if typed := cells.measure_array(raw):
-            kind, values = typed
-            if kind != self.kind and not np.isnan(values).all():
-                raise self._mismatch(raw.values[~np.isnan(values)][0])
-            return values
-        found, rows = cells.distinct(raw)
-        measured = [cells.measure(cell, self.decimal) for cell in found]
-        for cell, (kind, _) in zip(found, measured, strict=True):
-            if kind not in (self.kind, "empty"):
-                raise self._mismatch(cell)
-        return np.array([size for _, size in measured], dtype=np.float64)[rows]
-
-    def transform(self, raw: RawColumn, missing: float | None = None) -> np.ndarray:
-        """The stored values, as float32. The number `missing` is a gap, in either precision."""
-        values = self.read(raw)
-        with np.errstate(over="ignore"):
-            if missing is not None and self.kind == "number":
-                marks = [missing, float(np.float32(missing))]
-                values = np.where(np.isin(values, marks), np.nan, values)
-            values = (values - self.origin) / self.scale
-        return values.clip(-LARGEST, LARGEST).astype(np.float32)
-
-    def show(self, stored: float) -> str:
-        """A stored value, such as a threshold or a code, as the user would write it."""
-        if self.kind == "category":
-            return self.labels[int(stored)]
-        value = float(str(np.float32(stored))) if self.scale == 1 else float(stored)
-        return cells.show(self.kind, value * self.scale + self.origin)
-
-    def _codes(self, raw: RawColumn) -> np.ndarray:
-        found, rows = cells.distinct(raw)
-        position = {label: code for code, label in enumerate(self.labels)}
-
-        def code(cell: Any) -> float:
-            label = cells.label(cell)
-            if label in position:
-                return position[label]
-            key = _tidy if isinstance(cell, str | bytes) else cells.value_of
-            return self._other_forms.get(key(label), np.nan)
-
-        codes = np.array([np.nan if cells.is_gap(c) else code(c) for c in found], dtype=np.float64)
-        present = [cell for cell in found if not cells.is_gap(cell)]
-        if present and raw.values.dtype.kind in "biufmM" and np.isnan(codes).all():
-            kind = cells.measure(present[0])[0]
-            if all(cells.measure(label)[0] != kind for label in self.labels):
-                raise self._mismatch(present[0])
-        self._warn_of_respellings(found, codes)
-        return codes[rows]
-
-    def _warn_of_respellings(self, found: list[Any], codes: np.ndarray) -> None:
-        """Case can tell labels apart, so a near match is reported and not taken."""
-        unseen = [k for k in np.flatnonzero(np.isnan(codes)) if isinstance(found[k], str)]
-        near = [k for k in unseen if _loose(found[k]) in self._loose_forms]
-        # Free text always has a few, among many that are simply new.
-        if near and 2 * len(near) >= len(unseen):
-            cell = str(found[near[0]])
-            warnings.warn(
-                f"column {self.name!r} holds {cell[:60]!r}, which is unseen and so counts as a "
-                f"gap. The fit saw {self._loose_forms[_loose(cell)][:60]!r}.",
-                stacklevel=2,
-            )
-
-    @cached_property
-    def _loose_forms(self) -> dict[str, str]:
-        return {form: label for label in self.labels if (form := _loose(label))}
-
-    @cached_property
-    def _other_forms(self) -> dict[Any, int]:
-        """Codes by tidied text, and by value, since a CSV reader converts "00501" and "True"."""
-        forms = [
-            (form, code)
-            for code, label in enumerate(self.labels)
-            for form in (_tidy(label), cells.value_of(label))
-        ]
-        counts = Counter(form for form, _ in forms)
-        return {form: code for form, code in forms if form is not None and counts[form] == 1}
-
-    def _mismatch(self, cell: Any) -> ValueError:
-        return ValueError(
-            f"column {self.name!r} held {_HOLDS[self.kind]} at fit, "
-            f"but now holds {cells.label(cell)[:60]!r}"
-        )
+# What a gap becomes as text, and what a CSV reader turns into a gap.
+_WRITTEN_GAPS = {"nan", "NaN", "None", "<NA>", "NaT", "null", "NULL", "NA", "N/A", "n/a"}
 
 
 @dataclass(frozen=True)
@@ -148,10 +40,15 @@ class Schema:
 
     columns: tuple[Column, ...]
     named: bool
+    missing: float | None = None  # a number that stands for a gap
 
     @classmethod
     def fit(
-        cls, X: Any, categorical: Iterable[str | int] | None = None, min_count: int = 1
+        cls,
+        X: Any,
+        categorical: Iterable[str | int] | None = None,
+        min_count: int = 1,
+        missing: float | None = None,
     ) -> Schema:
         """Learn the columns of X.
 
@@ -167,7 +64,15 @@ class Schema:
         if len(set(names)) < len(names):
             raise ValueError(f"X has two columns named {Counter(names).most_common(1)[0][0]!r}")
         forced = _positions(categorical, names)
-        return cls(tuple(_fit_column(c, j in forced, min_count) for j, c in enumerate(raw)), named)
+        columns = tuple(_fit_column(c, j in forced, min_count, missing) for j, c in enumerate(raw))
+        if dropped := [column.name for column in columns if column.kind == "empty"]:
+            more = f" and {len(dropped) - 10:,} more" if len(dropped) > 10 else ""
+            rare = ", or labels too rare to learn from, as an identifier does" * (min_count > 1)
+            warnings.warn(
+                f"the columns {dropped[:10]}{more} are ignored: they hold only gaps{rare}",
+                stacklevel=2,
+            )
+        return cls(columns, named, missing)
 
     @property
     def names(self) -> list[str]:
@@ -185,7 +90,7 @@ class Schema:
         raw = self.align(X, owner)
         matrix = np.empty((len(raw[0].values), len(raw)), dtype=np.float32)
         for j, column in enumerate(self.columns):
-            matrix[:, j] = column.transform(raw[j], missing)
+            matrix[:, j] = column.transform(raw[j], self.missing if missing is None else missing)
         return matrix
 
     def align(self, X: Any, owner: str = "the model") -> list[RawColumn]:
@@ -215,25 +120,25 @@ class Schema:
         return raw
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self, dict_factory=_without_unused)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Schema:
         columns = tuple(Column(**{**c, "labels": tuple(c["labels"])}) for c in data["columns"])
         for column in columns:
             usable = math.isfinite(column.origin) and 0 < float(column.scale) < math.inf
-            usable &= all(isinstance(text, str) for text in (column.name, *column.labels))
+            usable &= all(
+                isinstance(text, str) for text in (column.name, column.gap_label, *column.labels)
+            )
             if column.kind not in get_args(Kind) or not usable:
                 raise ValueError(f"column {column.name!r} has an invalid description")
-        return cls(columns, bool(data["named"]))
+        missing = float(data["missing"]) if "missing" in data else None
+        return cls(columns, bool(data["named"]), missing)
 
 
-def _tidy(label: str) -> str:
-    return unicodedata.normalize("NFC", label.strip())
-
-
-def _loose(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".!")
+def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Fields that model format 1 lacks are left out where they say nothing."""
+    return {key: v for key, v in fields if (key, v) not in (("missing", None), ("gap_label", ""))}
 
 
 def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:
@@ -256,24 +161,23 @@ def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]
     return positions
 
 
-def _fit_column(raw: RawColumn, forced: bool, min_count: int) -> Column:
-    typed = cells.measure_array(raw)
-    if typed and not (forced or raw.declared_category):
-        return _measured_column(raw.name, *typed)
+def _fit_column(raw: RawColumn, forced: bool, min_count: int, missing: float | None) -> Column:
+    declared = forced or raw.declared_category
+    if not declared and (typed := cells.measure_array(raw)):
+        return _measured_column(raw.name, *typed, missing)
     found, rows = cells.distinct(raw)
     present = [cell for cell in found if not cells.is_gap(cell)]
-    # Text and booleans are read alike in every dtype, so a category dtype decides only the rest.
-    alike = any(isinstance(cell, str | bytes | bool | np.bool_) for cell in present)
-    parsed = not forced and (alike or not raw.declared_category)
-    if parsed and (column := _parsed_column(raw.name, present)):
+    if not declared and (column := _parsed_column(raw.name, present, missing)):
         return column
     counts: Counter[str] = Counter()
     for cell, count in zip(found, np.bincount(rows).tolist(), strict=True):
         # One reader gives an empty cell as a gap, and another as blank text.
         if not cells.is_gap(cell) and (label := cells.label(cell)).strip():
             counts[label] += count
-    if parsed:
-        _warn_of_lookalikes(raw.name, counts)
+    if missing is not None:
+        counts.pop(cells.label(missing), None)
+    if not declared:
+        _warn_of_lookalikes(raw.name, counts, min_count)
     common = [label for label, count in counts.items() if count >= min_count]
     if len(common) > MAX_LABELS:
         warnings.warn(
@@ -282,10 +186,13 @@ def _fit_column(raw: RawColumn, forced: bool, min_count: int) -> Column:
             stacklevel=2,
         )
     kept = sorted(common, key=lambda label: (-counts[label], label))[:MAX_LABELS]
-    return Column(raw.name, "category" if kept else "empty", tuple(sorted(kept)))
+    gap_label = min(_WRITTEN_GAPS.intersection(kept), default="") * (len(present) == len(found))
+    return Column(
+        raw.name, "category" if kept else "empty", tuple(sorted(kept)), gap_label=gap_label
+    )
 
 
-def _parsed_column(name: str, present: Sequence[Any]) -> Column | None:
+def _parsed_column(name: str, present: Sequence[Any], missing: float | None) -> Column | None:
     """The column, if all its cells are of one measurable kind."""
     texts = [cell for cell in present if isinstance(cell, str)]
     # "1,500" alone could be either notation; one "1,5" settles it.
@@ -306,14 +213,13 @@ def _parsed_column(name: str, present: Sequence[Any]) -> Column | None:
             f"column {name!r} holds numbers as text. It is read as numbers"
             + (" with decimal commas" if comma else "")
             + (f", taking {sorted(gaps)} as gaps" if gaps else "")
-            + ". If they are labels, make it a category of integers, or list it in a classifier's "
-            "or regressor's categorical_features.",
+            + ". If they are labels, give it a category dtype.",
             stacklevel=2,
         )
-    return _measured_column(name, kind, np.array([size for _, size in measured]), decimal)
+    return _measured_column(name, kind, np.array([size for _, size in measured]), missing, decimal)
 
 
-def _warn_of_lookalikes(name: str, counts: Counter[str]) -> None:
+def _warn_of_lookalikes(name: str, counts: Counter[str], min_count: int) -> None:
     """Warn where most labels, or most rows, were probably meant as dates or numbers."""
     labels = [label for label in counts if label.strip().lower() not in cells.GAP_WORDS]
     if not labels:
@@ -323,16 +229,22 @@ def _warn_of_lookalikes(name: str, counts: Counter[str]) -> None:
         like = [len(label) < 64 and bool(pattern.fullmatch(label)) for label in labels]
         if np.mean(like) >= 0.8 or np.average(like, weights=rows) >= 0.95:
             odd = min(labels, key=lambda label: (cells.measure(label)[0] == kind, label))
+            lost = sum(count for count in counts.values() if count < min_count)
+            fate = "it is dropped" if lost == counts.total() else "it is read as categories"
+            if 0 < lost < counts.total():
+                fate += f", and {lost:,} rows whose label is too rare as gaps"
             warnings.warn(
-                f"column {name!r} looks like {kind}s, but holds text such as {odd[:60]!r}, so it "
-                f"is read as categories. Convert it to {kind}s, or list it in "
-                "categorical_features.",
+                f"column {name!r} looks like {kind}s, but holds text such as {odd[:60]!r}, so "
+                f"{fate}. Convert it to {kind}s or, if they are labels, to a category dtype.",
                 stacklevel=2,
             )
             return
 
 
-def _measured_column(name: str, kind: Kind, values: np.ndarray, decimal: str = ".") -> Column:
+def _measured_column(
+    name: str, kind: Kind, values: np.ndarray, missing: float | None, decimal: str = "."
+) -> Column:
+    values = unmarked(values, missing) if kind == "number" else values
     if np.isnan(values).all():
         return Column(name, "empty")
     levels = np.unique(values[np.isfinite(values)])

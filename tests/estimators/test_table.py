@@ -43,7 +43,6 @@ FORMS = {
     "arrow dictionary": pa.table({**CELLS, "text": pa.array(CELLS["text"]).dictionary_encode()}),
     "arrow batch": pa.record_batch(CELLS),
     "records": FRAME.to_records(index=False),
-    "boolean category": FRAME.astype({"flag": "category"}),
     "wide integers": pl.DataFrame(CELLS).cast({"n": pl.Int128}),
     "numpy": FRAME.convert_dtypes().to_numpy(),
     "lists": [list(row) for row in zip(*CELLS.values(), strict=True)],
@@ -99,10 +98,9 @@ def test_timestamps_a_millisecond_apart_stay_apart():
     "text",
     [["1.5", " ", "20", "3"], ["1.5", "?", " 20", "3"], ["1,5", "", "20", "3"], [1.5, "?", 20, 3]],
 )
-@pytest.mark.parametrize("dtype", [object, "category"])
-def test_numbers_read_as_text_warn_and_give_the_clean_result(text, dtype):
+def test_numbers_read_as_text_warn_and_give_the_clean_result(text):
     with pytest.warns(UserWarning, match="column 'c' holds numbers as text"):
-        _, stored = column(pd.Series(text, dtype=dtype))
+        _, stored = column(pd.Series(text, dtype=object))
     assert_array_equal(stored, [1.5, NAN, 20, 3])
 
 
@@ -147,7 +145,7 @@ def test_declared_categories_match_by_value_in_any_type():
     assert len(column([2**60, 2**60 + 1], categorical=[0])[0].columns[0].labels) == 2
 
 
-@pytest.mark.filterwarnings("ignore:column 'c' holds 'oslo'")
+@pytest.mark.filterwarnings("ignore:column 'c' holds .* unseen")
 @pytest.mark.parametrize(
     ("fitted", "later", "codes"),
     [
@@ -156,6 +154,7 @@ def test_declared_categories_match_by_value_in_any_type():
         (["Köln", "Oslo"], ["Ko\u0308ln", " Oslo ", "oslo"], [0, 1, np.nan]),
         (["1.1", "2"], ["1.10", "2"], [np.nan, 1]),
         (["FALSE", "TRUE"], [True, None, False], [1, np.nan, 0]),
+        (["2024-01-01 00:00:00", "x"], DAYS[:2], [0, np.nan]),
         ([0.1, 0.2], np.float32([0.2, 0.1]), [1, 0]),
         (pd.array([2**60 + 1, 2**60 + 2, None], "Int64"), [2**60 + 2, 2**60], [1, np.nan]),
         ([2**60 + 1, 2**60 + 2], pd.Categorical([2**60 + 2, None]), [1, np.nan]),
@@ -173,7 +172,57 @@ def test_names_that_the_fit_never_saw_are_a_warning():
 
 def test_rare_labels_count_as_unseen():
     assert_array_equal(column(["a", "b", "a"], min_count=2)[1], [0, NAN, 0])
-    assert column(["x", "y", "z"], min_count=2)[0].columns[0].kind == "empty"
+
+
+@pytest.mark.parametrize("values", [["x", "y", "z"], [NAN] * 3, pd.Categorical([1, 2, 3])])
+def test_a_column_that_is_dropped_is_named(values):
+    with pytest.warns(UserWarning, match=r"columns \['c'\] are ignored"):
+        assert column(values, min_count=2)[0].columns[0].kind == "empty"
+
+
+@pytest.mark.filterwarnings("ignore:the columns")
+@pytest.mark.parametrize(
+    ("repeats", "fate"), [(0, "it is dropped"), (2, "read as categories, and 9 rows .* as gaps")]
+)
+def test_a_warning_about_stray_text_says_what_happens(repeats, fate):
+    with pytest.warns(UserWarning, match=fate):
+        column(["about 3", *"12345678", *"9" * repeats], min_count=2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "labels", [["7", "07", "007"], ["1,5", "?"], ["2024-01-01", "2024-01-02"], [False, True]]
+)
+def test_a_category_dtype_is_labels_whatever_they_look_like(labels):
+    schema, codes = column(pd.Categorical(labels))
+    assert schema.n_labels == [len(set(codes))] == [len(labels)]
+
+
+@pytest.mark.parametrize(
+    ("fitted", "later"),
+    [
+        ([501, 7], ["00501", "x", "y"]),
+        (["3.0", "4.5"], ["3"]),
+        (["01", "001", "2"], [1]),
+        ([True, False], ["True"]),
+        (np.float32([0.1, 0.2]), ["0.1"]),
+        ([float(2**60 + 1), 7], [2**60 + 1]),
+        (DAYS[:2], ["2024-01-01T00:00"]),
+        (["NA", "ZA"], [None]),
+    ],
+)
+def test_a_label_that_may_have_been_converted_warns(fitted, later):
+    schema = Schema.fit(pd.DataFrame({"c": fitted}), ["c"])
+    schema = Schema.from_json(json.loads(json.dumps(schema.to_json())))
+    with pytest.warns(UserWarning, match="unseen and so counts as a gap. The fit saw"):
+        assert np.isnan(schema.transform(pd.DataFrame({"c": later}))).all()
+
+
+def test_a_marker_for_gaps_reads_as_nan_does():
+    X = pd.DataFrame({"a": [1e9, 1e9 + 1, -999, -999], "b": pd.Categorical([1, 2, -999, 1])})
+    schema, clean = Schema.fit(X, missing=-999), X.mask(X == -999)
+    assert schema.columns == Schema.fit(clean).columns
+    assert_array_equal(Schema.from_json(schema.to_json()).transform(X), schema.transform(clean))
 
 
 def test_columns_match_by_name():

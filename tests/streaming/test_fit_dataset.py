@@ -208,7 +208,7 @@ def test_bad_sources_are_named(path, tmp_path):
     for source, message in [
         (tmp_path / "page", "page cannot be read"),
         (rows, "use fit"),
-        (tmp_path / "rows.csv", "rows.csv cannot be read as one Parquet table"),
+        (tmp_path / "rows.csv", "rows.csv cannot be read: .*not a parquet file"),
         (tmp_path / "cut", "cut cannot be read"),
         (tmp_path / "absent", "absent"),
         (write(rows[:0], path), "source has no rows"),

@@ -1,0 +1,158 @@
+"""One fitted column: how its cells become stored numbers."""
+
+from __future__ import annotations
+
+import unicodedata
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..forest.trees import to_float32
+from . import cells
+from .cells import Kind, RawColumn
+
+# Far enough below float32's limit that a difference of two values is still finite.
+LARGEST = 1e37
+_HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One fitted column.
+
+    A category is stored as its position in `labels`. Anything else is stored as
+    `(value - origin) / scale`, dates and durations in seconds, so that float32 neither merges
+    values with a large offset nor overflows. An "empty" column is always NaN.
+    """
+
+    name: str
+    kind: Kind
+    labels: tuple[str, ...] = ()
+    origin: float = 0.0
+    scale: float = 1.0
+    decimal: str = "."
+    # A label such as "nan", if the fit had no gaps: a later gap may be that label, converted.
+    gap_label: str = ""
+
+    def read(self, raw: RawColumn) -> np.ndarray:
+        """Codes, or values in their own units, as float64."""
+        if self.kind == "empty":
+            return np.full(len(raw.values), np.nan)
+        if self.kind == "category":
+            return self._codes(raw)
+        if typed := cells.measure_array(raw):
+            kind, values = typed
+            if kind != self.kind and not np.isnan(values).all():
+                raise self._mismatch(raw.values[~np.isnan(values)][0])
+            return values
+        found, rows = cells.distinct(raw)
+        measured = [cells.measure(cell, self.decimal) for cell in found]
+        for cell, (kind, _) in zip(found, measured, strict=True):
+            if kind not in (self.kind, "empty"):
+                raise self._mismatch(cell)
+        return np.array([size for _, size in measured], dtype=np.float64)[rows]
+
+    def transform(self, raw: RawColumn, missing: float | None = None) -> np.ndarray:
+        """The stored values, as float32."""
+        values = self.read(raw)
+        values = unmarked(values, missing) if self.kind == "number" else values
+        with np.errstate(over="ignore"):
+            values = (values - self.origin) / self.scale
+        return values.clip(-LARGEST, LARGEST).astype(np.float32)
+
+    def show(self, stored: float) -> str:
+        """A stored value, such as a threshold or a code, as the user would write it."""
+        if self.kind == "category":
+            return self.labels[int(stored)]
+        value = float(str(np.float32(stored))) if self.scale == 1 else float(stored)
+        return cells.show(self.kind, value * self.scale + self.origin)
+
+    def _codes(self, raw: RawColumn) -> np.ndarray:
+        found, rows = cells.distinct(raw)
+        position = {label: code for code, label in enumerate(self.labels)}
+
+        def code(cell: Any) -> float:
+            label = cells.label(cell)
+            if label in position:
+                return position[label]
+            key = _tidy if isinstance(cell, str | bytes) else cells.value_of
+            return self._other_forms.get(key(label), np.nan)
+
+        codes = np.array([np.nan if cells.is_gap(c) else code(c) for c in found], dtype=np.float64)
+        present = [cell for cell in found if not cells.is_gap(cell)]
+        if present and raw.values.dtype.kind in "biufmM" and np.isnan(codes).all():
+            kind = cells.measure(present[0])[0]
+            if all(cells.measure(label)[0] != kind for label in self.labels):
+                raise self._mismatch(present[0])
+        if near := self._near_miss([found[k] for k in np.flatnonzero(np.isnan(codes))]):
+            warnings.warn(
+                f"column {self.name!r} holds {near[0]}, which is unseen and so counts as a gap. "
+                f"The fit saw {near[1][:60]!r}.",
+                stacklevel=2,
+            )
+        return codes[rows]
+
+    def _near_miss(self, unseen: list[Any]) -> tuple[str, str] | None:
+        """A cell, and the label that it may have been. Spelling can tell labels apart."""
+        labels = [cells.label(cell) for cell in unseen if not cells.is_gap(cell)]
+        if self.gap_label and len(labels) < len(unseen):
+            return "a missing value", self.gap_label
+        for label in labels if labels and self._by_value else ():
+            if twin := self._by_value.get(_rough_value(label)):
+                return repr(label[:60]), twin
+        near = [label for label in labels if _loose(label) in self._loose_forms]
+        # Free text always has a few, among many that are simply new.
+        if near and 2 * len(near) >= len(labels):
+            return repr(near[0][:60]), self._loose_forms[_loose(near[0])]
+        return None
+
+    @cached_property
+    def _by_value(self) -> dict[Any, str]:
+        return {value: label for label in self.labels if (value := _rough_value(label)) is not None}
+
+    @cached_property
+    def _loose_forms(self) -> dict[str, str]:
+        return {form: label for label in self.labels if (form := _loose(label))}
+
+    @cached_property
+    def _other_forms(self) -> dict[Any, int]:
+        """Codes by tidied text, and by value, since a CSV reader converts "00501" and "True"."""
+        forms = [
+            (form, code)
+            for code, label in enumerate(self.labels)
+            for form in (_tidy(label), cells.value_of(label))
+        ]
+        counts = Counter(form for form, _ in forms)
+        return {form: code for form, code in forms if form is not None and counts[form] == 1}
+
+    def _mismatch(self, cell: Any) -> ValueError:
+        return ValueError(
+            f"column {self.name!r} held {_HOLDS[self.kind]} at fit, "
+            f"but now holds {cells.label(cell)[:60]!r}"
+        )
+
+
+def unmarked(values: np.ndarray, missing: float | None) -> np.ndarray:
+    """With NaN for the number `missing`, in either precision."""
+    if missing is None:
+        return values
+    return np.where(np.isin(values, [missing, float(to_float32(missing))]), np.nan, values)
+
+
+def _rough_value(label: str) -> Any:
+    """`value_of`, and for a long number what a detour through float64 leaves of it."""
+    value = cells.value_of(label)
+    kind, size = cells.measure(label) if value is None else ("", 0)
+    return size if kind == "number" else value
+
+
+def _tidy(label: str) -> str:
+    return unicodedata.normalize("NFC", label.strip())
+
+
+def _loose(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".!")
