@@ -1,16 +1,15 @@
 """Time and peak memory of each kernel beside its rivals, with the results checked to agree.
 
-    python -m benchmarks.kernels [--data DIR] [--device cuda] [--json FILE]
+    python -m benchmarks.kernels [--data DIR] [--device cuda] [--json FILE] [--targets]
 
 With --data, forests are fitted by XGBoost on HIGGS and MSLR (docs/accuracy.md describes DIR).
 Without it, rows and forests of the same sizes are generated, and XGBoost is not needed.
-The CPU targets are set for AVX-512, except where a case names AVX2.
+The CPU targets are set for AVX-512, and `encode` has one for DEEPTLF_CPU=avx2 as well.
 """
 
 import argparse
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,9 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import deeptlf_kernels as dk
-from deeptlf_kernels import _C
 
-from . import measure, workloads
-from .workloads import Table, Workload
-
-
-@dataclass
-class Case:
-    name: str
-    make: Callable[[], Workload]
-    targets: dict[str, float] = field(default_factory=dict)  # the least speed-up over each rival
-    instruction_set: str | None = None
+from . import gpu, measure, workloads
+from .workloads import Case, Table, Workload
 
 
 def cases(data: str | None, device: str) -> list[Case]:
@@ -48,23 +38,11 @@ def cases(data: str | None, device: str) -> list[Case]:
         return {"eager": eager, "compiled": compiled}
 
     if device == "cuda":
-        return [
-            Case("encode 2^20 x 28", encode(2**20), {"eager": 20}),
-            Case("unpack 65,536 rows", lambda: workloads.unpack(table(), 65_536)),
-            Case(
-                "tree_linear 8,192 x 28 to 256",
-                lambda: workloads.tree_linear(table(), 8192, 256),
-                {"unpack, dense": 1},
-            ),
-            Case("leaf_weights 65,536 rows", lambda: workloads.leaf_weights(65_536, 64, 4, device)),
-            Case("neurotree 65,536 x 28, depth 4", neurotree(65_536, 28, 4), torch_forms(8, 3)),
-            Case("neurotree 2,048 x 28, depth 4", neurotree(2048, 28, 4)),
-            Case("soft_forest 2,048 x 28", lambda: workloads.soft_forest(table(depth=6), 2048, 1)),
-        ]
+        return gpu.cases(device, data)
     wide = torch_forms(25, 25) | {"xgboost": 5}
+    narrow = wide if dk.cpu_backend() == "avx2" else torch_forms(50, 50) | {"xgboost": 10}
     return [
-        Case("encode 16,384 x 28", encode(16_384), torch_forms(50, 50) | {"xgboost": 10}),
-        Case("encode 16,384 x 28, AVX2", encode(16_384), wide, "avx2"),
+        Case("encode 16,384 x 28", encode(16_384), narrow),
         Case("encode 16,384 x 136", encode(16_384, "mslr"), wide),
         Case("encode 1 x 28", encode(1), {"eager": 2}),
         Case("unpack 1,024 rows", lambda: workloads.unpack(table(), 1024)),
@@ -100,17 +78,14 @@ def scaling(call: measure.Call, threads: int, budget: float) -> float:
     return times["same"] / times["more"]
 
 
-def run(case: Case, args: argparse.Namespace, flops: float) -> dict[str, Any]:
-    workload = case.make()
+def run(case: Case, args: argparse.Namespace) -> dict[str, Any]:
+    workload = case.workload()
     if args.no_compile:
-        del workload.calls["compiled"]
+        workload.calls.pop("compiled", None)
     workloads.check(workload)
     calls = {**workload.calls, **workload.others}
     times = measure.seconds(calls, args.device, args.seconds)
-    floors = {
-        "arithmetic": workload.operations / flops,
-        "memory": measure.seconds_to_move(workload.bytes_moved, args.device),
-    }
+    floors = workload.floors(args.device)
     bound = max(floors, key=floors.__getitem__)
     result = {
         "name": case.name,
@@ -121,22 +96,25 @@ def run(case: Case, args: argparse.Namespace, flops: float) -> dict[str, Any]:
             for name, call in workload.forwards.items()
             if name in calls
         },
-        "targets": case.targets,
         "bound": bound,
         "share_of_limit": floors[bound] / times["kernel"],
     }
     if args.device == "cpu":
         result["twice_the_threads"] = scaling(calls["kernel"], args.threads, args.seconds)
+    else:
+        result["host_seconds"] = measure.apart(calls["kernel"], args.device)["host"]
     return result
 
 
-def show(result: dict[str, Any]) -> None:
+def show(result: dict[str, Any], targets: dict[str, float]) -> None:
     line = f"\n{result['name']}: {result['share_of_limit']:.0%} of the {result['bound']} limit"
     if "twice_the_threads" in result:
         line += f", {result['twice_the_threads']:.2f}x on twice the threads"
+    if "host_seconds" in result:
+        line += f", {1e3 * result['host_seconds']:.3f} ms on the host"
     print(line)
     for name, time in result["seconds"].items():
-        ratio, target = time / result["seconds"]["kernel"], result["targets"].get(name)
+        ratio, target = time / result["seconds"]["kernel"], targets.get(name)
         line = f"  {name:16}{1e3 * time:10.3f} ms {ratio:7.1f}x"
         line += f"  peak {result['peak_bytes'][name] / 1e6:8.1f} MB"
         if name in result["kept_bytes"]:
@@ -179,21 +157,20 @@ def write(path: Path, report: dict[str, Any]) -> None:
     print(f"\nWrote {path}")
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = arguments(__doc__, seconds=1.0)
     parser.add_argument("--data", help="a folder of real tables")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", type=Path, default=Path("build/kernels.json"))
-    args = parser.parse_args()
+    parser.add_argument("--targets", action="store_true", help="judge each ratio by its target")
+    args = parser.parse_args(argv)
     report = start(args) | {"tables": "real" if args.data else "generated"}
-    flops, usual, results = measure.flops(args.device), _C.instruction_set(), []
+    flops, results = measure.flops(args.device, False), []
     print(f"a large product: {flops / 1e9:.0f} GFLOP/s")
     for case in cases(args.data, args.device):
-        instruction_set = case.instruction_set or usual
-        if args.only in case.name and instruction_set in _C.instruction_sets():
-            _C.use_instruction_set(instruction_set)
-            results.append(run(case, args, flops))
-            show(results[-1])
+        if args.only in case.name:
+            results.append(run(case, args))
+            show(results[-1], case.targets if args.targets else {})
     write(args.json, report | {"flops": flops, "cases": results})
 
 

@@ -1,6 +1,7 @@
 """Time, peak memory, and the limits of the machine."""
 
 import ctypes
+import functools
 import platform
 import re
 import time
@@ -15,14 +16,18 @@ Call = Callable[[], object]
 def seconds(calls: Mapping[str, Call], device: str, budget: float = 1.0) -> dict[str, float]:
     """The time of each call, spending about `budget` seconds on each.
 
-    On a GPU it is the median. A shared CPU slows for seconds on end, so there the calls take
-    turns, and each is given its shortest time.
+    On a GPU it is the device's own time: the median of replays of a graph, each with a cold L2
+    cache. A shared CPU slows for seconds on end, so there the calls take turns, and each is given
+    its shortest time.
     """
     if device == "cuda":
-        from triton.testing import do_bench  # flushes the L2 cache between calls
+        from triton.testing import do_bench
 
-        rep = int(200 * budget)
-        return {k: do_bench(f, rep=rep, return_mode="median") / 1e3 for k, f in calls.items()}
+        def replayed(call: Call) -> float:
+            graph = _captured(call)
+            return do_bench(graph.replay, rep=200 * budget, return_mode="median") / 1e3
+
+        return {name: replayed(call) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     turns = max(round(10 * budget), 3)
     for _ in range(turns):
@@ -35,6 +40,32 @@ def seconds(calls: Mapping[str, Call], device: str, budget: float = 1.0) -> dict
                 if start + samples[name][-1] > end:
                     break
     return {name: min(times) for name, times in samples.items()}
+
+
+def _captured(call: Call) -> torch.cuda.CUDAGraph:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):  # whatever compiles or caches must do so outside the capture
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph
+
+
+def apart(call: Call, device: str) -> dict[str, float]:
+    """Seconds on the device alone, on the host until the call returns, and until the result."""
+    wait = torch.get_device_module(device).synchronize
+    alone, host, whole = seconds({"": call}, device, 0.3)[""], [], []
+    end = time.perf_counter() + 0.2
+    while not host or time.perf_counter() < end:
+        wait()
+        start = time.perf_counter()
+        call()
+        host.append(time.perf_counter() - start)
+        wait()
+        whole.append(time.perf_counter() - start)
+    return {"device": alone, "host": min(host), "whole": min(whole)}
 
 
 def peak_bytes(call: Call, device: str) -> int:
@@ -74,9 +105,20 @@ def kept_bytes(forward: Call) -> int:
     return sum(storages.values())
 
 
-def flops(device: str) -> float:
-    """Operations a second in a large float32 product."""
-    n = 8192 if device == "cuda" else 1536
+@functools.cache
+def flops(device: str, tensor_cores: bool = False) -> float:
+    """Operations a second in a large float32 product.
+
+    Tensor cores, where the GPU has them for TF32, need three products for float32's accuracy.
+    """
+    if tensor_cores and device == "cuda" and torch.cuda.get_device_capability() >= (8, 0):
+        usual = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            return flops.__wrapped__(device) / 3
+        finally:
+            torch.set_float32_matmul_precision(usual)
+    n = 4096 if device == "cuda" else 1536
     a, b = torch.randn(2, n, n, device=device)
     product = torch.empty_like(a)
     calls: dict[str, Call] = {"blas": lambda: torch.mm(a, b, out=product)}

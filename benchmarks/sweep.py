@@ -7,7 +7,7 @@ gigabytes. The exit status is 1 if any shape is slower than eager.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +34,11 @@ OPERATORS: dict[str, dict[str, Any]] = {
     "leaf_weights": {"trees": 64, "features": None, "outputs": None},
     "neurotree": {"trees": 64},
     "soft_forest": {},
+    "leaf_index": {"outputs": None},
+    "hard_forest": {"outputs": None},
 }
-# These take or return a value for each row and node, so a million rows would not fit in memory.
-UNFUSED = ("unpack", "leaf_weights")
+# These take or return a value for each row and node or tree: too much for a million rows.
+UNFUSED = ("unpack", "leaf_weights", "leaf_index")
 
 
 def make(operator: str, shape: dict[str, Any], device: str) -> Workload:
@@ -84,20 +86,23 @@ def plot(points: list[dict[str, Any]], title: str, path: Path) -> None:
             line = [p for p in line if "eager" in p or not ratio]
             x, y = [p[axis] for p in line], [height(p) for p in line]
             axes.plot(x, y, f"C{colour}o-", markersize=3, label=operator)
+        if not any(len(line.get_xydata()) for line in axes.lines):  # left out by --only
+            axes.set_axis_off()
+            continue
         axes.set(xlabel=axis, ylabel=label, yscale="log")
         axes.set_xscale("linear" if axis == "depth" else "log")
         axes.grid(alpha=0.3)
         if ratio:
             axes.axhline(1, color="black", linewidth=0.8)
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=8)
     figure.suptitle(title)
     figure.savefig(path, dpi=80)
 
 
-def main() -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = arguments(__doc__, seconds=0.1)
     parser.add_argument("--out", type=Path, default=Path("build"))
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     setting, points = start(args), list[dict[str, Any]]()
     for operator in OPERATORS:
         for axis, shape in shapes(operator):

@@ -1,8 +1,11 @@
 """Each operator at a given shape, beside the other ways to get its result."""
 
 import functools
+import json
+import math
+import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,9 @@ from torch import Tensor
 
 import deeptlf_kernels as dk
 from deeptlf_kernels import Forest, reference
-from deeptlf_kernels.forest.flatten import SourceTrees, flatten
-from deeptlf_kernels.reference.encode import goes_right
 from deeptlf_kernels.reference.soft_forest import by_levels, levels_of
 
+from . import measure
 from .measure import Call
 
 
@@ -27,6 +29,30 @@ class Workload:
     bytes_moved: float  # the inputs and the results, once each
     others: dict[str, Call] = field(default_factory=dict)
     forwards: dict[str, Call] = field(default_factory=dict)  # the first pass alone
+    tensor_cores: bool = False  # on a GPU, the arithmetic is matrix products
+
+    def floors(self, device: str) -> dict[str, float]:
+        """The seconds that the machine needs for the arithmetic alone, and the memory alone."""
+        rate = measure.flops(device, self.tensor_cores and device == "cuda")
+        memory = measure.seconds_to_move(self.bytes_moved, device)
+        return {"arithmetic": self.operations / rate, "memory": memory}
+
+
+@dataclass
+class Case:
+    name: str
+    make: Callable[[], Workload]
+    # The least speed-up over each rival, if there is a target. No rivals stands for all of them.
+    targets: dict[str, float] = field(default_factory=dict)
+    rivals: Sequence[str] = ()
+    most_seconds: float | None = None
+
+    def workload(self) -> Workload:
+        workload = self.make()
+        if self.rivals:
+            workload.calls = {name: workload.calls[name] for name in ("kernel", *self.rivals)}
+            workload.others = {}
+        return workload
 
 
 @dataclass
@@ -42,18 +68,39 @@ class Table:
 def generated(features: int, trees: int, depth: int, device: str) -> Table:
     """Normal rows, and complete random trees with up to 255 thresholds a feature."""
     rng, size = np.random.default_rng(0), 2 ** (depth + 1) - 1
-    left = np.tile(np.where(np.arange(size) < size // 2, 2 * np.arange(size) + 1, -1), trees)
-    source = SourceTrees(
-        tree_start=size * np.arange(trees + 1),
-        left=left,
-        right=np.where(left < 0, -1, left + 1),
-        feature=rng.integers(features, size=len(left)),
-        threshold=rng.choice(rng.normal(size=255), len(left)),
-        default_left=np.zeros(len(left), bool),
-        n_features=features,
-    )
+    feature = rng.integers(features, size=(trees, size))
+    threshold = rng.choice(rng.normal(size=255), (trees, size))
     x = torch.from_numpy(rng.standard_normal((16_384, features), np.float32))
-    return Table(x.to(device), flatten(source)[0].to(device))
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        file.write(json.dumps(_xgboost_model(feature, threshold, features)))
+        file.flush()
+        return Table(x.to(device), Forest.from_file(file.name).to(device))
+
+
+def _xgboost_model(feature: np.ndarray, threshold: np.ndarray, features: int) -> dict[str, Any]:
+    """What XGBoost would store for complete trees, given as `[trees, nodes]` in heap order."""
+    count, size = feature.shape
+    inner, outer = range(size // 2), [-1] * (size // 2 + 1)
+    no_sets = ("categories", "categories_nodes", "categories_segments", "categories_sizes")
+    shape: dict[str, Any] = {name: [] for name in no_sets} | {
+        "tree_param": {"num_nodes": size, "num_deleted": 0, "size_leaf_vector": 1},
+        "left_children": [2 * node + 1 for node in inner] + outer,
+        "right_children": [2 * node + 2 for node in inner] + outer,
+        "default_left": [0] * size,
+        "split_type": [0] * size,
+    }
+    trees = [
+        shape | {"split_indices": indices, "split_conditions": conditions}
+        for indices, conditions in zip(feature.tolist(), threshold.tolist(), strict=True)
+    ]
+    model = {"trees": trees, "tree_info": [0] * count, "gbtree_model_param": {"num_trees": count}}
+    learner = {
+        "gradient_booster": {"name": "gbtree", "model": model},
+        "learner_model_param": {"num_feature": features, "num_class": 0, "base_score": "0"},
+        "objective": {"name": "reg:squarederror"},
+        "attributes": {},
+    }
+    return {"learner": learner, "version": [2, 1, 0]}
 
 
 @functools.cache
@@ -103,15 +150,60 @@ def _forms(kernel: Callable[..., Tensor], twin: Callable[..., Tensor]) -> dict[s
     return {"kernel": kernel, "eager": twin, "compiled": _compiled(twin)}
 
 
+def _on_rows(name: str, x: Tensor, forest: Forest, *others: Tensor) -> dict[str, Any]:
+    """An operator's forms. Eager PyTorch takes the rows in blocks that need a few gigabytes."""
+    twin, step = getattr(reference, name), 2**27 // forest.n_nodes
+
+    def in_blocks(x: Tensor, *others: Any) -> Tensor:
+        return torch.cat([twin(block, *others) for block in x.split(step)])
+
+    forms = _forms(getattr(dk, name), twin) | {"eager": twin if len(x) <= step else in_blocks}
+    return _forward_only(forms, x, forest, *others)
+
+
+def _to_bools(x: Tensor, forest: Forest) -> Tensor:
+    value = x.gather(1, forest.feature.long().expand(len(x), -1))
+    return (value >= forest.threshold) | value.isnan() & ~forest.default_left
+
+
 def encode(table: Table, rows: int) -> Workload:
     x, forest = table.rows(rows), table.forest
-    calls = _forward_only(_forms(dk.encode, reference.encode), x, forest)
-    others: dict[str, Call] = {"eager, to bools": lambda: goes_right(x, forest)}
+    calls = _on_rows("encode", x, forest)
+    others: dict[str, Call] = {"eager, to bools": lambda: _to_bools(x, forest)}
     if table.booster is not None and x.is_cpu:
         table.booster.set_param({"nthread": torch.get_num_threads()})
         others["xgboost"] = functools.partial(table.booster.inplace_predict, x.numpy())
     bits = rows * forest.n_nodes
     return Workload(calls, 2 * bits, x.nbytes + bits / 8, others)
+
+
+def _steps(forest: Forest, rows: int) -> float:
+    """The nodes that the rows meet, if the trees are balanced."""
+    return rows * forest.n_trees * math.log2(forest.n_leaves / forest.n_trees)
+
+
+def leaf_index(table: Table, rows: int) -> Workload:
+    x, forest = table.rows(rows), table.forest
+    calls = _on_rows("leaf_index", x, forest)
+    return Workload(calls, 2 * _steps(forest, rows), x.nbytes + 4 * rows * forest.n_trees)
+
+
+def hard_forest(table: Table, rows: int) -> Workload:
+    x, forest = table.rows(rows), table.forest
+    calls = _on_rows("hard_forest", x, forest, torch.randn(forest.n_leaves, 1, device=x.device))
+    return Workload(calls, 2 * _steps(forest, rows), x.nbytes + 4 * rows)
+
+
+def leaf_embedding(table: Table, rows: int, outputs: int) -> Workload:
+    """`hard_forest` with a trained vector in each leaf."""
+    x, forest = table.rows(rows), table.forest
+    forms = _forms(
+        functools.partial(dk.hard_forest, x, forest),
+        lambda leaves: reference.hard_forest(x, forest, leaves),
+    )
+    leaves = torch.randn(forest.n_leaves, outputs, device=x.device)
+    work = 2 * _steps(forest, rows) + 2 * rows * forest.n_trees * outputs
+    return _both_passes(forms, [leaves], (rows, outputs), work)
 
 
 def unpack(table: Table, rows: int) -> Workload:
@@ -129,10 +221,9 @@ def tree_linear(table: Table, rows: int, outputs: int) -> Workload:
         lambda weight, bias: reference.tree_linear(x, forest, weight, bias),
     )
     forms["dense"] = lambda weight, bias: bias.addmm(bits(), weight)
-    if x.is_cuda:
-        forms["unpack, dense"] = lambda w, bias: bias.addmm(dk.unpack(words, forest.n_nodes), w)
+    forms["unpack, dense"] = lambda w, bias: bias.addmm(dk.unpack(words, forest.n_nodes), w)
     weight = torch.randn(forest.n_nodes, outputs, device=x.device)
-    additions = 2 * outputs * (rows * len(forest.groups) + forest.n_nodes)
+    additions = 2 * outputs * (rows * len(forest.feature.unique()) + forest.n_nodes)
     return _both_passes(forms, [weight, weight[0].clone()], (rows, outputs), additions)
 
 
@@ -155,12 +246,12 @@ def neurotree(
     inputs = [torch.randn(rows, features, device=device), *layer.parameters()]
     # One product forward and two backward, for the gates and for the leaves.
     products = 6 * rows * (layer.weight.numel() + layer.leaves.numel())
-    return _both_passes(
-        _forms(dk.neurotree, reference.neurotree), inputs, (rows, outputs), products
-    )
+    forms = _forms(dk.neurotree, reference.neurotree)
+    return replace(_both_passes(forms, inputs, (rows, outputs), products), tensor_cores=True)
 
 
 def soft_forest(table: Table, rows: int, outputs: int) -> Workload:
+    # The public twin reads the trees at each call, so it is slower, and cannot be compiled.
     x, forest, levels = table.rows(rows), table.forest, levels_of(table.forest)
     forms = _forms(
         lambda x, *parameters: dk.soft_forest(x, forest, *parameters),
@@ -171,6 +262,13 @@ def soft_forest(table: Table, rows: int, outputs: int) -> Workload:
     # About 20 for a sigmoid, and 16 for the tree around it.
     work = rows * (36 * forest.n_nodes + 6 * leaves.numel())
     return _both_passes(forms, [x, forest.threshold, sharpness, leaves], (rows, outputs), work)
+
+
+def soft_prediction(table: Table, rows: int) -> Workload:
+    """The first pass of `soft_forest` alone, as the Hybrid's booster runs it."""
+    whole = soft_forest(table, rows, 1)
+    calls = _forward_only({name: torch.no_grad()(call) for name, call in whole.forwards.items()})
+    return Workload(calls, 24 * rows * table.forest.n_nodes, whole.bytes_moved / 2)
 
 
 def check(workload: Workload) -> None:

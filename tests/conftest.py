@@ -6,12 +6,36 @@ import torch
 from deeptlf_kernels import _C
 
 GPUS = ["cuda"] if torch.cuda.is_available() else []
+# A rehearsal of `tools.gpu_check` runs the GPU's tests on the CPU.
+REHEARSAL = bool(os.environ.get("DEEPTLF_REHEARSAL"))
 
 if not GPUS:
     # Triton reads this when a kernel is defined.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m gpu` selects the tests that use a GPU. Without one, those that need it are skipped."""
+    stand_ins = ("cpu", _C.instruction_set()) if REHEARSAL else ("cuda",)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        needs_it = item.get_closest_marker("gpu") or ("gpu" in item.fixturenames and not REHEARSAL)
+        if needs_it and not GPUS:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if {"gpu", "triton_device"} & set(item.fixturenames) or any(
+            parameters.get(name) in stand_ins for name in ("device", "backend")
+        ):
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture
+def gpu():
+    """For a test that needs a GPU, but that can be rehearsed without. Others are marked `gpu`."""
+    torch.manual_seed(0)
+    return "cuda" if GPUS else "cpu"
 
 
 @pytest.fixture

@@ -1,18 +1,18 @@
-"""`device="auto"` on a real GPU. Nothing here needs a tree library."""
+"""The three families with `device="auto"` on a real GPU. Only the Hybrid's fit needs XGBoost."""
 
+import json
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-import torch.distributed as dist
 from numpy.testing import assert_allclose
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.training.ranks import ALONE, join
+from tests.estimators.common import FIXTURES, scores
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-every = pytest.mark.parametrize("family", ["DeepTLF", "NeuroTree"])
+STORED = json.loads((FIXTURES / "expected.json").read_bytes())
 
 
 def problem(family):
@@ -22,30 +22,40 @@ def problem(family):
     y = X[:, 0] + X[:, 2] % 2
     X[::9, 1] = np.nan
     settings = {"n_networks": 1, "max_epochs": 10, "learning_rate": 0.02, "random_state": 0}
-    if family == "DeepTLF":
+    if family == "DeepTLF on a given forest":
         forest = dk.Forest.from_arrays([0, 0, 1], [-0.5, 0.5, 0], [True] * 3)
         return dk.DeepTLFRegressor(forest, hidden_sizes=(16,), **settings), X, y
-    return dk.NeuroTreeRegressor(n_trees=8, categorical_features=[2], **settings), X, y
+    if family != "NeuroTree":
+        pytest.importorskip("xgboost")
+    return getattr(dk, f"{family}Regressor")(categorical_features=[2], **settings), X, y
 
 
-@pytest.fixture
-def own_group(device):
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
+def devices(model):
+    return {weight.device.type for weight in model.module_.parameters()}
 
 
-@pytest.mark.usefixtures("own_group")
-def test_a_gpu_without_an_index_joins_the_callers_group():
-    assert join(torch.device("cuda")) == ALONE
+@pytest.mark.parametrize("name", STORED["predictions"])
+def test_a_stored_model_predicts_and_has_the_gradients_of_the_cpu(gpu, name):
+    """These hold forests that XGBoost grew, and the Hybrids have a member of every family."""
+    model, on_cpu = dk.load(FIXTURES / name), dk.load(FIXTURES / name, "cpu")
+    assert devices(model) == {gpu}
+    rows = pd.DataFrame(STORED["rows"])[model.feature_names_in_]
+    assert_allclose(scores(model, rows), STORED["predictions"][name], rtol=1e-4, atol=1e-4)
+
+    def gradients(model, device):
+        module, x = model.module_.requires_grad_(), model.to_tensor(rows).repeat(50, 1).to(device)
+        total = module(x).square().mean()
+        found = torch.autograd.grad(total, list(module.parameters()), materialize_grads=True)
+        return torch.cat([gradient.flatten().cpu() for gradient in found])
+
+    ours, expected = gradients(model, gpu), gradients(on_cpu, "cpu")
+    assert (ours - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
-@needs_gpu
-@every
-def test_fit_then_save_pickle_and_export(family, tmp_path):
+@pytest.mark.parametrize("family", ["NeuroTree", "DeepTLF on a given forest", "DeepTLF", "Hybrid"])
+def test_fit_then_save_pickle_and_export(gpu, family, tmp_path):
     model, X, y = problem(family)
-    assert all(weight.is_cuda for weight in model.fit(X, y).module_.parameters())
+    assert devices(model.fit(X, y)) == {gpu}
     assert model.score(X, y) > 0.6
     path, expected = tmp_path / "model", model.predict(X)
     model.save(path)
@@ -58,14 +68,13 @@ def test_fit_then_save_pickle_and_export(family, tmp_path):
     assert_allclose(session.run(None, {"x": model.to_tensor(X).numpy()})[0], expected, atol=1e-3)
 
 
-@needs_gpu
-@every
-def test_fit_dataset_resumes(family, tmp_path):
+@pytest.mark.parametrize("family", ["NeuroTree", "DeepTLF on a given forest"])
+def test_fit_dataset_resumes(gpu, family, tmp_path):
     arrow, parquet = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
     (model, X, y), source = problem(family), tmp_path / "rows.parquet"
     parquet.write_table(arrow.table([*X.T, y], names=list("abcy")), source)
     for epochs in (2, 10):
         model.set_params(max_epochs=epochs)
         model.fit_dataset(source, "y", sample_rows=200, checkpoint_dir=tmp_path / "checkpoints")
-    assert all(weight.is_cuda for weight in model.module_.parameters())
+    assert devices(model) == {gpu}
     assert model.score(source, y) > 0.6

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.parametrize("target", ["cuda-address", "cuda-thread"])
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shared_bytes", [227 * 1024, 8 * 1024], ids=["staged", "direct"])
+@pytest.mark.parametrize("shared_bytes", [64 * 1024, 8 * 1024], ids=["staged on a T4", "direct"])
 def test_every_kind_of_node(host, kind, shared_bytes):
     host.device["shared_bytes"] = shared_bytes
     forest = random_forest(kind)

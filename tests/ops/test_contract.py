@@ -26,7 +26,6 @@ BYPASSED = [f"{name}-operator" for name in SHORTCUTS]
 
 every = pytest.mark.parametrize("name", [*TRAINED, *BYPASSED], indirect=True)
 differentiable = pytest.mark.parametrize("name", [*DIFFERENTIABLE, *BYPASSED], indirect=True)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture
@@ -220,7 +219,7 @@ def test_dataloader_workers(set_threads):
     torch.testing.assert_close(list(loader), expected)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @every
 def test_cuda_side_stream_and_graph(name):
     args, stream = sample(name, "cuda", rows=5000), torch.cuda.Stream()

@@ -34,7 +34,9 @@ def on_a_device_without_kernels(op, *args):
     return op.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.MPS), *args)
 
 
-@pytest.mark.parametrize("name", ["encode", "tree_linear", "neurotree", "soft_forest"])
+@pytest.mark.parametrize(
+    "name", ["encode", "tree_linear", "neurotree", "soft_forest", "leaf_index", "hard_forest"]
+)
 def test_a_twin_holds_no_value_for_each_row_and_node(name, monkeypatch):
     torch.manual_seed(0)
     forest, x = random_forest("categorical", n_features=4, edges=False), torch.randn(ROWS, 4)
@@ -43,6 +45,8 @@ def test_a_twin_holds_no_value_for_each_row_and_node(name, monkeypatch):
         "tree_linear": samples.tree_linear_args(x, forest),
         "neurotree": samples.neurotree_args(ROWS, trees=8, depth=4),
         "soft_forest": samples.soft_forest_args(x, forest),
+        "leaf_index": [x, forest],
+        "hard_forest": [x, forest, torch.randn(forest.n_leaves, 2), torch.randn(2)],
     }[name]
     trained = samples.prepared(name, args, "cpu")
     expected = getattr(dk.reference, name)(*trained)
@@ -52,7 +56,10 @@ def test_a_twin_holds_no_value_for_each_row_and_node(name, monkeypatch):
         results = [on_a_device_without_kernels(getattr(OPS, name), *args)]
         if name == "tree_linear":
             results += [on_a_device_without_kernels(OPS._tree_linear_backward, grad, x, forest)]
-        elif name != "encode":
+        elif name == "hard_forest":
+            backward = OPS._hard_forest_backward
+            results += [on_a_device_without_kernels(backward, grad, x, forest, None, None)]
+        elif samples.TRAINED[name]:
             backward = getattr(OPS, f"_{name}_backward")
             results += on_a_device_without_kernels(backward, grad, *args, True)
     assert largest.elements <= 10_000 < ROWS * min(forest.n_nodes, 8 * 15)

@@ -3,12 +3,13 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
-def interpreter(monkeypatch, triton_device):
+def interpreter(monkeypatch):
     """Triton's interpreter multiplies in float32. Make it drop the bits that tensor cores drop."""
-    if triton_device == "cuda":
+    if torch.cuda.is_available():
         yield
         return
     from triton.runtime.interpreter import interpreter_builder as builder

@@ -189,7 +189,7 @@ def test_tf32_only_when_allowed(make, triton_device):
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has only one order")
+@pytest.mark.gpu  # the interpreter has only one order
 def test_results_repeat_bit_for_bit(make):
     operands = make(rows=5000, trees=17, depth=2)
     assert all(map(torch.equal, run(*operands), run(*operands)))

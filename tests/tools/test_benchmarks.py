@@ -1,0 +1,51 @@
+"""The kernels' benchmarks run, on their smallest shapes. No time is judged."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from threadpoolctl import threadpool_limits
+
+from benchmarks import gpu, kernels, sweep, workloads
+
+
+@pytest.fixture(autouse=True)
+def usual_threads(set_threads):
+    """The commands set the threads of their process."""
+    with threadpool_limits():
+        yield
+
+
+@pytest.mark.parametrize("case", gpu.cases("cpu", tiny=True), ids=lambda case: case.name)
+def test_what_a_gpu_times_agrees_with_its_rival(case):
+    workloads.check(replace(case, rivals=case.rivals[:1]).workload())
+
+
+def test_a_rival_that_disagrees_is_refused():
+    calls = {"kernel": lambda: [torch.ones(2)], "wrong": lambda: [torch.tensor([1, 1.001])]}
+    with pytest.raises(AssertionError, match="wrong"):
+        workloads.check(workloads.Workload(calls, 1, 1))
+
+
+@pytest.mark.parametrize("family", ["NeuroTree", "DeepTLF"])
+def test_the_timed_fit_learns(family):
+    figures = gpu.fit(family, "cpu", rows=500)
+    assert figures["r2"] > 0.5 and figures["fit"] > 0
+
+
+def test_kernels_writes_measurements_and_no_verdict(tmp_path, capsys):
+    path = tmp_path / "kernels.json"
+    kernels.main(["--only", "encode 1 x", "--no-compile", "--seconds", "0", "--json", str(path)])
+    (case,) = json.loads(path.read_text())["cases"]
+    assert case["seconds"].keys() == {"kernel", "eager", "eager, to bools"}
+    assert min(case["seconds"].values()) > 0
+    assert "target" not in path.read_text() + capsys.readouterr().out
+
+
+def test_sweep_writes_its_points_and_a_plot(tmp_path):
+    sweep.main(["--only", "hard_forest depth", "--seconds", "0", "--out", str(tmp_path)])
+    points = json.loads((tmp_path / "sweep.json").read_text())["points"]
+    assert [point["depth"] for point in points] == sweep.AXES["depth"]
+    assert all(point["kernel"] > 0 and point["eager"] > 0 for point in points)
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
