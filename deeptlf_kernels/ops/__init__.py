@@ -5,6 +5,7 @@ from .encode import encode, unpack
 from .hard_forest import hard_forest, leaf_index
 from .leaf_weights import leaf_weights
 from .neurotree import NeuroTreeFunction, neurotree
+from .onnx import register_forms
 from .soft_forest import soft_forest
 from .tree_linear import tree_linear
 
@@ -20,3 +21,5 @@ __all__ = [
     "tree_linear",
     "unpack",
 ]
+
+register_forms()
