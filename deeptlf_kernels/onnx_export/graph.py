@@ -1,41 +1,27 @@
-"""A module as an ONNX model.
-
-PyTorch's exporter follows the module, leaving a placeholder for each call that it cannot translate.
-Once constants are folded, operators.py fills these in from the values of their arguments.
-"""
+"""A module as a self-contained ONNX model: constants folded, and rows taken in blocks."""
 
 from __future__ import annotations
 
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import onnx
 import onnxscript.optimizer
 import torch
 from onnxscript import ir
 from torch import Tensor
 
-from ..forest import Forest
-from . import operators
-from .builder import Builder
+from ..ops.onnx.routes import search
 
 OPSET = 18
 IR_VERSION = 8
 MAX_BYTES = 2**31 - 2**24  # a protobuf message ends at 2 GiB
 BLOCK_ROWS = 128
-_DOMAIN = "deeptlf"
 _ARITHMETIC = re.compile("_*r?(add|sub|mul|div|truediv)_*")
-_OPERATORS: dict[str, Callable[..., ir.Value]] = {
-    "searchsorted": operators.searchsorted,
-    "tree_linear": operators.tree_linear,
-    "neurotree": operators.neurotree,
-    "soft_forest": operators.soft_forest,
-}
 
 # Equal blocks of at most BLOCK_ROWS rows, the last one padded, and never an empty one.
 _BLOCKS = """
@@ -70,7 +56,7 @@ def to_model(module: torch.nn.Module, example: Tensor, output: str) -> onnx.Mode
     """The module from `x` to `output`, which is float64. `example` has at least two rows."""
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
-            _WithPlaceholders(module).eval(),
+            _Traced(module).eval(),
             (example,),
             input_names=["block"],
             dynamic_shapes=({0: torch.export.Dim("block_rows")},),
@@ -82,8 +68,6 @@ def to_model(module: torch.nn.Module, example: Tensor, output: str) -> onnx.Mode
     assert program is not None
     model = program.model
     onnxscript.optimizer.optimize(model, input_size_limit=2**62, output_size_limit=2**62)
-    for node in [node for node in model.graph if node.domain == _DOMAIN]:
-        _fill(model.graph, node)
     passes = ir.passes.common
     ir.passes.Sequential(
         passes.RemoveUnusedNodesPass(),
@@ -102,63 +86,32 @@ def to_model(module: torch.nn.Module, example: Tensor, output: str) -> onnx.Mode
     return _in_blocks(ir.serde.serialize_graph(model.graph), example, output, row_shape)
 
 
-class _Placeholders(torch.overrides.TorchFunctionMode):
+class _Exportable(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _ARITHMETIC.fullmatch(func.__name__) and args[0].dtype == torch.float64:
             # The exporter would round a Python float to float32.
             args = [args[0].new_tensor(a) if isinstance(a, float) else a for a in args]
-        result = func(*args, **(kwargs or {}))
         if func is torch.searchsorted and not kwargs:
-            name, args = "searchsorted", args[::-1]
-        elif getattr(func, "namespace", None) == _DOMAIN:
-            name = func.name().partition("::")[2]
-        else:
-            return result
-        if name not in _OPERATORS:
-            raise ValueError(f"cannot export to ONNX: the operator {name} has no ONNX form")
-        has_forest = isinstance(args[1], Forest)
-        if has_forest and not args[1].n_nodes:
-            # Nothing reads x, so any row's result is every row's.
-            constant = args[3] if name == "tree_linear" else args[-1].sum(0)
-            return constant.expand(result.shape)
-        inputs = [args[0], *args[1], *args[2:]] if has_forest else args
-        return torch.onnx.ops.symbolic(
-            f"{_DOMAIN}::{name}",
-            [tensor for tensor in inputs if tensor is not None],
-            {"has_forest": int(has_forest)},
-            dtype=result.dtype,
-            shape=result.shape,
-            version=1,
-        )
+            return searchsorted(*args)
+        return func(*args, **(kwargs or {}))
 
 
-class _WithPlaceholders(torch.nn.Module):
+class _Traced(torch.nn.Module):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         self.module = module
 
     def forward(self, x: Tensor) -> Tensor:
-        with _Placeholders():
+        with _Exportable():
             return self.module(x)
 
 
-def _fill(graph: ir.Graph, node: ir.Node) -> None:
-    rows, *others = node.inputs
-    arguments: list[Any] = [_array(node, value) for value in others]
-    if node.attributes.get_int("has_forest"):
-        count = len(Forest._fields)
-        arguments[:count] = [Forest(*map(torch.tensor, arguments[:count]))]
-    op = Builder()
-    result = _OPERATORS[node.op_type](op, rows, *arguments)
-    ir.convenience.replace_nodes_and_values(
-        graph, node, [node], op.tape.nodes, node.outputs, [result]
-    )
-
-
-def _array(node: ir.Node, value: ir.Value | None) -> np.ndarray:
-    if value is None or value.const_value is None:
-        raise ValueError(f"cannot export to ONNX: the weights of {node.op_type} are not constant")
-    return value.const_value.numpy()
+def searchsorted(edges: Tensor, values: Tensor) -> Tensor:
+    """How many of `edges[G, K]` lie below each of `values[G, B]`. ONNX has no such operator."""
+    n_lines, length = edges.shape
+    start = torch.arange(n_lines)[:, None] * (length + 1)
+    padded = torch.nn.functional.pad(edges, (1, 0)).flatten()
+    return search(torch.lt, padded, start, start + length, values, length) - start
 
 
 def _in_blocks(

@@ -11,15 +11,19 @@ FOREST = random_forest("categorical", edges=False, split=1)
 OTHER = random_forest("float64", seed=1, edges=False, split=1)
 
 
+def leaf_table(forest):
+    return torch.randn(forest.n_leaves, 3, device="cpu"), torch.randn(3, device="cpu")
+
+
 def soft_forest(forest=FOREST, **options):
-    leaves, base, x = (torch.randn(s, device="cpu") for s in ((forest.n_leaves, 3), 3, (99, 7)))
-    return dk.SoftForest(forest, leaves, base, x, **options)
+    return dk.SoftForest(forest, *leaf_table(forest), torch.randn(99, 7, device="cpu"), **options)
 
 
 WITH_FOREST = {
     "TreeLinear": lambda forest=FOREST: dk.TreeLinear(forest, 3),
     "frozen": lambda forest=FOREST: dk.TreeLinear(forest, 3).freeze(),
     "SoftForest": soft_forest,
+    "HardForest": lambda forest=FOREST: dk.HardForest(forest, *leaf_table(forest)),
 }
 MAKERS = WITH_FOREST | {"NeuroTree": lambda forest=None: dk.NeuroTree(7, 3, n_trees=5, depth=3)}
 

@@ -16,6 +16,7 @@ from sklearn.frozen import FrozenEstimator
 import deeptlf_kernels as dk
 from deeptlf_kernels import onnx_export
 from deeptlf_kernels.onnx_export import graph
+from deeptlf_kernels.ops.onnx import FORMS
 from tests.estimators.common import problem, quick, scores, table
 from tests.onnx.runtime import open_session
 
@@ -125,12 +126,12 @@ def small():
 
 
 def test_a_graph_that_disagrees_is_refused_and_the_old_file_kept(small, tmp_path, monkeypatch):
-    neurotree = graph._OPERATORS["neurotree"]
+    neurotree = FORMS["neurotree"]
 
-    def wrong(op, x, weight, bias, leaves):
-        return neurotree(op, x, weight, bias, leaves + 0.01)
+    def wrong(x, weight, bias, leaves):
+        return neurotree(x, weight, bias, leaves + 0.01)
 
-    monkeypatch.setitem(graph._OPERATORS, "neurotree", wrong)
+    monkeypatch.setitem(FORMS, "neurotree", wrong)
     (path := tmp_path / "model.onnx").write_text("old")
     before = small.predict(X)
     with pytest.raises(ValueError, match=r"differs from the estimator by 0\.0"):

@@ -14,18 +14,18 @@ from ..register import LIBRARY
 from .forms import FORMS
 
 
-def _decompose(form: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+def _decompose(name: str) -> Callable[..., Any]:
     def dispatch(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not torch.onnx.is_in_onnx_export():
             return mode.__torch_dispatch__(op, types, args, kwargs)
         with mode:
-            return form(*args, **kwargs)
+            return FORMS[name](*args, **kwargs)
 
     return dispatch
 
 
 def register_forms() -> None:
-    for name, form in FORMS.items():
+    for name in FORMS:
         torch.library.register_torch_dispatch(
-            f"deeptlf::{name}", FunctionalTensorMode, _decompose(form), lib=LIBRARY
+            f"deeptlf::{name}", FunctionalTensorMode, _decompose(name), lib=LIBRARY
         )

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from ... import reference
 from ...forest import Forest
 from ...forest.trees import Kind
-from .routes import Groups, Routes, bits_of, children, take
+from .routes import Groups, Routes, bits_of, children, reached, take
 
 
 def encode(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
@@ -61,6 +61,32 @@ def _table(groups: Groups, weight: Tensor) -> Tensor:
         numeric, own.index_select(0, lowest)
     )
     return (own + inherited).where((index > lowest)[:, None], own)
+
+
+def leaf_index(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
+    forest = Forest(*fields)
+    first_leaf = forest.tree_start[:-1].long() + torch.arange(forest.n_trees, device=x.device)
+    return (reached(x, forest).T - first_leaf).int().contiguous()
+
+
+def hard_forest(
+    x: Tensor,
+    fields: Sequence[Tensor],
+    leaves: Tensor,
+    bias: Tensor | None = None,
+    tree_output: Tensor | None = None,
+    threshold: Tensor | None = None,
+) -> Tensor:
+    leaf, wide = reached(x, Forest(*fields), threshold).T, leaves.to(_wide(leaves))
+    if bias is not None and tree_output is not None:
+        start = bias.to(wide.dtype).expand(x.shape[0], -1)
+        total = start.scatter_add(1, tree_output.long().expand_as(leaf), take(wide[:, 0], leaf))
+        return total.to(leaves.dtype)
+    if leaves.shape[1] == 1:
+        total = take(wide[:, 0], leaf).sum(1, keepdim=True)
+    else:
+        total = torch.nn.functional.embedding(leaf, wide).sum(1)
+    return (total if bias is None else total + bias).to(leaves.dtype)
 
 
 def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
@@ -141,7 +167,9 @@ def _gates(
 
     def gates(nodes: Tensor) -> Tensor:
         value = columns.index_select(0, line.index_select(0, nodes))
-        return _sigmoid((value - threshold.index_select(0, nodes)) * sharpness.index_select(0, nodes))
+        return _sigmoid(
+            (value - threshold.index_select(0, nodes)) * sharpness.index_select(0, nodes)
+        )
 
     return gates
 
@@ -167,6 +195,8 @@ FORMS: dict[str, Callable[..., Tensor]] = {
     "unpack": unpack,
     "tree_linear": tree_linear,
     "_tree_linear_frozen": tree_linear,
+    "leaf_index": leaf_index,
+    "hard_forest": hard_forest,
     "leaf_weights": reference.leaf_weights,
     "neurotree": neurotree,
     "soft_forest": soft_forest,

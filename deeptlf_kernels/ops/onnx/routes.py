@@ -19,7 +19,7 @@ _MANTISSA = 2**52
 
 def take(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]` in one dimension, where ONNX Runtime's Gather is many times slower."""
-    return table.gather(0, index.flatten()).view(index.shape)
+    return table.gather(0, index.flatten()).reshape(index.shape)
 
 
 def bits_of(words: Tensor) -> Tensor:
@@ -41,11 +41,12 @@ def search(
     `last - start` is at most `most`.
     """
     shape, values = values.shape, values.flatten()
-    at, end = start.expand(shape).flatten(), last.expand(shape).flatten()
+    at, end = (bound.int().expand(shape).flatten() for bound in (start, last))
     for power in reversed(range(int(most).bit_length())):
         probe = (at + 2**power).minimum(end)
-        at = probe.where(passed(edges.gather(0, probe), values), at)
-    return at.view(shape)
+        # ONNX Runtime's Where takes several times as long as this.
+        at = at.maximum(probe * passed(edges.gather(0, probe), values).int())
+    return at.view(shape).long()
 
 
 def _float_of(keys: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class Groups:
         at = search(torch.le, cuts, first, last, value, most)
         if self.has_categories:
             at = at.where((take(cuts, at) == value) | (kind < int(Kind.FLOOR)), first)
-        return (at - (first - 1)).masked_fill(self.gap, 0)
+        return (at - (first - 1)) * (~self.gap).long()
 
 
 class Routes:
@@ -138,3 +139,27 @@ def children(forest: Forest) -> tuple[Tensor, Tensor]:
 
     own = forest.n_nodes + torch.arange(forest.n_leaves, device=forest.links.device)
     return place(forest.roots), torch.cat([place(forest.links), own[:, None].expand(-1, 2)])
+
+
+def reached(x: Tensor, forest: Forest, threshold: Tensor | None = None) -> Tensor:
+    """`[T, B]`: the number in the forest of each row's leaf. `threshold` is `hard_forest`'s."""
+    roots, child = children(forest)
+    at = roots[:, None].expand(-1, x.shape[0])
+    if not forest.n_nodes:
+        return at
+    routes = Routes(Groups(x, forest))
+    bins = routes.slot_bins()
+    if threshold is not None:
+        single = Groups(x.float(), forest)
+        values = single.columns.masked_fill(single.gap, torch.nan).index_select(0, routes.group)
+        moved = ~(threshold.isnan() | routes.categorical)
+    for _ in range(forest.extent.shape[1]):
+        nodes = at.clamp(max=forest.n_nodes - 1)
+        slot = take(routes.slot, nodes)
+        right = routes.right(nodes, bins.gather(0, slot))
+        if threshold is not None:
+            value, own = values.gather(0, slot), take(moved, nodes)
+            gap_right = value.isnan() & take(~forest.default_left, nodes)
+            right = own & ((value >= take(threshold, nodes)) | gap_right) | ~own & right
+        at = take(child.flatten(), 2 * at + right.long())
+    return at - forest.n_nodes
