@@ -109,6 +109,8 @@ class _Traced(torch.nn.Module):
 def searchsorted(edges: Tensor, values: Tensor) -> Tensor:
     """How many of `edges[G, K]` lie below each of `values[G, B]`. ONNX has no such operator."""
     n_lines, length = edges.shape
+    if not n_lines:
+        return values.long()
     start = torch.arange(n_lines)[:, None] * (length + 1)
     padded = torch.nn.functional.pad(edges, (1, 0)).flatten()
     return search(torch.lt, padded, start, start + length, values, length) - start
