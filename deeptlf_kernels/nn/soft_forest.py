@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from ..forest import Forest
-from ..forest.trees import KIND_MASK, ZERO_BAND, Kind
-from ..ops.encode import encode
+from ..ops.hard_forest import hard_forest
 from ..ops.soft_forest import soft_forest
 from .forest_buffers import ForestBuffers
 from .forest_module import ForestModule, home
@@ -18,6 +17,8 @@ from .softening import SHARES, gate_geometry
 THRESHOLD_GAIN, SHARPNESS_GAIN, LEAF_GAIN = 10.0, 5.0, 5.0
 # The share of the output's variance by which the first soft output may stray from the hard one.
 TOLERANCE = 0.003
+# A gate that has moved by less than this many of its widths is where it was.
+_STILL = 1e-3
 _SAMPLE_ROWS, _CHECK_ROWS = 32_768, 1024
 
 
@@ -137,6 +138,16 @@ class SoftForest(ForestModule):
         start = forest.threshold + self._widened(self.log_width).exp() * self.offset
         return start + self._movement()
 
+    def _moved(self, forest: Forest) -> Tensor:
+        """Float32 `[n_nodes]`: the centre of each gate that has left its place, and else NaN.
+
+        A gate starts between the sample's values on either side of the booster's threshold. Until
+        it has moved as far as it started from that threshold, the two split the sample alike.
+        """
+        shift, centre = self.threshold_shift.detach(), self._threshold(forest).detach().float()
+        moved = (THRESHOLD_GAIN * shift).abs() > self.offset.abs().clamp(min=_STILL)
+        return centre.where(moved & (centre.abs() < torch.inf), torch.nan)
+
     @property
     def sharpness(self) -> Tensor:
         return (SHARPNESS_GAIN * self.sharpness_shift - self._widened(self.log_width)).exp()
@@ -149,37 +160,10 @@ class SoftForest(ForestModule):
         """With `hard`, a row reaches one leaf of each tree, and only leaves have gradients."""
         rows, forest = self.forest.meet(x)
         if hard:
-            reached = leaves_reached(rows, forest, self._movement().detach())
-            out = torch.nn.functional.embedding(reached, self.leaves).sum(1)
+            out = hard_forest(rows, forest, self.leaves, threshold=self._moved(forest))
         else:
             out = soft_forest(rows, forest, self._threshold(forest), self.sharpness, self.leaves)
         return shaped_like((out + self.base).to(self.base.dtype), x)
 
     def extra_repr(self) -> str:
         return f"out_features={len(self.base)}"
-
-
-def leaves_reached(x: Tensor, forest: Forest, movement: Tensor | None = None) -> Tensor:
-    """`[B, T]`: each row's leaf in each tree. `movement[n_nodes]` is added to the thresholds.
-
-    Nodes that have not moved follow the bits of `encode`, and so their library's every rule.
-    """
-    words, at = encode(x, forest), forest.roots.long().expand(x.shape[0], -1)
-    links = forest.links.flatten().long()
-    if movement is not None:
-        x = x.detach().to(movement.dtype)
-        if forest.missing.numel():
-            x = x.masked_fill(x.float() == forest.missing, torch.nan)
-        moved = (forest.threshold + movement).where(movement != 0, torch.nan)
-    for _ in range(forest.extent.shape[1]):
-        node = at.clamp(min=0)
-        right = words.gather(1, node >> 5) >> (node & 31) & 1
-        if movement is not None:
-            value = x.gather(1, forest.feature.long()[node])
-            if forest.rule.numel():
-                zero_missing = (forest.rule[node] & KIND_MASK) == int(Kind.ZERO_MISSING)
-                value = value.masked_fill(zero_missing & (value.abs() <= ZERO_BAND), torch.nan)
-            distance = value - moved[node]
-            right = right.where(distance.isnan(), distance >= 0)
-        at = at.where(at < 0, links[2 * node + right])
-    return ~at
