@@ -23,11 +23,10 @@ from sklearn import metrics
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 from threadpoolctl import threadpool_limits
 
-from benchmarks.accuracy_models import MODELS, Hybrid
+from benchmarks.accuracy_models import MODELS, VARIANTS
 from benchmarks.accuracy_rivals import RIVALS, Predictor, Problem
 from benchmarks.datasets import Dataset, load
 from deeptlf_kernels import cpu_backend
-from deeptlf_kernels.estimators.hybrid import FAMILIES
 
 TABLES = "boston titanic california avocado credit_default cell2cell higgs mslr lambdarank"
 RESULTS = Path(__file__).parent / "results" / "accuracy.json"
@@ -62,8 +61,7 @@ def split(data: Dataset, fold: int) -> tuple[np.ndarray, np.ndarray]:
 
 def evaluate(
     fit: Callable[[Problem], Predictor], data: Dataset, fold: int, threads: int
-) -> dict[str, dict[str, float]]:
-    """The measures of the model, and of any ablations, by the suffix to the model's name."""
+) -> dict[str, float]:
     train, test = split(data, fold)
     X = data.X.drop(columns=data.text)
     classify = data.task in ("binary", "multiclass")
@@ -99,12 +97,7 @@ def evaluate(
         return loss | {"ndcg": ndcg(truth, prediction, np.asarray(data.group)[test])}
 
     predictor = timed("fit", fit, problem)
-    result |= scores(timed("predict", predictor, X.iloc[test]))
-    results = {"": result}
-    if isinstance(predictor, Hybrid):
-        for name, prediction, facts in predictor.ablations(X.iloc[test]):
-            results[f"_{name}"] = facts | scores(prediction)
-    return results
+    return result | scores(timed("predict", predictor, X.iloc[test]))
 
 
 def read(path: Path) -> dict[str, dict[str, Any]]:
@@ -124,23 +117,19 @@ def record(path: Path, key: str, result: dict[str, float]) -> None:
 def report(
     results: dict[str, dict[str, Any]], tables: list[str], models: list[str], n_folds: int
 ) -> None:
-    """Print a Markdown table for each measure.
-
-    A cell with too few folds shows their count, and a time taken without AVX-512 has a dagger.
-    """
+    """Print a Markdown table for each measure. A cell with too few folds shows their count."""
     measures = {"loss": "#.4g", "gini": ".3f", "ndcg": ".3f"}
-    measures |= {"fit_cpu_s": ".1f", "predict_cpu_s": ".2f", "weight": ".2f"}
-    if "hybrid" in models:
-        models = models + [f"hybrid_{how}_{f}" for how in ("only", "without") for f in FAMILIES]
+    measures |= {"fit_cpu_s": ".1f", "predict_cpu_s": ".2f"}
+    print(f"Times are those recorded with {cpu_backend()}, as on this machine.")
     for measure, style in measures.items():
         cells = {}
         for table, model in itertools.product(tables, models):
             folds = [results.get(f"{table}/{model}/{fold}", {}) for fold in range(n_folds)]
+            if measure.endswith("_s"):
+                folds = [fold for fold in folds if fold.get("backend") == cpu_backend()]
             if values := [fold[measure] for fold in folds if measure in fold]:
                 count = f" ({len(values)})" if len(values) < n_folds else ""
-                narrow = any(fold["backend"] != "avx512" for fold in folds if fold)
-                mark = "†" if narrow and measure.endswith("_s") else ""
-                cells[table, model] = format(np.mean(values), style) + mark + count
+                cells[table, model] = format(np.mean(values), style) + count
         shown = [table for table in tables if any(key[0] == table for key in cells)]
         if shown:
             print(f"\n| {measure} | {' | '.join(shown)} |\n|---|{'---:|' * len(shown)}")
@@ -150,11 +139,11 @@ def report(
 
 
 def main() -> None:
-    fits = RIVALS | MODELS
+    fits = RIVALS | MODELS | VARIANTS
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="the folder of tables; omit to only report")
     parser.add_argument("--tables", nargs="+", default=TABLES.split())
-    parser.add_argument("--models", nargs="+", default=list(fits), choices=list(fits))
+    parser.add_argument("--models", nargs="+", default=[*RIVALS, *MODELS], choices=list(fits))
     parser.add_argument("--folds", type=int, default=FOLDS, choices=range(1, FOLDS + 1))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--results", type=Path, default=RESULTS)
@@ -168,10 +157,8 @@ def main() -> None:
             key = f"{table}/{model}/{fold}"
             if key not in read(args.results):
                 with threadpool_limits(args.threads):
-                    results = evaluate(fits[model], data, fold, args.threads)
-                # The model's own entry goes last, since it marks the fold as done.
-                for suffix, result in reversed(results.items()):
-                    record(args.results, f"{table}/{model}{suffix}/{fold}", result)
+                    result = evaluate(fits[model], data, fold, args.threads)
+                record(args.results, key, result)
                 print(f"{key}: loss {result['loss']:.5g}, {result['fit_cpu_s']} s", flush=True)
     report(read(args.results), args.tables, args.models, args.folds)
 

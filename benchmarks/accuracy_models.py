@@ -2,30 +2,14 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import torch
-from torch import Tensor
 
+import deeptlf_kernels as dk
 from benchmarks.accuracy_rivals import Predictor, Problem
-from deeptlf_kernels import Forest, reference
-from deeptlf_kernels.estimators.deeptlf import DeepTLFClassifier, DeepTLFRegressor
-from deeptlf_kernels.estimators.hybrid import (
-    FAMILIES,
-    HybridClassifier,
-    HybridModel,
-    HybridRegressor,
-    blend,
-)
-from deeptlf_kernels.estimators.neurotree import NeuroTreeClassifier, NeuroTreeRegressor
-from deeptlf_kernels.fitting.run import Fitting, Member
-from deeptlf_kernels.reference.encode import goes_right
-from deeptlf_kernels.training.batches import Batch
 
 
 def _fit(classifier: type, regressor: type, problem: Problem, **settings: Any) -> Any:
@@ -38,55 +22,9 @@ def _fit(classifier: type, regressor: type, problem: Problem, **settings: Any) -
     return model.fit(problem.X, problem.y, offset=np.log(problem.exposure)).predict
 
 
-deeptlf = partial(_fit, DeepTLFClassifier, DeepTLFRegressor)
-neurotree = partial(_fit, NeuroTreeClassifier, NeuroTreeRegressor)
-
-
-class Hybrid:
-    """The default Hybrid, with what its fit saw, so that other blends need no other fit."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.seconds = dict.fromkeys(FAMILIES, 0.0)
-        train, weigh = HybridModel._member, HybridModel._weigh
-
-        def timed(model: HybridModel, fold: Any, family: str) -> Member:
-            start = time.process_time()
-            member = train(model, fold, family)
-            self.seconds[family] += time.process_time() - start
-            return member
-
-        def noted(model: HybridModel, run: Fitting, outputs: Tensor, rows: Batch) -> None:
-            self.members, self.outputs, self.rows = run.members, outputs, rows
-            weigh(model, run, outputs, rows)
-
-        with mock.patch.multiple(HybridModel, _member=timed, _weigh=noted):
-            self.predict = _fit(HybridClassifier, HybridRegressor, problem)
-        self.model = self.predict.__self__
-
-    def __call__(self, X: Any) -> np.ndarray:
-        return self.predict(X)
-
-    def ablations(self, X: Any) -> Iterator[tuple[str, np.ndarray, dict[str, float]]]:
-        """Each family alone, and each left out, weighted afresh on the out-of-fold outputs."""
-        families = list(dict.fromkeys(m.architecture["family"] for m in self.members))
-        target, x = self.model._fitted.target, self.model.to_tensor(X)
-        with torch.no_grad():
-            inputs = (x, *self.model.module_.normalizer(x))
-            outputs = torch.stack([m.network.double().eval()(*inputs) for m in self.members], 2)
-        outputs = outputs.unflatten(2, (-1, len(families))).mean(2).numpy()
-
-        def predict(kept: list[int]) -> np.ndarray:
-            output = outputs[:, :, kept] @ blend(target.loss, self.outputs[:, :, kept], self.rows)
-            answer = target.margin(output, 0), output
-            with mock.patch.object(self.model, "_outputs", return_value=answer):
-                return self.predict(X)
-
-        for k, family in enumerate(families):
-            weight = self.model.weights_.get(family, 0)
-            facts = {"fit_cpu_s": self.seconds[family], "weight": weight}
-            yield f"only_{family}", predict([k]), facts
-            if others := [j for j in range(len(families)) if j != k]:
-                yield f"without_{family}", predict(others), {}
+deeptlf = partial(_fit, dk.DeepTLFClassifier, dk.DeepTLFRegressor)
+neurotree = partial(_fit, dk.NeuroTreeClassifier, dk.NeuroTreeRegressor)
+hybrid = partial(_fit, dk.HybridClassifier, dk.HybridRegressor)
 
 
 def deeptlf_paper(problem: Problem) -> Predictor:
@@ -112,45 +50,21 @@ def deeptlf_paper(problem: Problem) -> Predictor:
     )
 
 
-def deeptlf_pytorch(problem: Problem) -> Predictor:
-    """`deeptlf_single` in plain PyTorch at its fastest: the bits are made once, and kept."""
-    train, pending = Fitting.train, []
-
-    def set_aside(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        pending.append(inputs[0])
-        return inputs[1:]
-
-    def product(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor) -> Tensor:
-        return bias.addmm(pending.pop().float(), weight)
-
-    def on_bits(run: Fitting, member: Any, *rest: Any) -> None:
-        inputs, forest = run.table.inputs, member.network.bits.forest.get()
-        bits = torch.cat([goes_right(x, forest).to(torch.uint8) for x in inputs[0].split(256)])
-        run.table = run.table._replace(inputs=(bits, *inputs))
-        with (
-            member.network.register_forward_pre_hook(set_aside),
-            mock.patch("deeptlf_kernels.networks.networks.tree_linear", product),
-        ):
-            train(run, member, *rest)
-
-    with mock.patch.object(Fitting, "train", on_bits):
-        return deeptlf(problem, n_networks=1)
-
-
-def neurotree_pytorch(problem: Problem) -> Predictor:
-    """`neurotree_single`, trained through the operator's plain PyTorch twin."""
-    with mock.patch("deeptlf_kernels.networks.networks.neurotree", reference.neurotree):
-        return neurotree(problem, n_networks=1)
-
-
 MODELS: dict[str, Callable[[Problem], Predictor]] = {
     "mlp": partial(deeptlf, n_trees=0),
     "deeptlf_paper": deeptlf_paper,
     "deeptlf": deeptlf,
     "neurotree": neurotree,
-    "hybrid": Hybrid,
+    "hybrid": hybrid,
+}
+_FAMILIES = dk.HybridRegressor().members
+# These run only when they are named.
+VARIANTS: dict[str, Callable[[Problem], Predictor]] = {
     "deeptlf_single": partial(deeptlf, n_networks=1),
-    "deeptlf_pytorch": deeptlf_pytorch,
     "neurotree_single": partial(neurotree, n_networks=1),
-    "neurotree_pytorch": neurotree_pytorch,
+    **{f"hybrid_only_{family}": partial(hybrid, members=[family]) for family in _FAMILIES},
+    **{
+        f"hybrid_without_{family}": partial(hybrid, members=[f for f in _FAMILIES if f != family])
+        for family in _FAMILIES
+    },
 }

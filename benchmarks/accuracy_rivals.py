@@ -1,7 +1,6 @@
 """The models that the estimators are compared with, each behind one small interface.
 
-Every rival reads the raw table through the library's own `Schema`, so that all see the same numbers
-and category codes, and the time that reading takes is counted for all.
+Every rival reads the raw table through `Numbers`, and the time that this takes is counted.
 """
 
 from __future__ import annotations
@@ -20,7 +19,7 @@ from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
-from deeptlf_kernels.tables.schema import Schema
+from benchmarks.datasets import Numbers
 
 ROUNDS, PATIENCE = 3000, 50
 
@@ -43,11 +42,11 @@ class _Prepared:
     """A problem as numeric columns, with a tenth of its rows set aside for early stopping."""
 
     def __init__(self, problem: Problem) -> None:
-        self.schema = Schema.fit(problem.X)
-        self.categories = [j for j, n in enumerate(self.schema.n_labels) if n]
-        self.numbers = [j for j, n in enumerate(self.schema.n_labels) if not n]
+        self.reader = Numbers(problem.X)
+        self.categories = [j for j, n in enumerate(self.reader.n_labels) if n]
+        self.numbers = [j for j, n in enumerate(self.reader.n_labels) if not n]
         self.classify, self.counts = problem.classify, problem.exposure is not None
-        self.x = self.schema.transform(problem.X)
+        self.x = self.reader.transform(problem.X)
         # A Poisson rate weighted by its exposure is the same model as a count with an offset.
         self.weight = np.ones(len(self.x)) if problem.exposure is None else problem.exposure
         self.y = problem.y / self.weight if self.counts else problem.y
@@ -60,14 +59,14 @@ class _Prepared:
 
     def predictor(self, model: Any, convert: Callable[[np.ndarray], Any] = np.asarray) -> Predictor:
         predict = model.predict_proba if self.classify else model.predict
-        return lambda X: predict(convert(self.schema.transform(X)))
+        return lambda X: predict(convert(self.reader.transform(X)))
 
     def xgboost(self, threads: int, **settings: Any) -> Any:
         import xgboost as xgb
 
         return (xgb.XGBClassifier if self.classify else xgb.XGBRegressor)(
             enable_categorical=True,
-            feature_types=["c" if n else "q" for n in self.schema.n_labels],
+            feature_types=["c" if n else "q" for n in self.reader.n_labels],
             n_jobs=threads,
             random_state=0,
             **({"objective": "count:poisson"} if self.counts else {}),
@@ -95,7 +94,7 @@ def xgboost_bagged(problem: Problem) -> Predictor:
     models = [_stopped_xgboost(data, train, valid, problem.threads) for train, valid in splits]
 
     def predict(X: pd.DataFrame) -> np.ndarray:
-        x = data.schema.transform(X)
+        x = data.reader.transform(X)
         return np.mean([m.predict_proba(x) if data.classify else m.predict(x) for m in models], 0)
 
     return predict

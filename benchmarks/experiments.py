@@ -25,9 +25,8 @@ from sklearn.preprocessing import scale
 from xgboost import XGBClassifier
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.tables.schema import Schema
 
-from .datasets import load
+from .datasets import Numbers, load
 from .kernels import write
 
 # For each model, its test ROC AUC.
@@ -75,7 +74,7 @@ class Trial(NamedTuple):
 
 def trials(directory: Path, name: str, rows: int, count: int) -> list[Trial]:
     data = load(directory, name)
-    x, y = Schema.fit(data.X).transform(data.X), np.unique(data.y, return_inverse=True)[1]
+    x, y = Numbers(data.X).transform(data.X), np.unique(data.y, return_inverse=True)[1]
     rows = min(rows, len(x) // 2)
 
     def trial(seed: int) -> Trial:

@@ -3,7 +3,8 @@
     python -m benchmarks.streaming [--rows 1000000 11000000] [--models NeuroTree DeepTLF]
 
 Each fit trains one network in a process of its own. Its peak is that process's whole resident
-memory, PyTorch included, which needs Linux. The table in memory is the smallest file.
+memory, PyTorch included, which needs Linux. The table in memory is the smallest file. An
+epoch's time is what further epochs add to a fit of one.
 """
 
 import argparse
@@ -11,11 +12,9 @@ import multiprocessing
 import re
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +23,6 @@ import torch
 from sklearn.metrics import log_loss
 
 import deeptlf_kernels
-from deeptlf_kernels.training.loop import Trainer
 
 from .measure import hardware
 
@@ -36,13 +34,8 @@ class Result(NamedTuple):
 
     peak_bytes: int
     fit: np.ndarray
-    epochs: np.ndarray
-    rows_trained: int
+    throughput: np.ndarray
     test_loss: float
-
-    @property
-    def throughput(self) -> np.ndarray:
-        return self.rows_trained / self.epochs
 
 
 def generate(n_rows: int, rng: np.random.Generator) -> pa.Table:
@@ -59,33 +52,28 @@ def write(path: Path, n_rows: int) -> None:
             writer.write_table(generate(min(ROW_GROUP, n_rows - first), rng))
 
 
-def timed(call: Callable[[], Any], total: np.ndarray) -> Any:
-    total -= time.perf_counter(), time.process_time()
-    result = call()
-    total += time.perf_counter(), time.process_time()
-    return result
-
-
 def fit(family: str, path: Path, streamed: bool, arguments: argparse.Namespace) -> Result:
     torch.set_num_threads(arguments.threads)
     kind = getattr(deeptlf_kernels, f"{family}Classifier")
-    model = kind(n_networks=1, max_epochs=arguments.epochs, random_state=0, device=arguments.device)
-    whole, epochs, rows, train = np.zeros(2), np.zeros(2), [], Trainer._train_epoch
+    model = kind(n_networks=1, validation_fraction=0, random_state=0, device=arguments.device)
+    test = generate(TEST_ROWS, np.random.default_rng(1))
+    model.set_params(max_epochs=1).fit(test[:100].drop_columns("y"), test["y"][:100])  # imports
 
-    def train_timed(trainer: Trainer, batches: Any) -> Any:
-        rows.append(round(batches.mean_rows * len(batches)))
-        return timed(lambda: train(trainer, batches), epochs)
-
-    with mock.patch.object(Trainer, "_train_epoch", train_timed):
+    def seconds(epochs: int) -> np.ndarray:
+        model.set_params(max_epochs=epochs)
+        start = np.array([time.perf_counter(), time.process_time()])
         if streamed:
-            timed(lambda: model.fit_dataset(path, "y"), whole)
+            model.fit_dataset(path, "y")
         else:
             table = pq.read_table(path)
-            timed(lambda: model.fit(table.drop_columns("y"), table["y"]), whole)
-    test = generate(TEST_ROWS, np.random.default_rng(1))
+            model.fit(table.drop_columns("y"), table["y"])
+        return np.array([time.perf_counter(), time.process_time()]) - start
+
+    one = seconds(1)
     loss = log_loss(test["y"], model.predict_proba(test))
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return Result(1024 * int(peak), whole, epochs, sum(rows), loss)
+    epoch = (seconds(1 + arguments.epochs) - one) / arguments.epochs
+    return Result(1024 * int(peak), one, pq.read_metadata(path).num_rows / epoch, loss)
 
 
 def report(family: str, files: dict[int, Path], arguments: argparse.Namespace) -> None:
@@ -109,14 +97,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 11_000_000])
     families = ["NeuroTree", "DeepTLF"]
     parser.add_argument("--models", nargs="+", choices=families, default=families)
-    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--epochs", type=int, default=2, help="the further epochs")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     print(
-        f"{hardware(arguments.device)}, {arguments.threads} thread(s), {arguments.epochs} "
-        f"epoch(s), {COLUMNS} generated float32 columns. Pairs are by wall / CPU time.\n\n"
-        "| Model | Call | Rows | Peak GB | Whole fit, s | Rows a second in an epoch "
+        f"{hardware(arguments.device)}, {arguments.threads} thread(s), "
+        f"{COLUMNS} generated float32 columns. Pairs are by wall / CPU time.\n\n"
+        "| Model | Call | Rows | Peak GB | Fit of one epoch, s | Rows a second in an epoch "
         "| Of `fit`'s | Test log loss |\n|---|---|--:|--:|--:|--:|--:|--:|"
     )
     with tempfile.TemporaryDirectory() as folder:

@@ -18,11 +18,11 @@ _MOVED = {
         "LabelMeans": "networks.features.LabelMeans",
     },
     "nn.networks": {
-        "Committee": "networks.networks.Committee",
-        "DeepTLFNetwork": "networks.networks.DeepTLFNetwork",
-        "NeuroTreeNetwork": "networks.networks.NeuroTreeNetwork",
-        "ScaledNeuroTree": "networks.networks.ScaledNeuroTree",
-        "SoftBooster": "networks.networks.SoftBooster",
+        "Committee": "networks.committee.Committee",
+        "DeepTLFNetwork": "networks.deeptlf.DeepTLFNetwork",
+        "NeuroTreeNetwork": "networks.neurotree.NeuroTreeNetwork",
+        "ScaledNeuroTree": "networks.neurotree.ScaledNeuroTree",
+        "SoftBooster": "networks.booster.SoftBooster",
     },
 }
 

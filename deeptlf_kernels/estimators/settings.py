@@ -1,44 +1,17 @@
-"""Checks of the estimators' constructor arguments, made at fit."""
+"""From the `device`, `optimizer` and `random_state` parameters to what they stand for."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
-from numbers import Integral, Real
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..limits import MAX_SIZE
+from ..arguments import whole
 from ..ops.device import auto_device
-
-
-def whole(name: str, value: Any, least: int, most: float = MAX_SIZE) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be an integer {limits}, got {value!r}")
-    return int(value)
-
-
-def real(name: str, value: Any, least: float, below: float = math.inf) -> float:
-    if not isinstance(value, Real) or not least <= float(value) < below:
-        raise ValueError(f"{name} must be a number in [{least:g}, {below:g}), got {value!r}")
-    return float(value)
-
-
-def choice(name: str, value: Any, options: Collection[Any]) -> Any:
-    if value not in list(options):
-        raise ValueError(f"{name} must be one of {list(options)}, got {value!r}")
-    return value
-
-
-def flag(name: str, value: Any) -> bool:
-    return bool(choice(name, value, (True, False)))
 
 
 def device(value: Any) -> torch.device:
@@ -48,6 +21,15 @@ def device(value: Any) -> torch.device:
         return torch.empty(0, device=torch.device(value)).device
     except (RuntimeError, TypeError, AssertionError) as error:
         raise ValueError(f"device={value!r} cannot be used: {error}") from None
+
+
+def own_device(value: Any) -> torch.device:
+    """Under `torchrun`, a GPU without an index is the one that goes with this process."""
+    if (index := os.environ.get("LOCAL_RANK")) is None:
+        return device(value)
+    if value == "auto":
+        return auto_device(int(index))
+    return device(f"cuda:{index}" if str(value) == "cuda" else value)
 
 
 def optimizer(value: Any) -> Callable[..., torch.optim.Optimizer]:

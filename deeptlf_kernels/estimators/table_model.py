@@ -1,14 +1,11 @@
-"""What the estimators share: fitting a committee of networks to a raw table, and running it."""
+"""What the six estimators share: their common parameters, `fit`, and the fitted model's methods."""
 
 from __future__ import annotations
 
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,48 +15,75 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .. import limits
+from .. import arguments, limits
+from ..fitting.committee import Lineup, fit_committee
+from ..fitting.design import Design, Plan, Table
 from ..fitting.fitted import Fitted
-from ..fitting.run import CHUNK_ROWS, Design, Fitting
-from ..fitting.target import Target
-from ..networks.columns import Normalizer
-from ..networks.networks import Committee
 from ..storage.released import Fitted1
-from ..tables import readers, targets
-from ..tables.readers import matrix
+from ..tables import readers
 from ..tables.schema import Schema
 from ..tables.targets import Outcome, Task
 from ..training.loop import Recipe
-from . import settings
+from ..training.threads import Threads
+from . import saving, settings
 
-# Modules draw their first weights from the global generator, which is borrowed under this lock.
-_GLOBAL_GENERATOR = threading.Lock()
 # `patience="auto"` waits for both. A small table's epoch is too few steps to judge by.
 _PATIENCE_STEPS, _PATIENCE_EPOCHS = 150, 4
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TableModel(BaseEstimator):
-    """A model family supplies `_design`, `_network` and `_train`; a task supplies `_task`."""
+    """A model family supplies `_lineup`, and a task supplies `_task`.
+
+    Attributes
+    ----------
+    history_ : list of dict
+        For each epoch: `network`, `epoch`, `train_loss` and, with validation rows, `valid_loss`,
+        in the units of y.
+    module_ : torch.nn.Module
+        The module behind the predictions. It takes `to_tensor(X)`, moved to the model's device,
+        and its output is centred and scaled.
+    n_features_in_, feature_names_in_
+        As everywhere in scikit-learn.
+    """
 
     # `max_epochs="auto"` lets a network see about this many rows, which bounds a fit's time.
     _ROW_VISITS = 1_500_000
 
     n_networks: int = 5
+    """Networks to average, each stopped on other rows. In the Hybrid, folds."""
     max_epochs: int | str = "auto"
+    """The most passes over the rows. "auto" is 20 to 200, and fewer the more rows there are."""
     patience: int | str = "auto"
+    """Epochs without gain before stopping. "auto" is 150 steps, and at least 4 epochs."""
     validation_fraction: float = 0.2
+    """The share of the rows that stops each network, stratified by class. With 0, or fewer than
+    5 such rows, every epoch runs."""
     batch_size: int | str = "auto"
+    """Rows a step. "auto" is the power of two nearest to 4 * sqrt(rows), from 32 to 4,096."""
     learning_rate: float = 1e-3
+    """The optimizer's `lr`. In the Hybrid, that of the DeepTLF members: the other networks take a
+    fixed multiple of it, and of `weight_decay`."""
     weight_decay: float = 0.0
+    """Decoupled from the gradient, as in AdamW, whatever the optimizer."""
     weight_averaging: float = 2.0
+    """The memory, in epochs, of a moving average of the weights; 0 for none."""
     optimizer: str | Callable[..., torch.optim.Optimizer] = "AdamW"
+    """Any optimizer class, or its name in `torch.optim`. LBFGS gets a line search by default."""
     optimizer_params: Mapping[str, Any] | None = None
+    """Further arguments for the optimizer."""
     embedding_size: int = 8
+    """The width of a category's embedding. A category with no more labels is one-hot."""
     categorical_features: Sequence[str | int] | None = None
+    """Names or positions of numeric columns that hold labels. Give a name that is a number as
+    text."""
     random_state: int | np.random.RandomState | None = None
+    """A seed. No global generator is read or changed."""
     device: str | torch.device = "auto"
+    """Where to train and predict. "auto" is a GPU of compute capability 7.5 or newer on which a
+    trial of the kernels runs, and otherwise the CPU, with one warning if a GPU was passed over."""
     verbose: bool | int = False
+    """Show a progress bar for each network."""
 
     def fit(
         self,
@@ -73,44 +97,50 @@ class TableModel(BaseEstimator):
         eval_offset: Any = None,
         verbose: bool | int | None = None,
     ) -> Self:
-        """Fit to a raw table.
+        """Fit to a raw table. After Ctrl-C the model keeps its networks so far, and can predict.
 
-        `offset` is on the link scale. `eval_set`, `(X, y)` or `[(X, y)]`, stops training in place
-        of a split of the training rows; `eval_sample_weight` and `eval_offset` go with it.
-        `verbose` overrides the constructor's for this call.
-        After Ctrl-C the model keeps the best weights so far, and can predict.
+        Parameters
+        ----------
+        X : array, tensor, list of rows, or pandas, Polars or Arrow table
+            Text, categories, dates and gaps need no preparation.
+        y : array of shape [rows], or [rows, targets] for a regressor
+        sample_weight : array of shape [rows], optional
+        offset : array of shape [rows] or [rows, outputs], optional
+            Added to the prediction on the link scale, such as the log of an exposure.
+        eval_set : (X, y) or [(X, y)], optional
+            Rows that stop training, in place of a split of X. Of several, the last is used.
+        eval_sample_weight, eval_offset : optional
+            Those of the `eval_set`.
+        verbose : bool, optional
+            Overrides the constructor's for this call.
         """
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
         if readers.is_dataset(X):
             raise TypeError("fit takes a table in memory: for Parquet files, use fit_dataset")
-        for table in (X, *eval_pair[:1]):
-            limits.check_table(table)
+        for given in (X, *eval_pair[:1]):
+            limits.check_table(given)
         task = self._task(y, sample_weight)
         outcome = task.read(y, sample_weight, offset)
-        recipe = self._recipe(len(outcome.y))
-        device, rng = settings.device(self.device), settings.random(self.random_state)
-        with self._fitting(X, task, outcome, recipe, device, rng) as run:
-            if verbose is not None:
-                run.verbose = bool(verbose)
+        plan = self._plan(len(outcome.y), settings.device(self.device), verbose)
+        rng, held = settings.random(self.random_state), None
+        with plan.conditions():
+            design, x, lineup = self._design(X, task, outcome, plan, rng)
             if eval_pair:
-                held = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
-                owner = type(self).__name__
-                x = matrix(run.design.reader, eval_pair[0], owner, held, "eval_set's X")
-                run.add_eval_set(x, held)
-            self._train(run)
-        return self
+                known = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
+                owner, name = type(self).__name__, "eval_set's X"
+                held = readers.matrix(design.reader, eval_pair[0], owner, known, name), known
+            fitted, interrupt = fit_committee(Table(design, x, outcome, held), lineup, plan, rng)
+            return self._adopt(fitted, plan.device, interrupt)
 
     def to_tensor(self, X: Any) -> Tensor:
         """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""
-        first, *others = self._chunks(X)
+        first, *others = self._tables(X)
         return torch.cat([first, *others]) if others else first
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically. `deeptlf_kernels.load` reads it."""
-        from .saving import save
-
         check_is_fitted(self)
-        save(self, path)
+        saving.save(self, self._fitted, path)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX graph from `to_tensor(X)` to `predict_proba(X)`, or else `predict(X)`."""
@@ -129,155 +159,85 @@ class TableModel(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def _design(self, X: Any, target: Target, outcome: Outcome, seed: int) -> Design:
-        raise NotImplementedError
-
-    @staticmethod
-    def _network(
-        normalizer: Normalizer,
-        n_outputs: int,
-        architecture: dict[str, Any],
-        state: Mapping[str, Tensor],
-    ) -> torch.nn.Module:
-        """An untrained network. `state` is a `Design`'s, or a saved network's `state_dict`."""
-        raise NotImplementedError
-
-    def _train(self, run: Fitting) -> None:
-        """Fill `run.members`, and `run.state["weights"]` if they do not count equally."""
-        raise NotImplementedError
-
     def _task(self, y: Any, weight: Any) -> Task:
         raise NotImplementedError
+
+    def _lineup(self, plan: Plan) -> Lineup:
+        raise NotImplementedError
+
+    def _design(
+        self, X: Any, task: Task, outcome: Outcome, plan: Plan, rng: np.random.Generator
+    ) -> tuple[Design, Tensor, Lineup]:
+        """How rows reach the networks, X as a tensor, and the families to train."""
+        lineup = self._lineup(plan)
+        schema, x = self._read_table(X, outcome)
+        return Design.fit(schema, x, task, outcome, plan), x, lineup
 
     def _read_table(self, X: Any, outcome: Outcome) -> tuple[Schema, Tensor]:
         # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
         schema = Schema.fit(X, self.categorical_features, min_count=2)
-        return schema, matrix(schema, X, type(self).__name__, outcome)
+        return schema, readers.matrix(schema, X, type(self).__name__, outcome)
 
-    @contextmanager
-    def _fitting(
-        self,
-        X: Any,
-        task: Task,
-        outcome: Outcome,
-        recipe: Recipe,
-        device: torch.device,
-        rng: np.random.Generator,
-        start: Callable[..., Any] = Fitting,
-    ) -> Iterator[Any]:
-        """Read the table. On leaving, even by Ctrl-C, become the model of the members so far."""
-        target = Target.fit(task.loss, outcome)
-        with torch.inference_mode(False), torch.enable_grad(), _full_precision(device):
-            design = self._design(X, target, outcome, int(rng.integers(2**31)))
-            run = start(
-                design=design,
-                target=target,
-                task=task,
-                outcome=outcome,
-                recipe=recipe,
-                builder=partial(self._build, design.normalizer, target),
-                device=device,
-                rng=rng,
-                verbose=bool(self.verbose),
-            )
-            try:
-                yield run
-            except KeyboardInterrupt:
-                if run.members:
-                    self._finish(run)
-                raise
-            self._finish(run)
-
-    def _finish(self, run: Fitting) -> None:
-        networks, architectures = map(list, zip(*run.members, strict=True))
-        module = Committee(run.design.normalizer, networks, run.state.get("weights"))
-        self._adopt(
-            Fitted(
-                run.design.reader,
-                run.target,
-                architectures,
-                module,
-                run.history,
-                run.task.classes,
-                run.task.row_shape,
-            ),
-            run.device,
-        )
-
-    def _recipe(self, n_rows: int) -> Recipe:
-        settings.whole("n_networks", self.n_networks, 1)
-        fraction = settings.real("validation_fraction", self.validation_fraction, 0, 1)
-        batch_size = self._batch_size(n_rows)
-        return Recipe(
-            max_epochs=self._max_epochs(n_rows),
-            patience=self._patience(math.ceil(n_rows * (1 - fraction) / batch_size)),
-            averaging=settings.real("weight_averaging", self.weight_averaging, 0),
+    def _plan(self, n_rows: int, device: torch.device, verbose: bool | int | None = None) -> Plan:
+        fraction = arguments.real("validation_fraction", self.validation_fraction, 0, 1)
+        batch_size = _or_auto("batch_size", self.batch_size, _batch_size(n_rows))
+        epochs = int(np.clip(self._ROW_VISITS // n_rows, 20, 200))
+        steps = math.ceil(n_rows * (1 - fraction) / batch_size)
+        patience = max(math.ceil(_PATIENCE_STEPS / steps), _PATIENCE_EPOCHS)
+        recipe = Recipe(
+            max_epochs=_or_auto("max_epochs", self.max_epochs, epochs),
+            patience=_or_auto("patience", self.patience, patience),
+            averaging=arguments.real("weight_averaging", self.weight_averaging, 0),
             batch_size=batch_size,
             optimizer=settings.optimizer(self.optimizer),
-            learning_rate=settings.real("learning_rate", self.learning_rate, 0),
-            weight_decay=settings.real("weight_decay", self.weight_decay, 0),
+            learning_rate=arguments.real("learning_rate", self.learning_rate, 0),
+            weight_decay=arguments.real("weight_decay", self.weight_decay, 0),
             optimizer_params=self.optimizer_params or {},
         )
+        return Plan(
+            recipe=recipe,
+            n_folds=arguments.whole("n_networks", self.n_networks, 1),
+            validation_fraction=fraction,
+            embedding_size=arguments.whole("embedding_size", self.embedding_size, 1),
+            device=device,
+            threads=Threads.here(min(batch_size, n_rows)),
+            concurrent=device.type == "cpu",
+            verbose=bool(self.verbose if verbose is None else verbose),
+        )
 
-    def _max_epochs(self, n_rows: int) -> int:
-        if self.max_epochs == "auto":
-            return int(np.clip(self._ROW_VISITS // max(n_rows, 1), 20, 200))
-        return settings.whole("max_epochs, if not 'auto',", self.max_epochs, 1, math.inf)
-
-    def _batch_size(self, n_rows: int) -> int:
-        if self.batch_size == "auto":
-            return int(np.clip(2 ** round(np.log2(4 * n_rows**0.5)), 32, 4096))
-        return settings.whole("batch_size, if not 'auto',", self.batch_size, 1, math.inf)
-
-    def _patience(self, steps_per_epoch: int) -> int:
-        if self.patience == "auto":
-            return max(math.ceil(_PATIENCE_STEPS / steps_per_epoch), _PATIENCE_EPOCHS)
-        return settings.whole("patience, if not 'auto',", self.patience, 1, math.inf)
-
-    @classmethod
-    def _build(
-        cls,
-        normalizer: Normalizer,
-        target: Target,
-        architecture: dict[str, Any],
-        state: Mapping[str, Tensor],
-        seed: int,
-    ) -> torch.nn.Module:
-        with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            torch.default_generator.manual_seed(seed)
-            return cls._network(normalizer, target.n_outputs, architecture, state).float()
-
-    def _adopt(self, fitted: Fitted, device: torch.device) -> None:
-        # In float32 a row's last digits would depend on how the products tile its batch.
-        dtype = torch.float64 if device.type == "cpu" else torch.float32
-        self.module_ = fitted.module.to(device, dtype).eval()
-        self._fitted = fitted
-        self.history_ = fitted.history
+    def _adopt(
+        self, fitted: Fitted, device: torch.device, interrupt: KeyboardInterrupt | None = None
+    ) -> Self:
+        """Become this model, and only then pass on the `interrupt` that cut its fit short."""
+        fitted.place(device)
+        self._fitted, self.module_, self.history_ = fitted, fitted.module, fitted.history
         self.n_features_in_ = len(fitted.reader.names)
         self.__dict__.pop("feature_names_in_", None)
         if fitted.reader.named:
             self.feature_names_in_ = np.array(fitted.reader.names, dtype=object)
+        if interrupt:
+            raise interrupt
+        return self
 
-    def _chunks(self, X: Any) -> Iterator[Tensor]:
-        """`to_tensor(X)`, a run of rows at a time if X is on disk."""
+    def _tables(self, X: Any) -> Iterator[Tensor]:
         check_is_fitted(self)
         return readers.chunks(self._fitted.reader, X, type(self).__name__)
 
-    def _outputs(self, X: Any, offset: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The margin, and the network output that it came from."""
-        check_is_fitted(self)
-        target, module = self._fitted.target, self._fitted.module
-        device = module.normalizer.knots.device
-        with torch.no_grad(), _full_precision(device):
-            chunks = (rows for x in self._chunks(X) for rows in x.split(CHUNK_ROWS))
-            values = np.concatenate([module(x.to(device)).numpy(force=True) for x in chunks])
-        offset = targets.read_offset("offset", offset, len(values), len(target.center), target.loss)
-        values = values.astype(np.float64, copy=False)
-        return target.margin(values, offset), values
+    def _each_row(self, X: Any, offset: Any, read: Callable[[Tensor, Tensor], Tensor]) -> Any:
+        """`read(margin, output)` of a run of rows at a time, so that only the result grows."""
+        tables = self._tables(X)
+        parts = [read(*pair).numpy() for pair in self._fitted.margins(tables, offset)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _full_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, enabled=False)
+def _batch_size(n_rows: int) -> int:
+    return int(np.clip(2 ** round(np.log2(4 * n_rows**0.5)), 32, 4096))
+
+
+def _or_auto(name: str, value: Any, auto: int) -> int:
+    return (
+        auto if value == "auto" else arguments.whole(f"{name}, if not 'auto',", value, 1, math.inf)
+    )
 
 
 def _eval_pair(eval_set: Any, offset: Any, eval_offset: Any, eval_weight: Any) -> Sequence[Any]:

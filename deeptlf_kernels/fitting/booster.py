@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..forest import Forest
 from ..training.batches import Batch
-from ..training.losses import Loss
+from ..training.losses import Loss, Objective
+from ..training.threads import stop_if_asked
+from .interrupts import safe_interrupts
 
 # Splits into sets overfit a category with more labels.
 MAX_SET_LABELS = 64
@@ -29,25 +30,26 @@ class Grown(NamedTuple):
 
 
 def grow_forest(
-    rows: Batch, n_labels: Sequence[int], loss: Loss, n_trees: int, depth: int, seed: int
+    rows: Batch, n_labels: Sequence[int], objective: Objective, n_trees: int, depth: int, seed: int
 ) -> Grown:
     """About `n_trees` trees in all. They leave categories with many labels to the network."""
     x = rows.inputs[0]
     many = torch.tensor(n_labels, device=x.device) > MAX_SET_LABELS
     rows = rows._replace(inputs=(x.masked_fill(many, 0),))
-    rounds = -(-n_trees // rows.offset.shape[1])
-    booster = boost(rows, None, n_labels, loss, rounds, eta=0.1, max_depth=depth, seed=seed)
+    rounds = -(-n_trees // len(objective.start))
+    booster = boost(rows, None, n_labels, objective, rounds, eta=0.1, max_depth=depth, seed=seed)
     trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
     # Grown level by level, XGBoost's nodes are already in the forest's order.
     gains = [np.array(tree["loss_changes"])[np.array(tree["left_children"]) >= 0] for tree in trees]
     return Grown(Forest.from_model(booster), np.concatenate(gains))
 
 
+@safe_interrupts()
 def boost(
     rows: Batch,
     validation: Batch | None,
     n_labels: Sequence[int],
-    loss: Loss,
+    objective: Objective,
     rounds: int,
     **settings: Any,
 ) -> Any:
@@ -55,7 +57,8 @@ def boost(
     import xgboost as xgb
 
     def matrix(batch: Batch, **options: Any) -> Any:
-        x, y, weight, offset = (t.numpy(force=True) for t in (batch.inputs[0], *batch[1:]))
+        parts = (batch.inputs[0], batch.target, batch.weight, objective.offset(batch))
+        x, y, weight, offset = (part.numpy(force=True) for part in parts)
         return xgb.QuantileDMatrix(
             x,
             y,
@@ -67,19 +70,21 @@ def boost(
             **options,
         )
 
-    params, objective = _objective(loss, rows)
+    params, slopes = _for_xgboost(objective, rows)
     params |= _SHARED | {"nthread": torch.get_num_threads()} | settings
     data = matrix(rows)
     held = [] if validation is None else [matrix(validation, ref=data)]
     booster = xgb.Booster(params, [data, *held])
-    judge = Loss("squared_error") if loss.name == "gaussian" else loss
+    means_only = objective._replace(loss=Loss("squared_error"))
+    judge = means_only if objective.loss.name == "gaussian" else objective
     best, best_loss = rounds, np.inf
     for done in range(1, rounds + 1):
-        booster.update(data, done - 1, objective)
+        stop_if_asked()
+        booster.update(data, done - 1, slopes)
         if validation is None or (done % _STRIDE and done < rounds):
             continue
         margin = torch.from_numpy(booster.predict(*held, output_margin=True, strict_shape=True))
-        value = mean_loss(judge, margin.to(validation.offset) - validation.offset, validation)
+        value = judge.mean(margin.to(validation.offset) - judge.offset(validation), validation)
         if value < best_loss:
             best, best_loss = done, float(value)
         elif done - best >= _STRIDE * _PATIENCE:
@@ -87,15 +92,14 @@ def boost(
     return booster[:best]
 
 
-def mean_loss(loss: Loss, output: Tensor, rows: Batch) -> Tensor:
-    return (loss(output, rows.target, rows.offset) * rows.weight).mean() / rows.weight.mean()
-
-
-def _objective(loss: Loss, rows: Batch) -> tuple[dict[str, Any], Callable[..., Any] | None]:
+def _for_xgboost(
+    objective: Objective, rows: Batch
+) -> tuple[dict[str, Any], Callable[..., Any] | None]:
+    loss = objective.loss
     if loss.link == "logit":
         return {"objective": "binary:logistic"}, None
     if loss.link == "softmax":
-        return {"objective": "multi:softprob", "num_class": rows.offset.shape[1]}, None
+        return {"objective": "multi:softprob", "num_class": len(objective.start)}, None
     if loss.name in ("squared_error", "gaussian"):
         return {"objective": "reg:squarederror"}, None
     y, weight = rows.target.numpy(force=True), rows.weight.numpy(force=True)

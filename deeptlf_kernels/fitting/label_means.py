@@ -2,36 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from ..networks.features import row_groups
-from ..training.batches import Batch
-from .run import Fitting
+from ..networks.features import Means, row_groups
+from ..training.batches import Batch, chunk_rows
+from ..training.losses import Objective
+from .folds import Fold
 
 _GROUPS = 8
 # Of many classes or targets, only this many get means.
 _MAX_OUTPUTS = 8
 
 
-def label_means(run: Fitting, rows: Batch) -> dict[str, Tensor]:
-    """The state of a `LabelMeans`, from a member's training rows, on the CPU."""
-    x, _, codes = (tensor.cpu() for tensor in rows.inputs)
-    sizes = (run.design.normalizer.embedded_sizes + 1).tolist()
-    # The loss's slope at the start stands for the target, under every link and offset.
-    start = rows.weight.new_zeros(len(x), run.target.n_outputs).requires_grad_()
-    (slope,) = torch.autograd.grad(run.target.loss(start, rows.target, rows.offset).sum(), start)
-    weight, residual = rows.weight.cpu().double(), -slope.cpu().double()
-    residual = residual - (weight * residual).sum(0) / weight.sum()
-    spread = (weight * residual.square()).sum(0)
-    residual = residual[:, spread.argsort(descending=True, stable=True)[:_MAX_OUTPUTS]]
-
-    groups = row_groups(x, _GROUPS)
-    tables = [torch.zeros(_GROUPS + 1, 0, residual.shape[1])]
-    for j, size in enumerate(sizes):
-        tables.append(_column(codes[:, j] - sum(sizes[:j]), size, groups, residual, weight))
+def label_means(fold: Fold) -> Means:
+    """From a fold's training rows, on the CPU."""
+    sizes = (fold.design.normalizer.embedded_sizes + 1).tolist()
+    n_outputs = fold.design.target.n_outputs
+    tables = [torch.zeros(_GROUPS + 1, 0, min(n_outputs, _MAX_OUTPUTS))]
+    if sizes:
+        rows = fold.table.take(fold.rows)
+        x, _, codes = (tensor.cpu() for tensor in rows.inputs)
+        residual = _residuals(rows, fold.table.objective, n_outputs)
+        groups, weight = row_groups(x, _GROUPS), rows.weight.cpu().double()
+        for j, size in enumerate(sizes):
+            tables.append(_column(codes[:, j] - sum(sizes[:j]), size, groups, residual, weight))
     table = torch.cat(tables, dim=1)
-    return {"label_means.means": table[0].clone(), "label_means.held_out": table[1:].clone()}
+    return Means(table[0].clone(), table[1:].clone())
+
+
+def _residuals(rows: Batch, objective: Objective, n_outputs: int) -> Tensor:
+    """The loss's slope at the start, centred, in the outputs where it varies most.
+
+    It stands for the target under every link and offset.
+    """
+
+    def chunks() -> Iterator[tuple[Tensor, Tensor]]:
+        for chunk in rows.split(chunk_rows(n_outputs)):
+            start = chunk.weight.new_zeros(len(chunk.weight), n_outputs).requires_grad_()
+            (slope,) = torch.autograd.grad(objective(start, chunk).sum(), start)
+            yield chunk.weight.cpu().double(), -slope.cpu().double()
+
+    total = rows.weight.cpu().double().sum()
+    mean = sum((weight * residual).sum(0) for weight, residual in chunks()) / total
+    spread = sum((weight * (residual - mean).square()).sum(0) for weight, residual in chunks())
+    widest = torch.as_tensor(spread).argsort(descending=True, stable=True)[:_MAX_OUTPUTS]
+    return torch.cat([(residual - mean)[:, widest] for _, residual in chunks()])
 
 
 def _column(code: Tensor, size: int, groups: Tensor, residual: Tensor, weight: Tensor) -> Tensor:

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from ..forest import Forest
+from ..forest.trees import Trees, number_tests
 from ..networks.columns import Normalizer
-from ..networks.networks import prefixed
+from ..networks.deeptlf import Bits
 from ..ops import encode, unpack
 from .booster import MAX_SET_LABELS, Grown
-from .run import CHUNK_ROWS
 
 # Enough rows to know how often each bit is set.
 _MEAN_ROWS = 8192
+_UNPACKED_BITS = 2**21
 _BIT_SCALE = 0.12
 # Without gains no bit stands out, so a small forest's are scaled up to this norm, or to 1 each.
 _LEAST_NORM = 6
@@ -28,23 +29,28 @@ _LEAST_NORM = 6
 _MANY_LABELS_IMPORTANCE = 0.2
 
 
-def bit_state(grown: Grown, x: Tensor, unique: bool, normalize: bool) -> dict[str, Tensor]:
-    """The forest of a `DeepTLFNetwork`, with the means and scales of its bits on the rows `x`."""
+def bits(grown: Grown, x: Tensor, unique: bool, normalize: bool) -> Bits:
+    """A forest, with the means and scales of its bits on the rows `x`."""
     forest = grown.forest.unique() if unique else grown.forest
-    means, scales = torch.zeros(forest.n_nodes), torch.ones(forest.n_nodes)
-    if normalize and forest.n_nodes:
-        sample = x[:: -(-len(x) // _MEAN_ROWS)].cpu()
-        chunks = sample.split(CHUNK_ROWS // 8)
-        counts = [unpack(encode(chunk, forest), forest.n_nodes).sum(0) for chunk in chunks]
-        means, scales = torch.stack(counts).sum(0) / len(sample), scales * _BIT_SCALE
-        if grown.gain is None:
-            scales.clamp_(min=min(_LEAST_NORM / forest.n_nodes**0.5, 1))
-        else:
-            gain = _gain_of_tests(grown, forest) if unique else grown.gain
-            # Any split gains something by chance, and the median split little more than that.
-            root = np.sqrt(np.maximum(gain - np.median(gain) / 2, 1e-6))
-            scales *= torch.from_numpy(root / root.mean())
-    return prefixed("bits.forest.", forest.state()) | {"bit_means": means, "bit_scales": scales}
+    if not (normalize and forest.n_nodes):
+        return Bits.plain(forest)
+    scales = torch.full([forest.n_nodes], _BIT_SCALE)
+    if grown.gain is None:
+        scales.clamp_(min=min(_LEAST_NORM / forest.n_nodes**0.5, 1))
+    else:
+        gain = _gain_of_tests(grown) if unique else grown.gain
+        # Any split gains something by chance, and the median split little more than that.
+        root = np.sqrt(np.maximum(gain - np.median(gain) / 2, 1e-6))
+        scales *= torch.from_numpy(root / root.mean())
+    return Bits(forest, _bit_means(forest, x), scales)
+
+
+def _bit_means(forest: Forest, x: Tensor) -> Tensor:
+    sample = x[:: -(-len(x) // _MEAN_ROWS)].cpu()
+    counts = torch.zeros(forest.n_nodes)
+    for rows in sample.split(max(_UNPACKED_BITS // forest.n_nodes, 1)):
+        counts += unpack(encode(rows, forest), forest.n_nodes).sum(0)
+    return counts / len(sample)
 
 
 def importance(grown: Grown, n_labels: Sequence[int]) -> Tensor:
@@ -66,15 +72,7 @@ def curved(normalizer: Normalizer, most: int, importance: Tensor | None = None) 
     return order[steps[order] > 2][:most].clone()
 
 
-def _gain_of_tests(grown: Grown, tests: Forest) -> np.ndarray:
-    """For each of the distinct `tests`, the gain of all the nodes that make it."""
-
-    def keys(forest: Forest) -> np.ndarray:
-        listed = forest.category32.double().add(1).sin().numpy()  # a sum of these names a set
-        sets = np.bincount(forest.category_node.numpy(), listed, forest.n_nodes).round(9)
-        parts = (forest.feature, forest.threshold.nan_to_num(), forest.default_left)
-        return np.column_stack([*(part.numpy() for part in parts), sets])
-
-    both = np.concatenate([keys(tests), keys(grown.forest)])
-    own, of_nodes = np.split(np.unique(both, axis=0, return_inverse=True)[1], [tests.n_nodes])
-    return np.bincount(of_nodes.ravel(), grown.gain, len(both))[own.ravel()]
+def _gain_of_tests(grown: Grown) -> np.ndarray:
+    """For each distinct test, the gain of all the nodes that make it."""
+    trees = Trees(*(getattr(grown.forest, name).numpy() for name in Trees._fields))
+    return np.bincount(number_tests(trees), grown.gain)

@@ -159,8 +159,8 @@ def validate(trees: Trees) -> None:
         )
 
 
-def distinct(trees: Trees) -> Trees:
-    """Each distinct test once, in order of first use, without tree structure."""
+def number_tests(trees: Trees) -> np.ndarray:
+    """For each node, the place of its test among the distinct ones, in order of first use."""
     n = len(trees.feature)
     order = np.lexsort((trees.categories(), trees.category_node))
     owners, starts = np.unique(trees.category_node[order], return_index=True)
@@ -175,8 +175,15 @@ def distinct(trees: Trees) -> Trees:
     order = np.lexsort(keys)
     first = np.ones(n, bool)
     first[1:] = (keys[:, order[1:]] != keys[:, order[:-1]]).any(0)
-    keep = np.zeros(n, bool)
-    keep[order[first]] = True
+    first_use = np.empty(n, np.int64)
+    first_use[order] = order[first][np.cumsum(first) - 1]
+    return np.unique(first_use, return_inverse=True)[1]
+
+
+def distinct(trees: Trees) -> Trees:
+    """Each distinct test once, in order of first use, without tree structure."""
+    keep = np.zeros(len(trees.feature), bool)
+    keep[np.unique(number_tests(trees), return_index=True)[1]] = True
 
     def kept(array: np.ndarray, mask: np.ndarray) -> np.ndarray:
         return array[mask] if len(array) else array

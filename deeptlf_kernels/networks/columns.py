@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from .weights import Stored
 
 _KNOTS = 64
 _SAMPLE_ROWS = 100_000
@@ -28,10 +30,10 @@ class Normalizer(torch.nn.Module):
     embedded: Tensor
     embedded_sizes: Tensor
 
-    def __init__(self, state: Mapping[str, Tensor]) -> None:
+    def __init__(self, **buffers: Tensor) -> None:
         super().__init__()
         for name in Normalizer.__annotations__:
-            self.register_buffer(name, state[name])
+            self.register_buffer(name, buffers[name])
 
     @classmethod
     def fit(cls, x: Tensor, n_labels: Sequence[int], max_one_hot: int) -> Normalizer:
@@ -57,27 +59,43 @@ class Normalizer(torch.nn.Module):
             float((x[:, j] == k if k >= 0 else x[:, j].isnan()).float().mean()) for j, k in flags
         ]
         return cls(
-            {
-                "numbers": torch.tensor(numbers, dtype=torch.int64),
-                "knots": torch.stack(knots) if knots else torch.empty(0, _KNOTS),
-                "scores": torch.stack(scores) if scores else torch.empty(0, _KNOTS),
-                "flag_columns": torch.tensor([j for j, _ in flags], dtype=torch.int64),
-                "flag_codes": torch.tensor([code for _, code in flags], dtype=torch.int64),
-                "flag_means": torch.tensor(means, dtype=torch.float32),
-                "embedded": torch.tensor(embedded, dtype=torch.int64),
-                "embedded_sizes": torch.tensor([n_labels[j] for j in embedded], dtype=torch.int64),
-            }
+            numbers=torch.tensor(numbers, dtype=torch.int64),
+            knots=torch.stack(knots) if knots else torch.empty(0, _KNOTS),
+            scores=torch.stack(scores) if scores else torch.empty(0, _KNOTS),
+            flag_columns=torch.tensor([j for j, _ in flags], dtype=torch.int64),
+            flag_codes=torch.tensor([code for _, code in flags], dtype=torch.int64),
+            flag_means=torch.tensor(means, dtype=torch.float32),
+            embedded=torch.tensor(embedded, dtype=torch.int64),
+            embedded_sizes=torch.tensor([n_labels[j] for j in embedded], dtype=torch.int64),
+        )
+
+    @classmethod
+    def load(cls, stored: Stored) -> Normalizer:
+        numbers, flags, embedded = map(stored.integers, ("numbers", "flag_columns", "embedded"))
+        sizes = stored.integers("embedded_sizes", len(embedded))
+        if ((sizes < 0) | (sizes >= 2**31)).any():
+            raise ValueError("a column's number of labels is out of range")
+        return cls(
+            numbers=numbers,
+            knots=stored.reals("knots", len(numbers), _KNOTS),
+            scores=stored.reals("scores", len(numbers), _KNOTS),
+            flag_columns=flags,
+            flag_codes=stored.integers("flag_codes", len(flags)),
+            flag_means=stored.reals("flag_means", len(flags)),
+            embedded=embedded,
+            embedded_sizes=sizes,
         )
 
     @property
-    def width(self) -> int:
-        return len(self.numbers) + len(self.flag_columns)
+    def n_codes(self) -> int:
+        return int((self.embedded_sizes + 1).sum())
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         value = _bounded(x[:, self.numbers]).to(self.knots.dtype).T.contiguous()
         right = torch.searchsorted(self.knots, value).clamp(1, self.knots.shape[1] - 1)
         low, high = self.knots.gather(1, right - 1), self.knots.gather(1, right)
-        share = ((value - low) / (high - low)).nan_to_num(0).clamp(0, 1)
+        # Tied knots have one score, so any share will do that keeps the gradient finite.
+        share = ((value - low) / (high - low).where(high > low, 1)).nan_to_num(0).clamp(0, 1)
         score = self.scores.gather(1, right - 1).lerp(self.scores.gather(1, right), share)
         score = score.masked_fill(value.isnan(), 0).T
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .columns import Normalizer
+from .weights import Stored, Weights, normal, uniform, zeros
 
 # How much faster than the other weights a column's log-scale moves.
 _SCALE_PACE = 5
@@ -22,21 +23,35 @@ def row_groups(x: Tensor, count: int) -> Tensor:
     return (bits * odd).sum(1) % 1_000_003 % count
 
 
-class LabelMeans(torch.nn.Module):
-    """The target's mean at each code of a `Normalizer`, `[B, n_embedded * outputs]`.
+class Means(NamedTuple):
+    """The target's mean at each code of a `Normalizer`.
 
     A mean that includes a row's own target would be trusted too much. So in training, a row reads
     `held_out[g]`, which was made without the rows of its group g.
     """
 
+    overall: Tensor  # [codes, outputs]
+    held_out: Tensor  # [groups, codes, outputs]
+
+    @classmethod
+    def read(cls, stored: Stored, normalizer: Normalizer) -> Means:
+        """A checkpoint has `held_out`, and a finished model has not."""
+        own = stored.under("label_means")
+        means = own.reals("means", normalizer.n_codes, None)
+        held_out = own.reals("held_out", None, *means.shape) if "held_out" in own else means[None]
+        return cls(means, held_out)
+
+
+class LabelMeans(torch.nn.Module):
+    """Looks up `Means`, as `[B, n_embedded * outputs]`."""
+
     means: Tensor
     held_out: Tensor
 
-    def __init__(self, means: Tensor, held_out: Tensor | None = None) -> None:
+    def __init__(self, means: Means) -> None:
         super().__init__()
-        self.register_buffer("means", means)
-        held_out = means[None] if held_out is None else held_out
-        self.register_buffer("held_out", held_out, persistent=False)
+        self.register_buffer("means", means.overall)
+        self.register_buffer("held_out", means.held_out, persistent=False)
 
     def forward(self, x: Tensor, codes: Tensor) -> Tensor:
         if self.training:
@@ -44,42 +59,51 @@ class LabelMeans(torch.nn.Module):
         return torch.embedding(self.means, codes).flatten(1)
 
 
+class FeatureSettings(NamedTuple):
+    normalizer: Normalizer
+    means: Means
+    # A first scale for each column of x, which training then adjusts.
+    importance: Tensor | None = None
+    # The dense columns that also pass through a mix of sines of learned frequencies.
+    curved: Tensor | None = None
+
+    @classmethod
+    def read(cls, stored: Stored, normalizer: Normalizer) -> FeatureSettings:
+        own = stored.under("features")
+        importance = own.reals("importance", None) if "importance" in own else None
+        curved = own.integers("curved") if "curved" in own else None
+        return cls(normalizer, Means.read(own, normalizer), importance, curved)
+
+
 class Features(torch.nn.Module):
-    """Dense columns, embeddings, label means, and learned curves of some numbers.
-
-    `state` has `label_means.means`, and may have:
-
-    - `importance[F]`, a first scale for each column of x, which training then adjusts;
-    - `curved`, the dense columns that also pass through a mix of sines of learned frequencies.
-    """
+    """Dense columns, embeddings `size` wide, label means, and learned curves of some numbers."""
 
     importance: Tensor | None
     curved: Tensor | None
     sources: Tensor
 
-    def __init__(self, normalizer: Normalizer, size: int, state: Mapping[str, Tensor]) -> None:
+    def __init__(self, settings: FeatureSettings, size: int, weights: Weights) -> None:
         super().__init__()
-        means = state["label_means.means"]
-        self.label_means = LabelMeans(means, state.get("label_means.held_out"))
+        normalizer, means, importance, curved = settings
+        self.label_means = LabelMeans(means)
         # From zero, a label that is never trained stays neutral, and a rare one nearly so.
-        self.weight = torch.nn.Parameter(torch.zeros(len(means), size))
-        self.register_buffer("importance", state.get("importance"))
-        curved = state.get("curved", ())
-        self.register_buffer("curved", state["curved"] if len(curved) else None)
+        self.weight = weights.parameter("weight", (len(means.overall), size), zeros)
+        self.register_buffer("importance", importance)
+        self.register_buffer("curved", curved if curved is not None and len(curved) else None)
 
         sources = [normalizer.numbers, normalizer.flag_columns]
         sources.append(normalizer.embedded.repeat_interleave(size))
         if self.curved is not None:
-            count = len(self.curved)
-            self.wave_scale = torch.nn.Parameter(0.1 * torch.randn(count, _WAVES, 1))
-            self.wave_bias = torch.nn.Parameter(2 * math.pi * torch.rand(count, _WAVES, 1))
-            self.wave_weight = torch.nn.Parameter(0.75 * torch.randn(count, _WAVE_OUTPUTS, _WAVES))
+            waves, mix = (len(self.curved), _WAVES, 1), (len(self.curved), _WAVE_OUTPUTS, _WAVES)
+            self.wave_scale = weights.parameter("wave_scale", waves, normal(0.1))
+            self.wave_bias = weights.parameter("wave_bias", waves, uniform(0, 2 * math.pi))
+            self.wave_weight = weights.parameter("wave_weight", mix, normal(0.75))
             curved = self.curved.to(normalizer.numbers.device)
             sources.append(normalizer.numbers[curved].repeat_interleave(_WAVE_OUTPUTS))
         self.register_buffer("sources", torch.cat(sources), persistent=False)
-        if self.importance is not None:
-            self.scale = torch.nn.Parameter(torch.zeros(len(self.importance)))
-        self.width = len(self.sources) + means.shape[1] * len(normalizer.embedded)
+        if importance is not None:
+            self.scale = weights.parameter("scale", importance.shape, zeros)
+        self.width = len(self.sources) + means.overall.shape[1] * len(normalizer.embedded)
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
         parts = [dense]

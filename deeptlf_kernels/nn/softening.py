@@ -1,6 +1,12 @@
-"""Where to centre each soft gate and how wide to make it, given a sample of rows."""
+"""Where to centre each soft gate and how wide to make it, given a sample of rows.
+
+Boosters put thresholds on the very values that they split, where a sigmoid would send half of such
+a row each way. So a gate is centred between the values on either side. Its width goes by rank,
+which suits any units and any skew, and keeps the gates of a flag or a count sharp.
+"""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +18,44 @@ from ..forest.trees import ZERO_BAND
 SHARES = (0.24, 0.16, 0.11, 0.075, 0.05, 0.03, 0.018, 0.01, 0.005, 0.002, 0.0)
 # A gate's reach, in widths. It is 98% open there.
 _REACH = 4.0
+# The share of the rows on each side of a gate that measures how dense they are there.
+_WINDOW = 0.03
+
+
+class _Surroundings(NamedTuple):
+    """Each node's place in a sample. `distance` and `passed` are `[2 sides, shares, nodes]`."""
+
+    centre: Tensor
+    inside: Tensor  # whether there are values on both sides
+    distance: Tensor  # to the value that lies a share of the rows away; 0 if nothing is known
+    passed: Tensor  # the share of the rows up to that value, with half of its ties
+
+
+def _surroundings(x: Tensor, forest: Forest, shares: Sequence[float]) -> _Surroundings:
+    forest, x = forest.to("cpu"), x.cpu()
+    centre = forest.threshold.double()
+    inside = torch.zeros_like(centre, dtype=torch.bool)
+    distance, passed = centre.new_zeros(2, 2, len(shares), forest.n_nodes)
+    nodes = centre.isfinite().nonzero()[:, 0]
+    nodes = nodes[forest.feature[nodes].argsort()]
+    features, counts = forest.feature[nodes].unique_consecutive(return_counts=True)
+    for feature, own in zip(features.tolist(), nodes.split(counts.tolist()), strict=False):
+        values = x[:, feature].float()
+        values = values[values.isfinite() & ~torch.isin(values, forest.missing)]
+        values = values.double().sort().values
+        if (n := len(values)) == 0 or values[0] == values[-1]:
+            continue
+        below = torch.searchsorted(values, centre[own])
+        inside[own] = (below > 0) & (below < n)
+        midpoint = (values[(below - 1).clamp(min=0)] + values[below.clamp(max=n - 1)]) / 2
+        centre[own] = midpoint.where(inside[own], centre[own])
+
+        steps = (torch.tensor(shares)[:, None] * n).long()
+        ends = values[torch.stack([below - 1 - steps, below + steps]).clamp(0, n - 1)]
+        distance[:, :, own] = torch.stack([centre[own] - ends[0], ends[1] - centre[own]])
+        ranks = torch.searchsorted(values, ends) + torch.searchsorted(values, ends, right=True)
+        passed[:, :, own] = (ranks.double() / 2 - below).abs() / n
+    return _Surroundings(centre, inside, distance, passed)
 
 
 def gate_geometry(
@@ -19,33 +63,25 @@ def gate_geometry(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each share, every node's width, and the offset from its threshold to its centre.
 
-    Boosters put thresholds on the very values that they split, where a sigmoid would send half of
-    such a row each way. So a gate is centred between the values on either side. Its width goes by
-    rank, which suits any units and any skew, and keeps the gates of a flag or a count sharp.
+    These gates are to be trained, so none is wholly hard.
     """
-    device, forest, x = x.device, forest.to("cpu"), x.cpu()
-    threshold = forest.threshold.double()
-    offset, reach = torch.zeros_like(threshold), threshold.new_ones(len(shares), forest.n_nodes)
-    nodes = threshold.isfinite().nonzero()[:, 0]
-    nodes = nodes[forest.feature[nodes].argsort()]
-    features, counts = forest.feature[nodes].unique_consecutive(return_counts=True)
-    for feature, mine in zip(features.tolist(), nodes.split(counts.tolist()), strict=False):
-        values = x[:, feature].float()
-        values = values[values.isfinite() & ~torch.isin(values, forest.missing)]
-        values, cut = values.double().sort().values, threshold[mine]
-        n, above = len(values), torch.searchsorted(values, cut)
-        # Where the sample says nothing of a cut's surroundings, its own size must do.
-        reach[:, mine] = cut.abs().where(cut.abs() > ZERO_BAND, 1) / 100
-        if n == 0 or values[0] == values[-1]:
-            continue
-        inside = (above > 0) & (above < n)
-        centre = (values[(above - 1).clamp(min=0)] + values[above.clamp(max=n - 1)]) / 2
-        centre = centre.where(inside, cut)
-        steps = (torch.tensor(shares)[:, None] * n).long()
-        low = centre - values[(above - 1 - steps).clamp(min=0)]
-        high = values[(above + steps).clamp(max=n - 1)] - centre
-        # Beyond the sample, only the side that has values counts.
-        near = torch.where(inside, low.minimum(high), low.maximum(high))
-        offset[mine], reach[:, mine] = centre - cut, near.where(near > 0, reach[:, mine])
+    centre, inside, distance, _ = _surroundings(x, forest, shares)
+    threshold = forest.threshold.cpu().double()
+    # Beyond the sample, only the side that has values counts.
+    reach = torch.where(inside, distance.amin(0), distance.amax(0))
+    # Where the sample says nothing of a cut's surroundings, its own size must do.
+    guess = threshold.abs().where(threshold.abs() > ZERO_BAND, 1) / 100
+    reach = reach.where(reach > 0, guess.where(threshold.isfinite(), 1))
+    offset = (centre - threshold).where(inside, 0)
     for width in (reach / _REACH).clamp(1e-30, 1e30):
-        yield width.float().to(device), offset.float().to(device)
+        yield width.float().to(x.device), offset.float().to(x.device)
+
+
+def gate_density(x: Tensor, forest: Forest) -> tuple[Tensor, Tensor]:
+    """Each node's centre, and the share of the rows per unit there, on the CPU.
+
+    Times a steepness, that is a sharpness. A test that only parts gaps from values stays hard.
+    """
+    centre, inside, distance, passed = _surroundings(x, forest, [_WINDOW])
+    density = (passed / distance).amax((0, 1)).where(inside, torch.inf)
+    return centre.float(), density.clamp(max=1e30).float()

@@ -57,7 +57,8 @@ class Checkpoints:
             buffer = io.BytesIO()
             torch.save(state, buffer)
             data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-            model_file.write(self._path(index), {"checkpoint": self.run}, {"state": data})
+            document = {"checkpoint": self.run, "network": index}
+            model_file.write(self._path(index), document, {"state": data})
 
         self.ranks.lead(write)
 
@@ -72,6 +73,10 @@ class Checkpoints:
         document, tensors = model_file.read(path)
         if "checkpoint" not in document:
             raise ValueError(f"{path} is not a checkpoint")
+        if "network" not in document:
+            raise ValueError(f"{path} was written by an earlier release: finish that fit with it")
+        if document["network"] != index:
+            raise ValueError(f"{path} is the checkpoint of network {document['network']}")
         return document["checkpoint"], tensors["state"].numpy().tobytes()
 
     def _path(self, index: int) -> Path:

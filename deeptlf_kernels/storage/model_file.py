@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import limits
 
 FORMAT = "deeptlf_kernels.model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Tensor]) -> None:

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..fitting.fitted import Fitted
 from ..fitting.target import Target
-from ..networks.networks import Committee
+from ..networks.committee import Committee, architecture_from_json
 from ..tables.readers import Reader
 
 
 class Fitted1(NamedTuple):
-    """A `Fitted`, as 0.1.0 pickled it and as format 1 lays it out."""
+    """A `Fitted`, as 0.1.0 pickled it."""
 
     reader: Reader
     target: Target
@@ -23,7 +23,7 @@ class Fitted1(NamedTuple):
     classes_or_shape: np.ndarray
 
     def upgraded(self) -> Fitted:
-        *shared, both = self
-        if self.target.loss.classifies:
-            return Fitted(*shared, both, ())
-        return Fitted(*shared, np.empty(0), tuple(both.tolist()))
+        reader, target, described, module, history, both = self
+        architectures = [architecture_from_json(each) for each in described]
+        classes, shape = (both, ()) if target.loss.classifies else (np.empty(0), both.tolist())
+        return Fitted(reader, target, architectures, module, history, classes, tuple(shape))

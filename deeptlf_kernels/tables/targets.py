@@ -5,22 +5,27 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import column_or_1d
 
-from .. import limits
+from .. import arguments, limits
 from ..training.losses import Loss
 from . import cells
 
-# More distinct fractions than this are a regression target, not classes such as half stars.
-_MAX_FRACTIONAL_CLASSES = 32
+# Numbers of more distinct values are a quantity, not classes such as half stars.
+_MAX_NUMBERED_CLASSES = 32
 
 
 class Outcome(NamedTuple):
-    """What is known of each row besides X. `y` is `[rows, targets]`, with classes as codes."""
+    """What is known of each row besides X.
+
+    `y` is `[rows, targets]`, with classes as codes. Where no `offset` was given it is one column of
+    zeros, however many classes there are.
+    """
 
     y: np.ndarray
     weight: np.ndarray
@@ -38,21 +43,74 @@ class Task:
     weight_unit: float
     class_weights: np.ndarray | None = None
 
+    @classmethod
+    def classification(cls, y: Any, weight: Any, class_weight: Any) -> Task:
+        y = read_classes("y", y)
+        classes = _distinct_classes(y)
+        _check_classes(classes, len(y))
+        weight = read_weight("sample_weight", weight, len(y))
+        unit = largest_weight("sample_weight", weight)
+        totals = np.bincount(class_codes("y", y, classes), weight / unit)
+        factors = _class_weights(class_weight, classes, totals)
+        if (count := np.count_nonzero(totals * factors)) < 2:
+            raise ValueError(f"y needs at least 2 classes of non-zero weight, got {count} class")
+        loss = Loss("binary" if len(classes) == 2 else "multiclass")
+        return cls(loss, classes, (), unit, factors)
+
+    @classmethod
+    def regression(cls, y: Any, weight: Any, loss: Loss) -> Task:
+        y = read_regression("y", y, loss)
+        unit = largest_weight("sample_weight", read_weight("sample_weight", weight, len(y)))
+        return cls(loss, np.empty(0), y.shape[1:], unit)
+
+    @property
+    def width(self) -> int:
+        """The columns of a margin."""
+        if self.loss.link == "softmax":
+            return len(self.classes)
+        return math.prod(self.row_shape)
+
     def read(self, y: Any, weight: Any, offset: Any, prefix: str = "") -> Outcome:
         """`prefix` is "eval_" for the arguments that go with an `eval_set`."""
         name = "eval_set's y" if prefix else "y"
         if self.loss.classifies:
             y = class_codes(name, read_classes(name, y), self.classes)
-            width = 1 if self.loss.link == "logit" else len(self.classes)
         else:
-            y, width = read_regression(name, y, self.loss), math.prod(self.row_shape)
-            if np.prod(y.shape[1:]) != width:
-                raise ValueError(f"{name} has shape {y.shape}, but y has {width} target(s)")
+            y = read_regression(name, y, self.loss)
+            if np.prod(y.shape[1:]) != self.width:
+                raise ValueError(f"{name} has shape {y.shape}, but y has {self.width} target(s)")
         weight = read_weight(f"{prefix}sample_weight", weight, len(y)) / self.weight_unit
         if self.class_weights is not None:
             weight = weight * self.class_weights[y]
-        offset = read_offset(f"{prefix}offset", offset, len(y), width, self.loss)
+        offset = read_offset(f"{prefix}offset", offset, len(y), self.width, self.loss)
         return Outcome(y.reshape(len(y), -1), weight, offset)
+
+
+def read_either(values: Any) -> tuple[np.ndarray, int]:
+    """A y of no stated task: class codes and how many there are, or else numbers and 0.
+
+    Text, a category dtype and a few distinct whole numbers are classes.
+    """
+    y = _complete("y", values)
+    if y.ndim > 1 and y.shape[1:] != (1,):
+        return read_regression("y", y, Loss("squared_error")), 0
+    y = read_classes("y", y.reshape(-1))
+    if str(getattr(values, "dtype", None)) != "category" and (sizes := _sizes(y)) is not None:
+        levels = np.unique(y := sizes)
+        if not 1 < len(levels) <= _MAX_NUMBERED_CLASSES or (levels % 1).any():
+            return y, 0
+    classes = _distinct_classes(y)
+    return class_codes("y", y, classes), len(classes)
+
+
+def _sizes(y: np.ndarray) -> np.ndarray | None:
+    """Numbers, dates or durations as float64. None if there is anything else."""
+    if typed := cells.measure_array(cells.RawColumn("y", y)):
+        return typed[1]
+    if any(isinstance(cell, str | bytes) for cell in y):
+        return None
+    sizes = np.array([cells.measure(cell)[1] for cell in y])
+    return sizes if np.isfinite(sizes).all() else None
 
 
 def read_numbers(name: str, values: Any) -> np.ndarray:
@@ -90,17 +148,19 @@ def read_classes(name: str, values: Any) -> np.ndarray:
     return y
 
 
-def find_classes(y: np.ndarray) -> np.ndarray:
+def _distinct_classes(y: np.ndarray) -> np.ndarray:
     if y.dtype != object:
-        classes = np.unique(y)
-    else:
-        found = list(dict.fromkeys(y))
-        try:
-            found.sort()
-        except TypeError:
-            found.sort(key=lambda cell: (type(cell).__name__, str(cell)))
-        classes = np.fromiter(found, dtype=object)
-    most = min(_MAX_FRACTIONAL_CLASSES, len(y) // 5)
+        return np.unique(y)
+    found = list(dict.fromkeys(y))
+    try:
+        found.sort()
+    except TypeError:
+        found.sort(key=lambda cell: (type(cell).__name__, str(cell)))
+    return np.fromiter(found, dtype=object)
+
+
+def _check_classes(classes: np.ndarray, n_rows: int) -> None:
+    most = min(_MAX_NUMBERED_CLASSES, n_rows // 5)
     if classes.dtype.kind == "f" and (classes % 1).any() and len(classes) > most:
         raise ValueError(
             f"Unknown label type: continuous. y has {len(classes)} distinct values with fractions; "
@@ -108,9 +168,22 @@ def find_classes(y: np.ndarray) -> np.ndarray:
         )
     advice = "If it holds quantities, use a regressor."
     limits.check("y", len(classes), "classes", limits.MAX_CLASSES, advice)
-    if len(classes) > max(len(y) / 2, 20):
-        warnings.warn(f"y has {len(classes)} classes in {len(y)} rows. {advice}", stacklevel=2)
-    return classes
+    if len(classes) > max(n_rows / 2, 20):
+        warnings.warn(f"y has {len(classes)} classes in {n_rows} rows. {advice}", stacklevel=2)
+
+
+def _class_weights(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    given = {} if class_weight is None else class_weight
+    if isinstance(given, Mapping):
+        known = set(classes)
+        unknown = [key for key in given if key not in known]
+        # A fold may lack a rare class, so a stray key is an error only if a class has no key.
+        if unknown and not known <= given.keys():
+            raise ValueError(f"class_weight has the key {unknown[0]!r}, which is not a class")
+        return np.array([arguments.real("class_weight", given.get(c, 1), 0) for c in classes])
+    if isinstance(given, str) and given == "balanced":
+        return 1 / np.where(totals > 0, totals, 1)
+    raise ValueError(f"class_weight must be None, 'balanced' or a dict, got {given!r}")
 
 
 def class_codes(name: str, y: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -140,7 +213,7 @@ def largest_weight(name: str, weight: np.ndarray) -> float:
 
 def read_offset(name: str, values: Any, n_rows: int, width: int, loss: Loss) -> np.ndarray:
     if values is None:
-        return np.zeros((n_rows, width))
+        return np.zeros((n_rows, 1))
     offset = read_numbers(name, values)
     # One number added to every class would change nothing.
     shapes = [(n_rows, width)] + [(n_rows,)] * (loss.link != "softmax")

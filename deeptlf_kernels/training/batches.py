@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,10 +10,16 @@ from torch import Tensor
 
 # Batches are gathered this many rows at a time, since a small gather costs mostly its call.
 _GATHER_ROWS = 16_384
+# Rows run at once outside training, and the outputs for them. More would spill out of the cache.
+_CHUNK_ROWS, _CHUNK_OUTPUTS = 4096, 2**18
+
+
+def chunk_rows(n_outputs: int = 1) -> int:
+    return min(_CHUNK_ROWS, max(_CHUNK_OUTPUTS // n_outputs, 1))
 
 
 class Batch(NamedTuple):
-    """Rows for a network. `target` and `offset` are two-dimensional, and `weight` is `[B, 1]`."""
+    """Rows for a network. `weight` is `[B, 1]`, and so is `offset` unless one was given."""
 
     inputs: tuple[Tensor, ...]
     target: Tensor
@@ -36,8 +42,8 @@ class Batch(NamedTuple):
     def take(self, rows: Tensor) -> Batch:
         return Batch.of(tensor.index_select(0, rows) for tensor in self.tensors)
 
-    def split(self, sizes: Sequence[int]) -> Iterator[Batch]:
-        parts = (tensor.split_with_sizes(sizes) for tensor in self.tensors)
+    def split(self, sizes: int | list[int]) -> Iterator[Batch]:
+        parts = (tensor.split(sizes) for tensor in self.tensors)
         return map(Batch.of, zip(*parts, strict=True))
 
 

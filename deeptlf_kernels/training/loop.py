@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor
 
 from .batches import Batch, Batches
-from .losses import Loss
+from .losses import Objective
 from .optimizers import Stepper
 from .ranks import ALONE, Ranks
+from .threads import stop_if_asked
 
 # Averaging reads every weight twice, and neighbouring steps differ too little to repay that.
 _AVERAGE_EVERY = 4
@@ -54,13 +54,13 @@ class Trainer:
     def __init__(
         self,
         network: torch.nn.Module,
-        loss: Loss,
+        objective: Objective,
         recipe: Recipe,
         generator: torch.Generator,
         ranks: Ranks = ALONE,
     ) -> None:
-        self.network, self.loss, self.recipe, self.generator = network, loss, recipe, generator
-        self.ranks, self.seed = ranks, generator.initial_seed()
+        self.network, self.objective, self.recipe = network, objective, recipe
+        self.generator, self.seed, self.ranks = generator, generator.initial_seed(), ranks
         self.parallel = ranks.parallel(network)
         self.stepper = Stepper(
             network.named_parameters(),
@@ -96,7 +96,8 @@ class Trainer:
                     self.best_epoch = self.epoch
                 on_epoch(Epoch(self.epoch, train_loss, valid_loss))
         finally:
-            torch._foreach_copy_(self.weights, self.best)
+            for weight, best in zip(self.weights, self.best, strict=True):
+                weight.copy_(best)
             self.network.zero_grad()
             self.network.eval()
         end = self.best_loss if validation else self._evaluate(self.network, witness).mean()
@@ -105,9 +106,8 @@ class Trainer:
             raise _diverged(f"went from {self.start_loss:.3g} to {end:.3g}")
 
     def state_dict(self) -> dict[str, Any]:
-        """All that `run` needs to go on from the end of an epoch."""
+        """With the network itself, all that `run` needs to go on from the end of an epoch."""
         return {
-            "network": self.network.state_dict(),
             "averages": self.averages,
             "best": self.best,
             "optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers],
@@ -115,7 +115,6 @@ class Trainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.network.load_state_dict(state["network"])
         for own, saved in zip(
             self.averages + self.best, state["averages"] + state["best"], strict=True
         ):
@@ -130,24 +129,37 @@ class Trainer:
         self.generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
         recipe, count, running = self.recipe, len(batches), _Mean()
         for i, batch in enumerate(batches):
-            steps = self.epoch * count + i + 1
-            self.stepper.step(partial(self._backward, batch, batches.mean_rows, running))
+            stop_if_asked()
+            running.add(*self._step(batch, batches.mean_rows))
             if recipe.averaging and (count - 1 - i) % _AVERAGE_EVERY == 0:
                 # A short memory at first, so that the random start is soon forgotten.
-                memory = min(recipe.averaging * count, steps / 3)
-                stride = min(_AVERAGE_EVERY, i + 1)
-                torch._foreach_lerp_(self.averages, self.weights, -math.expm1(-stride / memory))
+                memory = min(recipe.averaging * count, (self.epoch * count + i + 1) / 3)
+                share = -math.expm1(-min(_AVERAGE_EVERY, i + 1) / memory)
+                for average, weight in zip(self.averages, self.weights, strict=True):
+                    average.lerp_(weight, share)
         return running.result(self.ranks)
 
-    def _backward(self, batch: Batch, mean_rows: float, running: _Mean) -> Tensor:
-        output = self.parallel(*batch.inputs, generator=self.generator)
-        values = self.loss(output, batch.target, batch.offset)
-        # The gradient of the weighted mean, given outright to keep it out of the graph.
-        share = batch.weight / (mean_rows * values.shape[1])
-        values.backward(share.expand_as(values))
-        objective = running.add(values.detach(), share).sum()
-        # An optimizer that reads the objective, such as L-BFGS, must decide alike on all ranks.
-        return objective if self.stepper.fused else self.ranks.sum(objective) / self.ranks.size
+    def _step(self, batch: Batch, mean_rows: float) -> tuple[Tensor, Tensor]:
+        """Returns each row's loss before the step, and its share of the batch's objective."""
+        share = batch.weight / (mean_rows * batch.target.shape[1])
+        # An optimizer that evaluates several times must meet the same dropout each time.
+        noise = None if self.stepper.fused else self.generator.get_state()
+        evaluations: list[Tensor] = []
+
+        def backward() -> Tensor | None:
+            if evaluations and noise is not None:
+                self.generator.set_state(noise)
+            values = self.objective(self.parallel(*batch.inputs, generator=self.generator), batch)
+            # The gradient of the weighted mean, given outright to keep it out of the graph.
+            values.backward(share.expand_as(values))
+            evaluations.append(values.detach())
+            if self.stepper.fused:
+                return None
+            # An optimizer that reads the objective must decide alike on all ranks.
+            return self.ranks.sum((evaluations[-1] * share).sum()) / self.ranks.size
+
+        self.stepper.step(backward)
+        return evaluations[0], share
 
     @torch.no_grad()
     def _evaluate(self, network: torch.nn.Module, batches: Batches) -> np.ndarray:
@@ -156,8 +168,8 @@ class Trainer:
         for batch in batches:
             # In float32, one wild target's loss would hide what all the other rows gained.
             dtype = torch.float32 if batch.target.is_mps else torch.float64
-            parts = (network(*batch.inputs), batch.target, batch.offset)
-            running.add(self.loss(*(part.to(dtype) for part in parts)), batch.weight.to(dtype))
+            values = self.objective(network(*batch.inputs).to(dtype), batch)
+            running.add(values, batch.weight.to(dtype))
         return running.result(self.ranks)
 
 
@@ -168,11 +180,9 @@ class _Mean:
         self.loss: Any = 0
         self.weight: Any = 0
 
-    def add(self, values: Tensor, weight: Tensor) -> Tensor:
-        total = (values * weight).sum(0)
-        self.loss += total
+    def add(self, values: Tensor, weight: Tensor) -> None:
+        self.loss += (values * weight).sum(0)
         self.weight += weight.sum(0)
-        return total
 
     def result(self, ranks: Ranks) -> np.ndarray:
         sums = ranks.sum(torch.cat([self.loss, self.weight]))

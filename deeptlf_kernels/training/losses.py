@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from .batches import Batch
 
 Link = Literal["identity", "log", "logit", "softmax"]
 
@@ -68,6 +70,24 @@ class Loss:
         degree = 1 if self.name == "absolute_error" else 2 - self.power
         with np.errstate(over="ignore"):
             return float(np.mean(values * scale**degree))
+
+
+class Objective(NamedTuple):
+    """The loss of a network's output on a batch. `start[width]` is added to every row's offset."""
+
+    loss: Loss
+    start: Tensor
+
+    def offset(self, rows: Batch) -> Tensor:
+        return rows.offset + self.start.to(rows.offset.device)
+
+    def __call__(self, output: Tensor, rows: Batch) -> Tensor:
+        """A value for each row and target, in the dtype of `output`."""
+        return self.loss(output, rows.target.to(output.dtype), self.offset(rows).to(output.dtype))
+
+    def mean(self, output: Tensor, rows: Batch) -> Tensor:
+        weight = rows.weight.to(output.dtype)
+        return (self(output, rows) * weight).mean() / weight.mean()
 
 
 def gaussian_std(spread: Tensor) -> Tensor:

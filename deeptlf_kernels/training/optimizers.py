@@ -44,10 +44,15 @@ class Stepper:
                 kind(matrices, **options),
                 torch.optim.AdamW(rest, lr=learning_rate, weight_decay=0.0),
             ]
+        elif kind is torch.optim.LBFGS:
+            # Its full steps overshoot as soon as the next batch belies the curvature of the last.
+            self.optimizers = [
+                kind(self.parameters, **{"line_search_fn": "strong_wolfe"} | options)
+            ]
         else:
             self.optimizers = [kind(self.parameters, **options)]
 
-    def step(self, backward: Callable[[], Tensor]) -> None:
+    def step(self, backward: Callable[[], Tensor | None]) -> None:
         """`backward` makes the gradients and returns the objective. L-BFGS calls it repeatedly."""
         first, *others = self.optimizers
 
@@ -62,41 +67,12 @@ class Stepper:
 
         if self.fused:
             closure()
-            _fused_step(first)
+            first.step()
             return
         first.step(closure)
         for optimizer in others:
             optimizer.step()
         if self.decay:
             with torch.no_grad():
-                torch._foreach_mul_(self.decayed, 1 - self.decay)
-
-
-@torch.no_grad()
-def _fused_step(optimizer: Optimizer) -> None:
-    """`AdamW.step`, without the Python around its kernel, which outweighs a small network's."""
-    groups = [[p for p in g["params"] if p.grad is not None] for g in optimizer.param_groups]
-    if not all(optimizer.state[p] for weights in groups for p in weights):
-        optimizer.step()  # makes the state
-        return
-    for group, weights in zip(optimizer.param_groups, groups, strict=True):
-        if not weights:
-            continue
-        states = [optimizer.state[p] for p in weights]
-        steps = [state["step"] for state in states]
-        torch._foreach_add_(steps, 1)
-        torch._fused_adamw_(
-            weights,
-            [p.grad for p in weights],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-        )
+                for parameter in self.decayed:
+                    parameter.mul_(1 - self.decay)

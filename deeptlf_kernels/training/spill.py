@@ -7,6 +7,7 @@ each a slice of every block, so every bucket is a fair sample however the source
 from __future__ import annotations
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Spill:
         self.record = np.dtype([*layout, ("tag", np.int32)])
         self.block_rows = max(BLOCK_BYTES // self.record.itemsize, 1)
         self.blocks: list[int] = []
+        self._seeking = threading.Lock()  # networks may train at the same time
         self._waiting = np.empty(0, (np.void, self.record.itemsize))
 
     def add(self, batch: Batch, tags: np.ndarray) -> None:
@@ -67,8 +69,9 @@ class Spill:
         free = records.view(np.uint8)
         for n, (low, high) in zip(self.blocks, spans, strict=True):
             part, free = free[: (high - low) * size], free[(high - low) * size :]
-            self.file.seek((first + low) * size)
-            self.file.readinto(part)  # type: ignore[attr-defined]
+            with self._seeking:
+                self.file.seek((first + low) * size)
+                self.file.readinto(part)  # type: ignore[attr-defined]
             first += n
         order = np.random.default_rng(seed).permutation(np.flatnonzero(~skip[records["tag"]]))
         records = records.take(order)

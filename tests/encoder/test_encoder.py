@@ -238,11 +238,11 @@ def test_default_estimator_does_not_split_on_identifiers():
 
 def test_default_estimator_refuses_a_bad_target():
     X, y = plain_table()
-    with pytest.raises(ValueError, match="gap, NaN or infinity in row 1"):
+    with pytest.raises(ValueError, match=r"y contains NaN.*row 1"):
         TreeDrivenEncoder().fit(X, ["a", None] * 60)
     with pytest.raises(ValueError, match="120 rows, but y has 119"):
         TreeDrivenEncoder().fit(X, y[1:])
-    with pytest.raises(ValueError, match="y must have shape"):
+    with pytest.raises(ValueError, match="y must have a value for each row"):
         TreeDrivenEncoder().fit(X, "price")
     with pytest.raises(ValueError, match="takes no eval_set"):
         TreeDrivenEncoder().fit(X, y, eval_set=[(X, y)])

@@ -7,15 +7,18 @@ import torch
 from sklearn.metrics import log_loss
 
 from deeptlf_kernels import Forest, HybridClassifier, HybridRegressor, load
-from deeptlf_kernels.estimators.hybrid import FAMILIES, HybridModel, _contenders, blend
+from deeptlf_kernels.estimators.hybrid import FAMILIES
 from deeptlf_kernels.fitting import booster, priors, soft_booster
+from deeptlf_kernels.fitting.blend import blend, contenders
+from deeptlf_kernels.fitting.members import Member
 from deeptlf_kernels.networks.columns import Normalizer
+from deeptlf_kernels.nn.softening import gate_density
 from deeptlf_kernels.training.batches import Batch
-from deeptlf_kernels.training.losses import Loss
+from deeptlf_kernels.training.losses import Loss, Objective
 
 from .common import quick, table
 
-SQUARED = Loss("squared_error")
+SQUARED = Objective(Loss("squared_error"), torch.zeros(1))
 
 
 def batch(y, *inputs, weight=None):
@@ -52,20 +55,20 @@ def test_only_a_family_that_is_both_poor_and_unweighted_is_given_up():
     y, (error, other) = noise(4000, 1), 0.1 * noise(2, 4000, 1)
     best, close, poor_but_different, poor = error, 1.1 * error, 2 * other, 3 * error
     outputs = y[:, :, None] + torch.stack([best, close, poor_but_different, poor], dim=2)
-    assert _contenders(SQUARED, outputs, batch(y)).tolist() == [True, True, True, False]
+    assert contenders(SQUARED, outputs, batch(y)).tolist() == [True, True, True, False]
 
 
 def test_a_hopeless_family_trains_on_one_fold_only(monkeypatch):
-    trained, member = [], HybridModel._member
+    trained, start = [], Member.start
 
-    def spoiled(self, fold, family):
-        trained.append(family)
-        made = member(self, fold, family)
-        if family == "mlp":
-            made.network.layers[-1].bias.data += 50
-        return made
+    def spoiled(member):
+        trained.append(member.family.architecture.family)
+        network = start(member)
+        if trained[-1] == "mlp":
+            network.register_forward_hook(lambda n, _, output: output if n.training else output + 5)
+        return network
 
-    monkeypatch.setattr(HybridModel, "_member", spoiled)
+    monkeypatch.setattr(Member, "start", spoiled)
     X, y = table(300)
     model = quick(HybridRegressor, members=("booster", "mlp"), n_networks=3).fit(X, y)
     assert trained == ["booster", "mlp", "booster", "booster"]
@@ -125,7 +128,7 @@ def test_hard_gates_give_the_margin_of_xgboost():
     rows = batch(x.nan_to_num(2).prod(1, keepdim=True), x)
     model = booster.boost(rows, None, [0] * 3, SQUARED, 10, max_depth=4)
     forest, leaves = soft_booster._leaves(model, 1)
-    threshold, density = soft_booster._gates(forest, x.numpy())
+    threshold, density = gate_density(x, forest)
     output = torch.ops.deeptlf.soft_forest(x, forest, threshold, 1e4 * density, leaves)
     expected = model.inplace_predict(x.numpy(), base_margin=np.zeros(400))
     np.testing.assert_allclose(output[:, 0], expected, atol=1e-5)
@@ -134,7 +137,7 @@ def test_hard_gates_give_the_margin_of_xgboost():
 def test_softness_goes_by_rank_whatever_the_unit():
     x = np.linspace(0, 1, 1001, dtype=np.float32)[:, None] * np.float32([1, 1e6])
     forest = Forest.from_arrays([0, 1], [0.5003, 0.5003e6], [True, True])
-    threshold, density = soft_booster._gates(forest, x)
+    threshold, density = gate_density(torch.from_numpy(x), forest)
     np.testing.assert_allclose(threshold, [0.5005, 0.5005e6], rtol=1e-5)
     np.testing.assert_allclose(density, [1, 1e-6], rtol=0.01)
 

@@ -81,10 +81,9 @@ def test_files_of_earlier_releases_predict_the_same(name):
     assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=1e-7)
 
 
-@pytest.mark.parametrize(
-    "file", sorted(FIXTURES.glob(f"v{model_file.FORMAT_VERSION}-*")), ids=lambda f: f.stem
-)
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("v[12]-*")), ids=lambda f: f.stem)
 def test_the_layout_has_not_changed_within_a_version(file, path):
+    """Version 2 only added keys, for models that version 1 could not hold."""
     load(file, "cpu").save(path)
     (document, tensors), (before, tensors_before) = map(model_file.read, (path, file))
     assert document | {"params": None} == before | {"params": None}
@@ -123,8 +122,8 @@ def test_other_and_newer_files_are_refused(path):
     for metadata, message in [
         (None, "not a model saved by"),
         (
-            {"format": model_file.FORMAT, "format_version": "2"},
-            "version 2, which is newer.*upgrade",
+            {"format": model_file.FORMAT, "format_version": "999"},
+            "version 999, which is newer.*upgrade",
         ),
     ]:
         safetensors.torch.save_file({"w": torch.zeros(1)}, path, metadata)

@@ -1,17 +1,21 @@
-"""Adds the saved models of a new format version: python -m tests.estimators.write_fixtures"""
+"""Adds the models that a new format changes: python -m tests.estimators.write_fixtures NAME..."""
 
 import json
+import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pandas as pd
+from catboost import CatBoostRegressor
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 
 from deeptlf_kernels import DeepTLFRegressor, HybridClassifier, HybridRegressor, NeuroTreeRegressor
 from deeptlf_kernels.estimators import hybrid
-from deeptlf_kernels.fitting import soft_booster
+from deeptlf_kernels.fitting import committee, soft_booster
+from deeptlf_kernels.fitting.families import Growth, hybrid_families
 from deeptlf_kernels.storage.model_file import FORMAT_VERSION
 
 from .common import CLASSIFIERS, FIXTURES, REGRESSORS, problem, quick, scores, table
@@ -29,17 +33,16 @@ ROWS = {
 def small_hybrid(kind, X, y):
     """One with a member of every family, at sizes that no parameter offers."""
     sizes = {"hidden_sizes": [8, 8], "n_trees": 4}
-    small = {
-        family: {name: sizes.get(name, value) for name, value in architecture.items()}
-        for family, architecture in hybrid._ARCHITECTURES.items()
-    }
+
+    def small(family):
+        if not family.recipe:
+            return family
+        own = {name: size for name, size in sizes.items() if hasattr(family.architecture, name)}
+        return replace(family, architecture=replace(family.architecture, **own), trees=Growth(6))
+
     with (
-        mock.patch.multiple(
-            hybrid,
-            _ARCHITECTURES=small,
-            blend=lambda *_: np.array([0.4, 0.3, 0.2, 0.1]),
-        ),
-        mock.patch.object(hybrid.DeepTLFModel, "n_trees", 6),
+        mock.patch.object(hybrid, "hybrid_families", lambda *a: map(small, hybrid_families(*a))),
+        mock.patch.object(committee, "blend", lambda *_: np.array([0.4, 0.3, 0.2, 0.1])),
         mock.patch.object(soft_booster, "_MAX_TREES", 12),
     ):
         return quick(kind).fit(X, y)
@@ -56,13 +59,18 @@ def models():
     X = X[["size", "count", "town"]].astype({"town": "category"})
     booster = FrozenEstimator(HistGradientBoostingRegressor(max_iter=4, max_depth=3).fit(X, y))
     yield "frozen", quick(DeepTLFRegressor, estimator=booster, loss="poisson").fit(X, abs(y))
+    X = table()[0][["size", "colour", "town"]]
+    options = {"one_hot_max_size": 4, "verbose": 0, "allow_writing_files": False}
+    booster = CatBoostRegressor(6, depth=3, cat_features=["colour", "town"], **options).fit(X, y)
+    yield "derived", quick(DeepTLFRegressor, estimator=FrozenEstimator(booster)).fit(X, y)
 
 
-def write(folder: Path):
+def write(folder: Path, names):
     file = folder / "expected.json"
     predictions = json.loads(file.read_bytes())["predictions"] if file.exists() else {}
     for name, model in models():
-        if (file_name := f"v{FORMAT_VERSION}-{name}.safetensors") not in predictions:
+        file_name = f"v{FORMAT_VERSION}-{name}.safetensors"
+        if name in names and file_name not in predictions:
             model.save(folder / file_name)
             rows = pd.DataFrame(ROWS)[model.feature_names_in_]
             predictions[file_name] = scores(model, rows).tolist()
@@ -70,4 +78,4 @@ def write(folder: Path):
 
 
 if __name__ == "__main__":
-    write(FIXTURES)
+    write(FIXTURES, sys.argv[1:])

@@ -1,0 +1,103 @@
+"""What a fit settles before it trains: a plan from the parameters, and a design from the table."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..networks.columns import Normalizer
+from ..tables.readers import Reader
+from ..tables.targets import Outcome, Task, largest_weight
+from ..training.batches import Batch, DeviceBatches, chunk_rows
+from ..training.loop import Recipe
+from ..training.losses import Objective
+from ..training.threads import Threads, conditions
+from .target import Target
+
+
+class Plan(NamedTuple):
+    """The parameters that all estimators share, checked."""
+
+    recipe: Recipe
+    n_folds: int
+    validation_fraction: float
+    embedding_size: int
+    device: torch.device
+    threads: Threads
+    concurrent: bool  # whether members may train at the same time
+    verbose: bool
+
+    def conditions(self) -> AbstractContextManager[None]:
+        return conditions(self.threads.each(1), self.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """How rows reach the networks, and what their outputs stand for."""
+
+    task: Task
+    reader: Reader
+    normalizer: Normalizer
+    target: Target
+    device: torch.device
+
+    @classmethod
+    def fit(
+        cls,
+        reader: Reader,
+        x: Tensor,
+        task: Task,
+        outcome: Outcome,
+        plan: Plan,
+        columns: bool = True,
+    ) -> Design:
+        """Without `columns`, x reaches the networks only through a forest."""
+        normalizer = Normalizer.fit(x, reader.n_labels if columns else [], plan.embedding_size)
+        return cls(task, reader, normalizer.to(plan.device), Target.fit(task, outcome), plan.device)
+
+    def prepare(self, x: Tensor, outcome: Outcome, weight_unit: float | None = None) -> Batch:
+        """Rows as the networks take them, on the device."""
+        scaled = self.target.scaled(outcome, weight_unit)
+        y, weight, offset = (torch.from_numpy(a).to(self.device) for a in scaled)
+        x = x.to(self.device)
+        normal = zip(*map(self.normalizer, x.split(chunk_rows())), strict=True)
+        return Batch((x, *map(torch.cat, normal)), y, weight[:, None], offset)
+
+
+class Table:
+    """The rows of X, then those of any `eval_set`, on the device.
+
+    `rows` and `eval_rows` are the ones of each that have weight.
+    """
+
+    def __init__(
+        self, design: Design, x: Tensor, outcome: Outcome, held: tuple[Tensor, Outcome] | None
+    ) -> None:
+        self.design, self.batch = design, design.prepare(x, outcome)
+        self.objective: Objective = design.target.objective(design.device)
+        self.strata = outcome.y[:, 0] * design.task.loss.classifies
+        self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)
+        if held:
+            largest_weight("eval_set", held[1].weight)
+            self.eval_rows = len(x) + np.flatnonzero(held[1].weight)
+            self.batch = Batch.join([self.batch, design.prepare(*held)])
+
+    def take(self, rows: np.ndarray) -> Batch:
+        return self.batch.take(torch.from_numpy(rows).to(self.design.device))
+
+    def batches(
+        self, rows: np.ndarray, size: int | None = None, generator: torch.Generator | None = None
+    ) -> DeviceBatches:
+        size = size or chunk_rows(self.design.target.n_outputs)
+        index = torch.from_numpy(rows).to(self.design.device)
+        return DeviceBatches(self.batch, index, size, generator)
+
+    @torch.no_grad()
+    def outputs(self, network: torch.nn.Module, rows: Batch) -> Tensor:
+        chunks = rows.split(chunk_rows(self.design.target.n_outputs))
+        return torch.cat([network(*chunk.inputs) for chunk in chunks])

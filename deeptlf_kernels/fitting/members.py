@@ -1,0 +1,80 @@
+"""One family on one fold, from its start to its outputs on the rows that it never saw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..training.batches import Batches
+from ..training.loop import Epoch, Recipe, Trainer
+from ..training.ranks import ALONE, Ranks
+from .families import Family
+from .folds import Fold
+
+
+@dataclass(eq=False)
+class Member:
+    """Training fills in `network`, `history` and `outputs`, so Ctrl-C loses none of them."""
+
+    family: Family
+    fold: Fold
+    rng: np.random.Generator
+    verbose: bool
+    # Its place among the networks that are trained by gradient descent.
+    number: int
+    network: torch.nn.Module = field(init=False)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    # On `fold.judged()`, where there is a blend to fit.
+    outputs: Tensor | None = None
+    finished: bool = False
+    given_up: bool = False
+
+    def start(self) -> torch.nn.Module:
+        """The untrained network, on the CPU."""
+        return self.family.start(self.fold, self.rng).to("cpu", torch.float32)
+
+    def trainer(self, recipe: Recipe, ranks: Ranks = ALONE) -> Trainer:
+        device = self.fold.design.device
+        generator = torch.Generator(device).manual_seed(int(self.rng.integers(2**63)))
+        return Trainer(self.network, self.fold.table.objective, recipe, generator, ranks)
+
+    def run(
+        self, trainer: Trainer, batches: Batches, after_epoch: Callable[[], None] | None = None
+    ) -> None:
+        target, validation = self.fold.design.target, self.fold.validation_rows
+        bar = tqdm(
+            total=trainer.recipe.max_epochs,
+            initial=trainer.epoch,
+            desc=f"network {self.number + 1}",
+            unit="epoch",
+            disable=not self.verbose or trainer.ranks.rank > 0,
+        )
+
+        def note(epoch: Epoch) -> None:
+            losses = {
+                name: target.loss.in_units(values, target.scale)
+                for name in ("train_loss", "valid_loss")
+                if (values := getattr(epoch, name)) is not None
+            }
+            self.history.append({"network": self.number, "epoch": epoch.number, **losses})
+            bar.set_postfix(losses, refresh=False)
+            bar.update()
+            if after_epoch:
+                after_epoch()
+
+        with bar:
+            trainer.run(batches, self.fold.table.batches(validation) or None, note)
+
+
+def train_in_memory(member: Member) -> None:
+    fold, recipe = member.fold, member.family.recipe
+    member.network = member.start().to(fold.design.device).eval()
+    if recipe:
+        trainer = member.trainer(recipe)
+        member.run(trainer, fold.table.batches(fold.rows, recipe.batch_size, trainer.generator))
