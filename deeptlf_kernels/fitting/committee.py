@@ -14,6 +14,7 @@ from ..forest import Forest
 from ..networks.committee import Committee
 from ..training.batches import Batch
 from ..training.threads import run_all
+from .balance import Rows, balanced
 from .blend import blend, contenders
 from .design import Plan, Table
 from .families import Family
@@ -37,6 +38,7 @@ def fit_committee(
     plan: Plan,
     rng: np.random.Generator,
     train: Callable[[Member], None] = train_in_memory,
+    all_rows: Rows | None = None,
 ) -> tuple[Fitted, KeyboardInterrupt | None]:
     """After Ctrl-C, the model of the members so far, and the interrupt for the caller to raise."""
     folds = list(itertools.islice(make_folds(table, plan.validation_fraction, rng), plan.n_folds))
@@ -45,7 +47,8 @@ def fit_committee(
         for group in _groups(folds, lineup, plan):
             members += group
             _train(group, lineup, plan, train)
-        return _result(table, members, _weights(members)), None
+        fitted = _result(table, members, _weights(members))
+        return balanced(fitted, all_rows or Rows(table.batches(table.rows)), plan.device), None
     except KeyboardInterrupt as interrupt:
         # A half-trained network would only spoil the finished ones.
         kept = [m for m in members if m.finished] or [m for m in members if m.history][:1]

@@ -100,7 +100,8 @@ def fit(
         n_rows = sum(ranks.gather(lambda: sum(spill.blocks)))
         # The ranks' exchanges must come in one order.
         plan = plan._replace(concurrent=plan.concurrent and ranks.size == 1)
-        return fit_committee(table, lineup, plan, rng, Streamed(spill, n_rows, ranks, checkpoints))
+        train = Streamed(spill, n_rows, ranks, checkpoints)
+        return fit_committee(table, lineup, plan, rng, train, train.all_rows(table))
 
 
 def _agreed(design: Design, ranks: Ranks) -> Design:

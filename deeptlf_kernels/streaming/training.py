@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..fitting.design import Design
+from ..fitting.balance import Rows
+from ..fitting.design import Design, Table
 from ..fitting.members import Member
 from ..networks.weights import Stored
 from ..storage.checkpoints import Checkpoints, digest
 from ..tables.targets import Outcome
+from ..training.batches import chunk_rows
 from ..training.ranks import Ranks
 from ..training.spill import Spill, SpillBatches
 
@@ -85,6 +87,14 @@ class Streamed:
         # The same steps may round differently on other machines.
         own = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
         network.load_state_dict(self.ranks.lead(lambda: own))
+
+    def all_rows(self, table: Table) -> Rows:
+        size, skip = (
+            chunk_rows(table.design.target.n_outputs),
+            np.zeros(len(table.strata) + 1, bool),
+        )
+        count, generator = sum(self.spill.blocks) // size + 1, torch.Generator(table.design.device)
+        return Rows(SpillBatches(self.spill, skip, count, size, generator), self.ranks)
 
     def _batches(self, member: Member, size: int, generator: torch.Generator) -> SpillBatches:
         table, rows = member.fold.table, member.fold.rows

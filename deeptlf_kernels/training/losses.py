@@ -45,6 +45,10 @@ class Loss:
     def classifies(self) -> bool:
         return self.link in ("logit", "softmax")
 
+    @property
+    def predicts_mean(self) -> bool:
+        return self.name != "absolute_error"
+
     def __call__(self, output: Tensor, target: Tensor, offset: Tensor) -> Tensor:
         if self.name == "gaussian":
             mean, spread = output.chunk(2, dim=1)
