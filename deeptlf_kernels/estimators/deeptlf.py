@@ -63,7 +63,7 @@ class DeepTLFModel(StreamingModel):
     def forest_(self) -> Forest:
         check_is_fitted(self)
         network: Any = self.module_.members[0]
-        return network.bits.forest.get()
+        return getattr(network, "network", network).bits.forest.get()
 
     def _design(
         self, X: Any, task: Task, outcome: Outcome, plan: Plan, rng: np.random.Generator

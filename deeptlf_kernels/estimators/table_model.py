@@ -77,6 +77,10 @@ class TableModel(BaseEstimator):
     categorical_features: Sequence[str | int] | None = None
     """Names or positions of numeric columns that hold labels. Give a name that is a number as
     text."""
+    monotonic_cst: Mapping[str | int, int] | Sequence[int] | None = None
+    """`{column: 1 or -1}`, or an entry for each column, with 0 for none. For every input, the
+    prediction never falls (1) or never rises (-1) as that column rises. For a classifier, it is
+    the probability of the second of two classes, or of each label."""
     random_state: int | np.random.RandomState | None = None
     """A seed. No global generator is read or changed."""
     device: str | torch.device = "auto"
@@ -203,6 +207,7 @@ class TableModel(BaseEstimator):
             threads=Threads.here(min(batch_size, n_rows)),
             concurrent=device.type == "cpu",
             verbose=bool(self.verbose if verbose is None else verbose),
+            monotonic_cst=self.monotonic_cst,
         )
 
     def _adopt(

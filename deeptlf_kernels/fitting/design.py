@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..networks.columns import Normalizer
+from ..networks.monotone import BENDS, Steps
 from ..tables.readers import Reader
 from ..tables.targets import Outcome, Task, largest_weight
 from ..training.batches import Batch, DeviceBatches, chunk_rows
 from ..training.loop import Recipe
 from ..training.losses import Objective
 from ..training.threads import Threads, conditions
+from .constraints import make_steps, read_signs
 from .target import Target
 
 
@@ -31,6 +33,7 @@ class Plan(NamedTuple):
     threads: Threads
     concurrent: bool  # whether members may train at the same time
     verbose: bool
+    monotonic_cst: Any  # as it was given, since only the table can check it
 
     def conditions(self) -> AbstractContextManager[None]:
         return conditions(self.threads.each(1), self.device)
@@ -45,6 +48,9 @@ class Design:
     normalizer: Normalizer
     target: Target
     device: torch.device
+    # The constrained columns, and the only way by which they reach a network.
+    signs: dict[int, int]
+    steps: Steps | None
 
     @classmethod
     def fit(
@@ -57,8 +63,14 @@ class Design:
         columns: bool = True,
     ) -> Design:
         """Without `columns`, x reaches the networks only through a forest."""
-        normalizer = Normalizer.fit(x, reader.n_labels if columns else [], plan.embedding_size)
-        return cls(task, reader, normalizer.to(plan.device), Target.fit(task, outcome), plan.device)
+        signs, target = read_signs(plan.monotonic_cst, reader), Target.fit(task, outcome)
+        n_labels, steps = reader.n_labels if columns else [], make_steps(signs, x, target)
+        normalizer = Normalizer.fit(x, n_labels, plan.embedding_size, unread=signs)
+        return cls(task, reader, normalizer.to(plan.device), target, plan.device, signs, steps)
+
+    @property
+    def network_outputs(self) -> int:
+        return self.target.n_outputs + (BENDS if self.steps else 0)
 
     def prepare(self, x: Tensor, outcome: Outcome, weight_unit: float | None = None) -> Batch:
         """Rows as the networks take them, on the device."""

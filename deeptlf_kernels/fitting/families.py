@@ -16,6 +16,7 @@ from ..networks.weights import Drawn
 from ..training.loop import Recipe
 from . import priors
 from .booster import grow_forest
+from .constraints import blinded
 from .folds import Fold
 from .label_means import label_means
 from .soft_booster import fit_soft_booster
@@ -56,7 +57,8 @@ class DeepTLF:
         else:
             bits, importance = fold.shared(self.trees)
             features = _features(fold, _CURVED_WITH_BITS, importance)
-        settings = DeepTLFSettings(self.architecture, fold.design.target.n_outputs, features, bits)
+        bits = blinded(bits, fold.design.signs)
+        settings = DeepTLFSettings(self.architecture, fold.design.network_outputs, features, bits)
         return DeepTLFNetwork(settings, _drawn(rng))
 
 
@@ -70,7 +72,7 @@ class MLP:
 
     def start(self, fold: Fold, rng: np.random.Generator) -> DeepTLFNetwork:
         _, importance = fold.shared(self.trees)
-        features, n_outputs = _features(fold, _CURVED, importance), fold.design.target.n_outputs
+        features, n_outputs = _features(fold, _CURVED, importance), fold.design.network_outputs
         settings = DeepTLFSettings(self.architecture, n_outputs, features, Bits.none())
         return DeepTLFNetwork(settings, _drawn(rng))
 
@@ -87,7 +89,7 @@ class NeuroTree:
         # A root, since its gates already make the columns compete.
         importance = None if self.trees is None else fold.shared(self.trees)[1].sqrt()
         features = _features(fold, _CURVED, importance)
-        settings = NeuroTreeSettings(self.architecture, fold.design.target.n_outputs, features)
+        settings = NeuroTreeSettings(self.architecture, fold.design.network_outputs, features)
         return NeuroTreeNetwork(settings, _drawn(rng))
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..networks.monotone import Monotone
+from ..networks.weights import Drawn
 from ..training.batches import Batches
 from ..training.loop import Epoch, Recipe, Trainer
 from ..training.ranks import ALONE, Ranks
@@ -37,7 +39,10 @@ class Member:
 
     def start(self) -> torch.nn.Module:
         """The untrained network, on the CPU."""
-        return self.family.start(self.fold, self.rng).to("cpu", torch.float32)
+        network: torch.nn.Module = self.family.start(self.fold, self.rng)
+        if self.family.recipe and (steps := self.fold.design.steps):
+            network = Monotone(network, steps, Drawn(int(self.rng.integers(2**63))))
+        return network.to("cpu", torch.float32)
 
     def trainer(self, recipe: Recipe, ranks: Ranks = ALONE) -> Trainer:
         device = self.fold.design.device

@@ -15,6 +15,7 @@ from ..networks.features import LabelMeans, Means
 from ..nn.softening import gate_density
 from ..training.batches import Batch
 from .booster import boost
+from .constraints import reads
 from .folds import Fold
 
 _MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 2000, 100, 100
@@ -36,10 +37,16 @@ def fit_soft_booster(fold: Fold, means: Means, max_epochs: int, seed: int) -> So
     rounds, rate = _pace(x.numel(), width, max_epochs)
     rounds = rounds if held else min(rounds, _UNSTOPPED_ROUNDS)
     shape = _tree_shape(width if design.task.loss.link == "softmax" else None)
+    if design.signs:
+        # XGBoost keeps all leaves on one side of such a test above all on the other, so the trees
+        # stay monotone however softly their other tests share a row out.
+        shape["monotone_constraints"] = tuple(design.signs.get(j, 0) for j in range(x.shape[1]))
     booster = boost(wide, held, n_labels, table.objective, rounds, eta=rate, seed=seed, **shape)
 
     forest, leaves = _leaves(booster, design.target.n_outputs)
     threshold, density = gate_density(x, forest)
+    # Rounding would make a gate that has all but closed waver.
+    density = density.masked_fill(reads(forest, design.signs), 1e30)
     sharpness, bias = _STEEPNESS[0] * density, leaves.new_zeros(leaves.shape[1])
     network = SoftBooster(BoosterSettings(forest, means, threshold, sharpness, leaves, bias))
     network.to(design.device).eval()
@@ -63,7 +70,7 @@ def _pace(cells: int, width: int, max_epochs: int) -> tuple[int, float]:
     return min(affordable, by_trees, _ROUNDS_PER_EPOCH * max_epochs), min(rate, 0.3)
 
 
-def _tree_shape(n_classes: int | None) -> dict[str, float]:
+def _tree_shape(n_classes: int | None) -> dict[str, Any]:
     """A class of many has few rows, and so little curvature to set against a penalty."""
     return {
         "max_depth": 8 if n_classes else 6,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -36,8 +36,13 @@ class Normalizer(torch.nn.Module):
             self.register_buffer(name, buffers[name])
 
     @classmethod
-    def fit(cls, x: Tensor, n_labels: Sequence[int], max_one_hot: int) -> Normalizer:
-        """`n_labels` is each column's number of codes, or 0 for a number."""
+    def fit(
+        cls, x: Tensor, n_labels: Sequence[int], max_one_hot: int, unread: Collection[int] = ()
+    ) -> Normalizer:
+        """`n_labels` is each column's number of codes, or 0 for a number.
+
+        Of the numbers in the columns `unread`, it shows only whether they are gaps.
+        """
         numbers, knots, scores, embedded = [], [], [], []
         flags: list[tuple[int, int]] = []
         for j, n in enumerate(n_labels):
@@ -50,7 +55,7 @@ class Normalizer(torch.nn.Module):
             if n:
                 # Of one or two labels, the first says nothing more.
                 flags += [(j, code) for code in range(0 if n > 2 else 1, n)]
-            elif len(present) and present.min() < present.max():
+            elif j not in unread and len(present) and present.min() < present.max():
                 numbers.append(j)
                 knot, score = _normal_scores(present)
                 knots.append(knot)

@@ -12,6 +12,7 @@ from .. import arguments
 from .booster import BoosterArchitecture
 from .columns import Normalizer
 from .deeptlf import DeepTLFArchitecture
+from .monotone import BENDS, Monotone, Steps
 from .neurotree import NeuroTreeArchitecture
 from .weights import Stored
 
@@ -28,6 +29,15 @@ def architecture_from_json(data: Mapping[str, Any]) -> Architecture:
     """Only the Hybrid's members name their family."""
     family = data.get("family", "deeptlf" if "hidden_sizes" in data else "neurotree")
     return FAMILIES[arguments.choice("a member's family", family, FAMILIES)](**data)
+
+
+def load_member(
+    architecture: Architecture, stored: Stored, normalizer: Normalizer, n_outputs: int
+) -> torch.nn.Module:
+    if "step_scale" not in stored:
+        return architecture.load(stored, normalizer, n_outputs)
+    network = architecture.load(stored.under("network"), normalizer, n_outputs + BENDS)
+    return Monotone(network, Steps.read(stored, n_outputs), stored)
 
 
 class Committee(torch.nn.Module):
@@ -49,7 +59,7 @@ class Committee(torch.nn.Module):
     ) -> Committee:
         normalizer = Normalizer.load(stored.under("normalizer"))
         members = (
-            architecture.load(stored.under(f"members.{k}"), normalizer, n_outputs)
+            load_member(architecture, stored.under(f"members.{k}"), normalizer, n_outputs)
             for k, architecture in enumerate(architectures)
         )
         return cls(normalizer, members, stored.reals("weights", len(architectures)))

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..fitting.balance import Rows
 from ..fitting.design import Design, Table
 from ..fitting.members import Member
+from ..networks.committee import load_member
 from ..networks.weights import Stored
 from ..storage.checkpoints import Checkpoints, digest
 from ..tables.targets import Outcome
@@ -64,8 +65,8 @@ class Streamed:
         # Trees grown again, or on another rank, might differ from those that the weights are for.
         network = member.start()
         tensors = saved["tensors"] if saved else self.ranks.lead(lambda: _tensors(network))
-        network = member.family.architecture.load(
-            Stored(tensors), design.normalizer, design.target.n_outputs
+        network = load_member(
+            member.family.architecture, Stored(tensors), design.normalizer, design.target.n_outputs
         )
         member.network = network.to(design.device)
         trainer = member.trainer(recipe, self.ranks)

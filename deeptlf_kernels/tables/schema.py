@@ -142,23 +142,24 @@ def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:
-    positions = set()
-    for item in cells.listed(wanted):
-        if isinstance(item, str) and item in names:
-            positions.add(names.index(item))
-        elif np.issubdtype(type(item), np.integer) and 0 <= int(item) < len(names):
-            if str(item) in names and names[int(item)] != str(item):
-                raise ValueError(
-                    f"categorical_features lists {item}, which is the name of one column and the "
-                    f"position of another: give the name as text, '{item}' or {names[int(item)]!r}"
-                )
-            positions.add(int(item))
-        else:
-            raise ValueError(
-                f"categorical_features lists {item!r}, which is neither the name nor the "
-                "position of a column of X"
-            )
-    return positions
+    return {column_position("categorical_features", item, names) for item in cells.listed(wanted)}
+
+
+def column_position(parameter: str, item: Any, names: list[str]) -> int:
+    """The column that `parameter` gives by its name or position."""
+    if isinstance(item, str) and item in names:
+        return names.index(item)
+    if not (np.issubdtype(type(item), np.integer) and 0 <= int(item) < len(names)):
+        raise ValueError(
+            f"{parameter} lists {item!r}, which is neither the name nor the position of a column "
+            "of X"
+        )
+    if str(item) in names and names[int(item)] != str(item):
+        raise ValueError(
+            f"{parameter} lists {item}, which is the name of one column and the position of "
+            f"another: give the name as text, '{item}' or {names[int(item)]!r}"
+        )
+    return int(item)
 
 
 def _fit_column(raw: RawColumn, forced: bool, min_count: int, missing: float | None) -> Column:
