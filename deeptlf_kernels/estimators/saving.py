@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -75,8 +76,8 @@ def parameters(model: BaseEstimator, deep: bool = False) -> dict[str, Any]:
 
 
 def _name_of(value: Any) -> str:
-    """What stands for an optimizer or an ensemble. Only torch.optim's names can be used again."""
-    kind = value if isinstance(value, type) else type(value)
+    """What stands for a class, a function or an object. Only torch.optim's names can be used again."""
+    kind = value if isinstance(value, type | FunctionType) else type(value)
     if getattr(torch.optim, kind.__name__, None) is kind:
         return kind.__name__
     return f"{kind.__module__}.{kind.__qualname__}"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -49,6 +50,9 @@ class TableModel(BaseEstimator):
 
     # `max_epochs="auto"` lets a network see about this many rows, which bounds a fit's time.
     _ROW_VISITS = 1_500_000
+    # With metadata routing on, these arrive unasked: no search is right without them.
+    __metadata_request__fit: ClassVar = {"offset": True}
+    __metadata_request__score: ClassVar = {"offset": True}
 
     n_networks: int = 5
     """Networks to average, each stopped on other rows. In the Hybrid, folds."""
@@ -223,6 +227,15 @@ class TableModel(BaseEstimator):
         if interrupt:
             raise interrupt
         return self
+
+    def _check_offset(self, offset: Any) -> None:
+        check_is_fitted(self)
+        if offset is None and self._fitted.target.had_offset:
+            warnings.warn(
+                "the model was fitted with an offset, but is scored without one. Pass offset=; in "
+                "cross_validate or a search, call sklearn.set_config(enable_metadata_routing=True).",
+                stacklevel=3,
+            )
 
     def _tables(self, X: Any) -> Iterator[Tensor]:
         check_is_fitted(self)

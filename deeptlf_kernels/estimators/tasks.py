@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score
+from sklearn.metrics import accuracy_score, d2_pinball_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from .. import arguments
-from ..tables.targets import Task, read_classes
+from ..tables.targets import Task, read_classes, read_labels
 from ..training.losses import REGRESSION_LOSSES, Loss, gaussian_std
+from ..training.own_loss import OwnLoss
 from .table_model import TableModel
 
 
@@ -27,7 +30,8 @@ class Classifier(ClassifierMixin, TableModel):
     Attributes
     ----------
     classes_ : array
-        The classes, in the order of the columns of `predict_proba`.
+        The classes, in the order of the columns of `predict_proba`. For a multi-label y, the
+        numbers of its columns.
     """
 
     class_weight: Mapping[Any, float] | str | None = None
@@ -39,25 +43,38 @@ class Classifier(ClassifierMixin, TableModel):
         return self._fitted.classes
 
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The log-odds of the second of two classes, or else the logits, `[rows, classes]`."""
+        """The log-odds of the second of two classes, or else a logit for each class or label."""
         return self._each_row(X, offset, lambda margin, _: margin.squeeze(1))
 
     def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
-        """`[rows, classes]`, in the order of `classes_`."""
+        """`[rows, classes]`, in the order of `classes_`; or each label's own probability."""
         return self._each_row(X, offset, lambda margin, _: self._fitted.target.prediction(margin))
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The likeliest class of each row."""
+        """The likeliest class of each row; or 0 or 1 for each row and label."""
+        if self._multilabel():
+            return self._each_row(X, offset, lambda margin, _: (margin > 0).long())
         return self.classes_[self._likeliest(X, offset)]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows whose class is predicted."""
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """The share of rows whose class, or whose whole set of labels, is predicted."""
+        self._check_offset(offset)
         if all(isinstance(each, str | np.integer | np.bool_) for each in self.classes_):
-            return super().score(X, y, sample_weight)
+            y = read_labels("y", y) if self._multilabel() else y
+            return accuracy_score(y, self.predict(X, offset), sample_weight=sample_weight)
         # scikit-learn's metrics refuse fractions, tuples and other objects as classes.
         position = {each: code for code, each in enumerate(self.classes_)}
         codes = [position.get(each, -1) for each in read_classes("y", y)]
-        return accuracy_score(codes, self._likeliest(X, None), sample_weight=sample_weight)
+        return accuracy_score(codes, self._likeliest(X, offset), sample_weight=sample_weight)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _multilabel(self) -> bool:
+        check_is_fitted(self)
+        return self._fitted.target.loss.name == "multilabel"
 
     def _likeliest(self, X: Any, offset: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -72,14 +89,19 @@ class Classifier(ClassifierMixin, TableModel):
 class Regressor(RegressorMixin, TableModel):
     """Each prediction takes X as `fit` does, or Parquet, and an optional `offset`."""
 
-    loss: str = "squared_error"
-    """Or "absolute_error"; "gaussian", which also predicts a spread; or, with a log link,
-    "poisson", "gamma" or "tweedie"."""
+    loss: str | Callable[[Tensor, Tensor], Tensor] = "squared_error"
+    """Or "absolute_error"; "quantile"; "gaussian", which also predicts a spread; with a log link,
+    "poisson", "gamma" or "tweedie"; or a function `loss(prediction, y)` of two tensors in the
+    shape and units of y, which returns a value for each row."""
+    quantiles: float | Sequence[float] = (0.1, 0.5, 0.9)
+    """The rising levels of `loss="quantile"`, each between 0 and 1."""
     tweedie_power: float = 1.5
     """The variance power of `loss="tweedie"`, 1 or more."""
 
     def predict(self, X: Any, offset: Any = None, *, return_std: bool = False) -> Any:
         """The mean of y; its median under the absolute error.
+
+        Under `loss="quantile"`, `[rows, quantiles]`, which never cross; `[rows]` for one number.
 
         With `return_std`, which needs `loss="gaussian"`, the pair of mean and standard deviation.
         """
@@ -96,15 +118,40 @@ class Regressor(RegressorMixin, TableModel):
 
         return tuple(part.reshape(shape) for part in self._each_row(X, offset, both).swapaxes(0, 1))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """R²; for quantiles, the mean share of the pinball loss that is explained, D²."""
+        self._check_offset(offset)
+        prediction = self.predict(X, offset)
+        if not (levels := self._fitted.target.loss.quantiles):
+            return r2_score(y, prediction, sample_weight=sample_weight)
+        pairs = zip(prediction.reshape(-1, len(levels)).T, levels, strict=True)
+        each = [d2_pinball_score(y, p, sample_weight=sample_weight, alpha=q) for p, q in pairs]
+        return float(np.mean(each))
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
+        tags.target_tags.multi_output = self.loss != "quantile"
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
         return tags
 
     def _task(self, y: Any, weight: Any) -> Task:
-        name = arguments.choice("loss", self.loss, REGRESSION_LOSSES)
+        if callable(self.loss):
+            return Task.regression(y, weight, Loss("own", own=OwnLoss(self.loss)))
+        name = arguments.choice("loss, if not a function,", self.loss, REGRESSION_LOSSES)
+        if name == "quantile":
+            loss = Loss(name, quantiles=_levels(self.quantiles))
+            return Task.regression(y, weight, loss, np.shape(self.quantiles))
         power = {"poisson": 1.0, "gamma": 2.0}.get(name, 0.0)
         if name == "tweedie":
             power = arguments.real("tweedie_power", self.tweedie_power, 1)
         return Task.regression(y, weight, Loss(name, power))
+
+
+def _levels(value: Any) -> tuple[float, ...]:
+    levels = np.array(value, dtype=object, ndmin=1).tolist()
+    numbers = bool(levels) and all(isinstance(level, Real) for level in levels)
+    if not (numbers and all(a < b for a, b in itertools.pairwise([0, *levels, 1]))):
+        raise ValueError(
+            f"quantiles must be a number between 0 and 1, or several that rise, got {value!r}"
+        )
+    return tuple(map(float, levels))

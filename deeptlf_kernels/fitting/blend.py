@@ -24,7 +24,7 @@ _PRIOR_ROWS = 10
 def contenders(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
     """Which families are worth more training. Tables that train longest part them most clearly."""
     losses = torch.stack([objective.mean(output, rows) for output in outputs.unbind(2)])
-    if objective.loss.name == "gaussian":
+    if not objective.loss.starts_at_zero:
         losses = (2 * (losses - losses.min())).exp()  # as variances
     close = (losses <= _HOPELESS * losses.min()).numpy(force=True)
     return close if close.all() else close | (blend(objective, outputs, rows) > 0)
@@ -40,7 +40,7 @@ def blend(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
     equal = np.full(outputs.shape[2], 1 / outputs.shape[2])
     # A likelihood has its own unit; the other losses are measured against their size.
     size = float(objective.mean(outputs.mean(2), rows)) + 1e-12
-    unit = 1.0 if objective.loss.name == "gaussian" else size
+    unit = size if objective.loss.starts_at_zero else 1.0
 
     def penalized(values: np.ndarray) -> tuple[float, np.ndarray]:
         weights = torch.tensor(values, requires_grad=True)

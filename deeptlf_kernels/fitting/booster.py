@@ -107,9 +107,14 @@ def _for_xgboost(
     # XGBoost's own deviances do not take several targets.
     def slopes(margin: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
         margin = margin.reshape(y.shape)
+        if loss.own:
+            slope, bend = loss.own.newton(torch.tensor(margin), torch.tensor(y))
+            return weight * slope.numpy(), weight * bend.numpy()
         if loss.link == "identity":
-            # Reweighted least squares, whose fixed point is the median.
-            curvature = weight / np.maximum(np.abs(margin - y), 0.1)
+            # Reweighted least squares, whose fixed point is the quantile.
+            level = np.array(loss.quantiles or 0.5)
+            side = 2 * np.where(y > margin, level, 1 - level)
+            curvature = side * weight / np.maximum(np.abs(margin - y), 0.1)
             return curvature * (margin - y), curvature
         mean = np.exp(margin)
         factor = weight * mean ** (1 - loss.power)

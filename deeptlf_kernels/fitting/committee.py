@@ -16,6 +16,7 @@ from ..training.batches import Batch
 from ..training.threads import run_all
 from .balance import Rows, balanced
 from .blend import blend, contenders
+from .coverage import covering
 from .design import Plan, Table
 from .families import Family
 from .fitted import Fitted
@@ -47,7 +48,8 @@ def fit_committee(
         for group in _groups(folds, lineup, plan):
             members += group
             _train(group, lineup, plan, train)
-        fitted = _result(table, members, _weights(members))
+        weights = _weights(members)
+        fitted = covering(_result(table, members, weights), weights)
         return balanced(fitted, all_rows or Rows(table.batches(table.rows)), plan.device), None
     except KeyboardInterrupt as interrupt:
         # A half-trained network would only spoil the finished ones.

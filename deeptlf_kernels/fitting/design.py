@@ -92,7 +92,7 @@ class Table:
     ) -> None:
         self.design, self.batch = design, design.prepare(x, outcome)
         self.objective: Objective = design.target.objective(design.device)
-        self.strata = outcome.y[:, 0] * design.task.loss.classifies
+        self.strata = design.task.strata(outcome.y)
         self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)
         if held:
             largest_weight("eval_set", held[1].weight)

@@ -74,7 +74,7 @@ def fit_clone(
         model.set_params(random_state=seed)
     y, weight, offset = outcome
     if loss.link == "identity":
-        y = y - offset
+        y = (y - offset)[:, : 1 if loss.quantiles else None]
     elif loss.link == "log":
         # Not every library takes an offset, but all take a rate weighted by its exposure.
         y, weight = y / np.exp(offset), weight * np.exp(offset).mean(axis=1)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.special import logsumexp
+from scipy.special import logit, logsumexp
 from torch import Tensor
 
 from ..forest.links import INVERSES
@@ -19,18 +20,32 @@ class Target:
     """How a network's output stands for the target.
 
     The margin is `center + output + offset`, with the output times `scale` under the identity
-    link. The network trains on the target over `scale`.
+    link. The network trains on the target over `scale`; a user's own loss reads it as it is.
     """
 
     loss: Loss
     center: np.ndarray
     scale: np.ndarray
+    had_offset: bool = False
 
     @classmethod
     def fit(cls, task: Task, outcome: Outcome) -> Target:
+        return replace(cls._start(task, outcome), had_offset=bool(outcome.offset.any()))
+
+    @classmethod
+    def _start(cls, task: Task, outcome: Outcome) -> Target:
         loss = task.loss
         y, weight, offset = (array[outcome.weight > 0] for array in outcome)
         share = weight / weight.sum()
+        if loss.own:
+            _, scale = _location(y - offset, share, robust=True)
+            own, center = replace(loss.own, row_shape=task.row_shape).fitted(
+                y, share, offset, scale
+            )
+            return cls(replace(loss, own=own), center, scale)
+        if loss.quantiles:
+            _, scale = _location(y - offset, share, robust=True)
+            return cls(loss, weighted_quantiles(y - offset, share, loss.quantiles), scale)
         if loss.link == "identity":
             return cls(loss, *_location(y - offset, share, robust=loss.name == "absolute_error"))
         if loss.link == "log":
@@ -38,6 +53,8 @@ class Target:
             if not mean.all():
                 raise ValueError(f"loss={loss.name!r} needs a y that is not all zero")
             return cls(loss, np.log(mean) - logsumexp(offset, 0, share[:, None]), mean)
+        if loss.name == "multilabel":
+            return cls(loss, logit((share @ y).clip(1e-12, 1 - 1e-12)) - share @ offset, np.ones(1))
         prior = np.bincount(y[:, 0].astype(int), share, minlength=task.width)
         prior = np.log(np.maximum(prior, 1e-12))
         center = prior[1:] - prior[0] if loss.link == "logit" else prior
@@ -49,18 +66,23 @@ class Target:
 
     def objective(self, device: torch.device) -> Objective:
         """What a network lowers, on `scaled` outcomes."""
-        shifted = self.loss.link == "identity"
-        start = np.zeros_like(self.center) if shifted else self.center - np.log(self.scale)
+        if self.loss.link != "identity":
+            start = self.center - np.log(self.scale)
+        else:
+            start = self.center / self.scale if self.loss.own else np.zeros_like(self.center)
         return Objective(self.loss, torch.tensor(start, dtype=torch.float32, device=device))
 
     def scaled(self, outcome: Outcome, unit: float | None = None) -> Outcome:
         """The outcome for the network, in float32, with weights over `unit` or their mean."""
         y, weight, offset = outcome
-        if self.loss.link == "identity":
+        scale = self.scale
+        if self.loss.own:
+            offset, scale = np.broadcast_to(offset, y.shape) / scale, np.ones(1)
+        elif self.loss.link == "identity":
             y, offset = y - offset - self.center, np.zeros((len(y), 1))
         weight = weight / (unit or weight[weight > 0].mean())
         with np.errstate(over="ignore"):  # a row of no weight may hold anything
-            return Outcome(*(a.astype(np.float32) for a in (y / self.scale, weight, offset)))
+            return Outcome(*(a.astype(np.float32) for a in (y / scale, weight, offset)))
 
     def margin(self, output: Tensor) -> Tensor:
         """The prediction on the link scale, without an offset."""
@@ -70,10 +92,23 @@ class Target:
         return output + output.new_tensor(self.center)
 
     def prediction(self, margin: Tensor) -> Tensor:
-        """Means, or each class's probability."""
-        if self.loss.link == "logit":
+        """Means, quantiles, or the probability of each class or label."""
+        if len(self.loss.quantiles) > 1:
+            # Sorting never raises the pinball loss, and keeps any monotonic constraint.
+            return margin.sort(dim=1).values
+        if self.loss.name == "binary":
             margin = torch.cat([-margin, margin], dim=1)
         return INVERSES[self.loss.link](margin)
+
+
+def weighted_quantiles(y: np.ndarray, weight: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+    """Of each column of y, at its own level."""
+    found = []
+    for column, level in zip(y.T, levels, strict=True):
+        order = column.argsort()
+        passed = weight[order].cumsum()
+        found.append(column[order[passed.searchsorted(level * passed[-1])]])
+    return np.array(found)
 
 
 def _location(y: np.ndarray, share: np.ndarray, robust: bool) -> tuple[np.ndarray, np.ndarray]:

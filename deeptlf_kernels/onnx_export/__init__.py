@@ -64,19 +64,15 @@ class _Predictor(torch.nn.Module):
         super().__init__()
         target = fitted.target
         self.committee = copy.deepcopy(fitted.module).to("cpu", dtype).eval().requires_grad_(False)
-        self.link = target.loss.link
-        self.row_shape = fitted.row_shape
+        self.target = target
+        self.row_shape = fitted.classes.shape if target.loss.classifies else fitted.row_shape
         self.register_buffer("center", torch.tensor(target.center, dtype=torch.float64))
         self.register_buffer("scale", torch.tensor(target.scale, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.committee(x)[:, : len(self.center)].double()
-        margin = self.center + (self.scale * output if self.link == "identity" else output)
-        if self.link == "logit":
-            return torch.cat([-margin, margin], dim=1).sigmoid()
-        if self.link == "softmax":
-            return margin.softmax(dim=1)
-        return (margin.exp() if self.link == "log" else margin).reshape(-1, *self.row_shape)
+        output = self.scale * output if self.target.loss.link == "identity" else output
+        return self.target.prediction(self.center + output).reshape(-1, *self.row_shape)
 
 
 def _probe_rows(fitted: Fitted) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -26,13 +27,14 @@ def describe(fitted: Fitted, name_families: bool) -> tuple[dict[str, Any], dict[
     values = fitted.classes if classifies else np.array(fitted.row_shape, np.int64)
     document = {
         "columns": fitted.reader.to_json(),
-        "loss": asdict(fitted.target.loss),
+        "loss": _describe_loss(fitted.target.loss),
         "labels": {"dtype": values.dtype.str, "values": to_json(values.tolist(), _refuse_class)},
         "architectures": [
             {key: value for key, value in asdict(each).items() if name_families or key != "family"}
             for each in fitted.architectures
         ],
         "history": fitted.history,
+        **({"had_offset": True} if fitted.target.had_offset else {}),
     }
     # The weights were trained in float32, so narrowing them again loses nothing.
     trained = {name for name, _ in fitted.module.named_parameters()}
@@ -45,16 +47,29 @@ def describe(fitted: Fitted, name_families: bool) -> tuple[dict[str, Any], dict[
     return document, tensors
 
 
+def _describe_loss(loss: Loss) -> dict[str, Any]:
+    levels = {"quantiles": list(loss.quantiles)} if loss.quantiles else {}
+    return {"name": loss.name, "power": loss.power, **levels}
+
+
+def _read_loss(name: str, power: float, quantiles: Sequence[float] = ()) -> Loss:
+    return Loss(name, power, tuple(map(float, quantiles)))
+
+
 def rebuild(document: Any, tensors: dict[str, Tensor], classifies: bool) -> Fitted:
     """A file whose parts do not fit together must fail here, and not at its first prediction."""
-    loss, stored = Loss(**document["loss"]), Stored(tensors)
+    loss, stored = _read_loss(**document["loss"]), Stored(tensors)
     if loss.classifies != classifies:
         raise ValueError("its loss is that of another task")
     values = _array(document["labels"])
     classes, row_shape = (values, ()) if classifies else (np.empty(0), tuple(values.tolist()))
-    width = len(classes) - (loss.link == "logit") if classifies else math.prod(row_shape)
+    row_shape = classes.shape if loss.name == "multilabel" else row_shape
+    width = len(classes) - (loss.name == "binary") if classifies else math.prod(row_shape)
+    if len(loss.quantiles) != (width if loss.name == "quantile" else 0):
+        raise ValueError("its quantiles do not match its outputs")
     center = stored.reals("target.center", width).numpy()
-    target = Target(loss, center, stored.reals("target.scale", 1 if classifies else width).numpy())
+    scale = stored.reals("target.scale", 1 if classifies else width).numpy()
+    target = Target(loss, center, scale, "had_offset" in document)
 
     architectures = [architecture_from_json(each) for each in document["architectures"]]
     module = Committee.load(stored, architectures, target.n_outputs)

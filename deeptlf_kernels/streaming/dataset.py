@@ -107,9 +107,9 @@ def fit(
 def _agreed(design: Design, ranks: Ranks) -> Design:
     """Sums may round differently on other machines, so the first rank's results hold."""
     own = {name: tensor.cpu() for name, tensor in design.normalizer.state_dict().items()}
-    target, normal = ranks.lead(lambda: (design.target, own))
+    center, scale, normal = ranks.lead(lambda: (design.target.center, design.target.scale, own))
     design.normalizer.load_state_dict(normal)
-    return replace(design, target=target)
+    return replace(design, target=replace(design.target, center=center, scale=scale))
 
 
 def _facts(

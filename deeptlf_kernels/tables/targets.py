@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from sklearn.utils import column_or_1d
 
 from .. import arguments, limits
@@ -45,6 +46,8 @@ class Task:
 
     @classmethod
     def classification(cls, y: Any, weight: Any, class_weight: Any) -> Task:
+        if _has_columns(y):
+            return cls._multilabel(y, weight, class_weight)
         y = read_classes("y", y)
         classes = _distinct_classes(y)
         _check_classes(classes, len(y))
@@ -58,10 +61,22 @@ class Task:
         return cls(loss, classes, (), unit, factors)
 
     @classmethod
-    def regression(cls, y: Any, weight: Any, loss: Loss) -> Task:
+    def _multilabel(cls, y: Any, weight: Any, class_weight: Any) -> Task:
+        n_rows, n_labels = read_labels("y", y).shape
+        limits.check("y", n_labels, "labels", limits.MAX_CLASSES)
+        if class_weight is not None:
+            raise ValueError("class_weight does not apply to a multi-label y: use sample_weight")
+        unit = largest_weight("sample_weight", read_weight("sample_weight", weight, n_rows))
+        return cls(Loss("multilabel"), np.arange(n_labels), (n_labels,), unit)
+
+    @classmethod
+    def regression(
+        cls, y: Any, weight: Any, loss: Loss, row_shape: tuple[int, ...] | None = None
+    ) -> Task:
+        """A prediction has the shape of a row of y, unless `row_shape` is that of some quantiles."""
         y = read_regression("y", y, loss)
         unit = largest_weight("sample_weight", read_weight("sample_weight", weight, len(y)))
-        return cls(loss, np.empty(0), y.shape[1:], unit)
+        return cls(loss, np.empty(0), y.shape[1:] if row_shape is None else row_shape, unit)
 
     @property
     def width(self) -> int:
@@ -70,13 +85,25 @@ class Task:
             return len(self.classes)
         return math.prod(self.row_shape)
 
+    def strata(self, y: np.ndarray) -> np.ndarray:
+        """What a split keeps in proportion: each row's class, or its rarest label."""
+        if self.loss.name == "multilabel":
+            return np.where(y.any(1), (y / np.maximum(y.sum(0), 1)).argmax(1), -1)
+        return y[:, 0] * self.loss.classifies
+
     def read(self, y: Any, weight: Any, offset: Any, prefix: str = "") -> Outcome:
         """`prefix` is "eval_" for the arguments that go with an `eval_set`."""
         name = "eval_set's y" if prefix else "y"
-        if self.loss.classifies:
+        if self.loss.name == "multilabel":
+            y = read_labels(name, y)
+            if y.shape[1:] != self.row_shape:
+                raise ValueError(f"{name} has shape {y.shape}, but y has {self.width} labels")
+        elif self.loss.classifies:
             y = class_codes(name, read_classes(name, y), self.classes)
         else:
             y = read_regression(name, y, self.loss)
+            if self.loss.quantiles:
+                y = y.reshape(-1, 1).repeat(self.width, axis=1)
             if np.prod(y.shape[1:]) != self.width:
                 raise ValueError(f"{name} has shape {y.shape}, but y has {self.width} target(s)")
         weight = read_weight(f"{prefix}sample_weight", weight, len(y)) / self.weight_unit
@@ -129,10 +156,28 @@ def read_regression(name: str, values: Any, loss: Loss) -> np.ndarray:
     y = read_numbers(name, values)
     if y.ndim > 2 or 0 in y.shape[1:]:
         raise ValueError(f"{name} must have shape [rows] or [rows, targets], got {y.shape}")
+    if loss.quantiles and y.size > len(y):
+        raise ValueError(f"loss='quantile' takes one target, but {name} has {y.shape[1]}")
     if loss.link == "log" and (y <= 0 if loss.power >= 2 else y < 0).any():
         need = "positive" if loss.power >= 2 else "non-negative"
         raise ValueError(f"loss={loss.name!r} needs a {need} {name}, but its least is {y.min():g}")
     return y
+
+
+def _has_columns(values: Any) -> bool:
+    shape = values.shape if scipy.sparse.issparse(values) else _complete("y", values).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def read_labels(name: str, values: Any) -> np.ndarray:
+    """A multi-label y: 0 or 1 for each row and label."""
+    y = _complete(name, values.toarray() if scipy.sparse.issparse(values) else values)
+    if (other := (y != 0) & (y != 1)).any():
+        raise ValueError(
+            f"{name} has several columns, which makes it multi-label, so it must hold only 0 and "
+            f"1, but holds {cells.label(y[other][0])[:60]!r}"
+        )
+    return (y == 1).astype(np.int8)
 
 
 def read_classes(name: str, values: Any) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .batches import Batch
+from .own_loss import OwnLoss
 
 Link = Literal["identity", "log", "logit", "softmax"]
 
@@ -19,13 +20,18 @@ _LINKS: dict[str, Link] = {
     "squared_error": "identity",
     "absolute_error": "identity",
     "gaussian": "identity",
+    "quantile": "identity",
+    "own": "identity",
     "poisson": "log",
     "gamma": "log",
     "tweedie": "log",
     "binary": "logit",
+    "multilabel": "logit",
     "multiclass": "softmax",
 }
-REGRESSION_LOSSES = [name for name, link in _LINKS.items() if link in ("identity", "log")]
+REGRESSION_LOSSES = [
+    name for name, link in _LINKS.items() if link in ("identity", "log") and name != "own"
+]
 # Keeps the Gaussian likelihood bounded on a target that the network can fit exactly.
 _LEAST_STD = 1e-3
 
@@ -36,6 +42,8 @@ class Loss:
 
     name: str
     power: float = 0.0
+    quantiles: tuple[float, ...] = ()  # a level for each output
+    own: OwnLoss | None = None  # only a fit needs it, so a saved model has none
 
     @property
     def link(self) -> Link:
@@ -47,7 +55,12 @@ class Loss:
 
     @property
     def predicts_mean(self) -> bool:
-        return self.name != "absolute_error"
+        return self.name not in ("absolute_error", "quantile", "own")
+
+    @property
+    def starts_at_zero(self) -> bool:
+        """Whether a perfect fit has no loss, so that a ratio of two losses means something."""
+        return self.name not in ("gaussian", "own")
 
     def __call__(self, output: Tensor, target: Tensor, offset: Tensor) -> Tensor:
         if self.name == "gaussian":
@@ -56,12 +69,17 @@ class Loss:
             residual = (mean + offset - target) / std
             return 0.5 * residual.square() + std.log() + 0.5 * math.log(2 * math.pi)
         margin = output + offset
+        if self.own:
+            return self.own(margin, target)
         match self.name:
             case "squared_error":
                 return F.mse_loss(margin, target, reduction="none")
             case "absolute_error":
                 return F.l1_loss(margin, target, reduction="none")
-            case "binary":
+            case "quantile":
+                error = target - margin
+                return error * error.new_tensor(self.quantiles) - error.clamp(max=0)
+            case "binary" | "multilabel":
                 return F.binary_cross_entropy_with_logits(margin, target, reduction="none")
             case "multiclass":
                 return F.cross_entropy(margin, target[:, 0].long(), reduction="none")[:, None]
@@ -71,7 +89,9 @@ class Loss:
         """The mean loss of the real targets, given the `values` for those targets over `scale`."""
         if self.name == "gaussian":
             return float(np.mean(values + np.log(scale)))
-        degree = 1 if self.name == "absolute_error" else 2 - self.power
+        if self.own:
+            return float(np.mean(values)) * self.own.unit
+        degree = 1 if self.name in ("absolute_error", "quantile") else 2 - self.power
         with np.errstate(over="ignore"):
             return float(np.mean(values * scale**degree))
 

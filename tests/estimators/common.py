@@ -12,10 +12,12 @@ from deeptlf_kernels import (
     HybridRegressor,
     NeuroTreeClassifier,
     NeuroTreeRegressor,
+    load,
 )
 
 CLASSIFIERS = [DeepTLFClassifier, NeuroTreeClassifier]
 REGRESSORS = [DeepTLFRegressor, NeuroTreeRegressor]
+ALL_REGRESSORS = [*REGRESSORS, HybridRegressor]
 ESTIMATORS = [*CLASSIFIERS, *REGRESSORS, HybridClassifier, HybridRegressor]
 # Files that earlier releases wrote, with what they predicted. Add to them; never replace one.
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -55,3 +57,8 @@ def problem(kind, n=200, seed=0):
 
 def scores(model, X, **options):
     return getattr(model, "predict_proba", model.predict)(X, **options)
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.safetensors")
+    return load(folder / "model.safetensors", device="cpu")

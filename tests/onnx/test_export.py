@@ -156,3 +156,17 @@ def test_a_missing_package_is_named(small, tmp_path, monkeypatch, package):
 def test_unfitted(tmp_path):
     with pytest.raises(NotFittedError):
         dk.HybridClassifier().export_onnx(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "settings"),
+    [
+        (dk.HybridRegressor, SIGNAL, {"loss": "quantile", "members": ("booster", "mlp")}),
+        (dk.DeepTLFClassifier, np.c_[SIGNAL > 0, SIGNAL < 1], {}),
+    ],
+    ids=["quantiles", "labels"],
+)
+def test_constrained_models_of_several_outputs(kind, y, settings, tmp_path):
+    model = quick(kind, monotonic_cst={"size": 1}, validation_fraction=0, **settings).fit(X, y)
+    model.export_onnx(tmp_path / "model.onnx")
+    assert_reproduces(open_session(tmp_path / "model.onnx"), model, new_rows())
