@@ -76,7 +76,7 @@ def parameters(model: BaseEstimator, deep: bool = False) -> dict[str, Any]:
 
 
 def _name_of(value: Any) -> str:
-    """What stands for a class, a function or an object. Only torch.optim's names can be used again."""
+    """What stands for a class, function or object. Only torch.optim's names can be used again."""
     kind = value if isinstance(value, type | FunctionType) else type(value)
     if getattr(torch.optim, kind.__name__, None) is kind:
         return kind.__name__

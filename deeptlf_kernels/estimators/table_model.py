@@ -232,8 +232,9 @@ class TableModel(BaseEstimator):
         check_is_fitted(self)
         if offset is None and self._fitted.target.had_offset:
             warnings.warn(
-                "the model was fitted with an offset, but is scored without one. Pass offset=; in "
-                "cross_validate or a search, call sklearn.set_config(enable_metadata_routing=True).",
+                "the model was fitted with an offset, but is scored without one. Pass offset=; "
+                "for cross_validate or a search, first call "
+                "sklearn.set_config(enable_metadata_routing=True).",
                 stacklevel=3,
             )
 

@@ -73,7 +73,7 @@ class Task:
     def regression(
         cls, y: Any, weight: Any, loss: Loss, row_shape: tuple[int, ...] | None = None
     ) -> Task:
-        """A prediction has the shape of a row of y, unless `row_shape` is that of some quantiles."""
+        """A prediction has the shape of a row of y, unless `row_shape` is that of quantiles."""
         y = read_regression("y", y, loss)
         unit = largest_weight("sample_weight", read_weight("sample_weight", weight, len(y)))
         return cls(loss, np.empty(0), y.shape[1:] if row_shape is None else row_shape, unit)
