@@ -99,7 +99,8 @@ class DeepTLFModel(StreamingModel):
         self, X: Any, task: Task, outcome: Outcome, rng: np.random.Generator
     ) -> tuple[Reader, Tensor, Forest | None]:
         """The table, and the forest of a clone of `estimator`, if there is one."""
-        schema, x = self._read_table(X, outcome)
+        # An estimator's own settings may have an entry for each column of X, and no more.
+        schema, x = self._read_table(X, outcome, calendar=self.estimator is None)
         if self.estimator is None:
             return schema, x, None
         seed = int(rng.integers(2**31))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .. import arguments, limits
 from ..fitting.committee import Lineup, fit_committee
+from ..fitting.constraints import read_signs
 from ..fitting.design import Design, Plan, Table
 from ..fitting.fitted import Fitted
 from ..storage.released import Fitted1
@@ -181,9 +182,12 @@ class TableModel(BaseEstimator):
         schema, x = self._read_table(X, outcome)
         return Design.fit(schema, x, task, outcome, plan), x, lineup
 
-    def _read_table(self, X: Any, outcome: Outcome) -> tuple[Schema, Tensor]:
+    def _read_table(self, X: Any, outcome: Outcome, calendar: bool = True) -> tuple[Schema, Tensor]:
         # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
         schema = Schema.fit(X, self.categorical_features, min_count=2)
+        if calendar:
+            # Through its weekday, a constrained date could move the prediction either way.
+            schema = schema.with_calendar(X, outcome.y, but=read_signs(self.monotonic_cst, schema))
         return schema, readers.matrix(schema, X, type(self).__name__, outcome)
 
     def _plan(self, n_rows: int, device: torch.device, verbose: bool | int | None = None) -> Plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,9 @@ import narwhals as nw
 import numpy as np
 import scipy.sparse
 import torch
+
+_PANDAS_MASKED = re.compile(r"(U?Int\d+|Float\d+|Boolean)Dtype")
+_POLARS_FLOATS = {"Float32", "Float64", "Int8", "Int16", "Int32", "UInt8", "UInt16", "UInt32"}
 
 
 def as_frame(X: Any) -> nw.DataFrame[Any] | None:
@@ -41,6 +45,8 @@ def as_array(values: Any, keep_types: bool = False) -> np.ndarray:
 
 def as_table(X: Any, keep_types: bool = False) -> Any:
     """X as a narwhals frame, a CSR matrix or a 2-D array: each has `shape`, and slices by rows."""
+    if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind != "c":
+        return X
     if (frame := as_frame(X)) is not None:
         return frame
     table: Any = X if scipy.sparse.issparse(X) else as_array(X, keep_types)
@@ -55,6 +61,37 @@ def as_table(X: Any, keep_types: bool = False) -> Any:
     if table.dtype.kind == "c":
         raise ValueError("Complex data not supported")
     return table.tocsr() if scipy.sparse.issparse(table) else table
+
+
+def plain_numbers(frame: nw.DataFrame[Any], dtype: Any = None) -> np.ndarray | None:
+    """A frame of nothing but numbers in one step, since taking it apart is slow.
+
+    Each is rounded once, to `dtype`: by default float32 if every column is, and otherwise float64.
+    """
+    native = frame.to_native()
+    if frame.implementation.is_pandas():
+        types = set(native.dtypes.tolist())
+        masked = {kind for kind in types if _PANDAS_MASKED.fullmatch(type(kind).__name__)}
+        types = (types - masked) | {kind.numpy_dtype for kind in masked}
+        if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in types):
+            dtype = dtype or ("f4" if types == {np.dtype("f4")} else "f8")
+            return native.to_numpy(dtype, **({"na_value": np.nan} if masked else {}))
+    elif frame.implementation.is_polars():
+        names = {type(kind).__name__ for kind in native.dtypes}
+        # Polars goes through float64, which would round a long integer twice.
+        exact = _POLARS_FLOATS if dtype == np.float32 else _POLARS_FLOATS | {"Int64"}
+        if names <= exact:
+            return native.to_numpy().astype(dtype or ("f4" if names == {"Float32"} else "f8"))
+    return None
+
+
+def native_columns(frame: nw.DataFrame[Any]) -> list[Any]:
+    """The library's own series. For a few rows, wrapping each costs more than reading it."""
+    if frame.implementation.is_pandas():
+        return [series for _, series in frame.to_native().items()]
+    if frame.implementation.is_polars():
+        return frame.to_native().get_columns()
+    return list(frame.iter_columns())
 
 
 def is_category(series: nw.Series[Any]) -> bool:

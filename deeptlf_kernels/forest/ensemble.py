@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -18,6 +19,26 @@ Library = Literal["xgboost", "lightgbm", "lightgbm-sklearn", "catboost", "sklear
 LIGHTGBM = ("lightgbm", "lightgbm-sklearn")
 Label = str | int | float | bool | None
 _NOT_RECORDED = Link("unknown", objective="not recorded")
+
+
+class LabelIndex(NamedTuple):
+    """What reading a cell needs of a column's labels, in a time that does not grow with them."""
+
+    code: dict[Label, int]
+    all_text: bool
+    all_ascii: bool
+    # Whether a column of numbers would mean one thing as labels and another as codes.
+    like_other_codes: bool
+
+    @classmethod
+    def of(cls, labels: Sequence[Label]) -> LabelIndex:
+        all_text = all(isinstance(label, str | None) for label in labels)
+        return cls(
+            code={label: code for code, label in enumerate(labels)},
+            all_text=all_text,
+            all_ascii=all(str(label).isascii() for label in labels),
+            like_other_codes=not all_text and list(labels) != list(range(len(labels))),
+        )
 
 
 @dataclass(frozen=True)
@@ -76,8 +97,19 @@ class InputRules:
     def labels_by_column(self) -> dict[int, tuple[Label, ...]]:
         return dict(zip(self.labelled, self.labels or (), strict=False))
 
+    def indexed(self, labels: Sequence[Label]) -> LabelIndex:
+        """The index of one column's labels. Those that the rules hold are indexed only once."""
+        return self._indexes.get(id(labels)) or LabelIndex.of(labels)
+
+    @cached_property
+    def _indexes(self) -> dict[int, LabelIndex]:
+        return {id(labels): LabelIndex.of(labels) for labels in self.labels or ()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def to_json(self) -> dict[str, Any]:
-        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        data = self.__getstate__()
         data["derived"] = self.derived and self.derived.to_json()
         # Left out where they say nothing, so that the result is what every release reads.
         unused = {"missing": None, "open_ended": False, "derived": None}

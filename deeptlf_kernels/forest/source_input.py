@@ -16,7 +16,7 @@ import scipy.sparse
 import torch
 
 from . import derived, source_labels
-from .containers import as_table, is_category, is_gap
+from .containers import as_table, is_category, is_gap, plain_numbers
 from .ensemble import LIGHTGBM, InputRules
 from .source_names import check_width, column_name, match_names
 from .trees import ZERO_BAND
@@ -194,15 +194,10 @@ def _from_frame(rules: InputRules, frame: nw.DataFrame[Any], owner: str) -> np.n
 def _plain_numbers(
     rules: InputRules, frame: nw.DataFrame[Any], places: list[int | None]
 ) -> np.ndarray | None:
-    """A pandas frame of NumPy numbers in one step, since taking it apart is slow."""
-    in_order = places == list(range(frame.shape[1]))
-    if rules.labels or rules.ignored or not (in_order and frame.implementation.is_pandas()):
+    if rules.labels or rules.ignored or rules.derived or places != list(range(frame.shape[1])):
         return None
-    types = set(frame.to_native().dtypes.tolist())
-    if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in types):
-        return None
-    wide = rules.library in KEEPS_FLOAT64 and types != {np.dtype(np.float32)}
-    return np.array(frame.to_native().to_numpy(np.float64 if wide else np.float32), order="C")
+    matrix = plain_numbers(frame, None if rules.library in KEEPS_FLOAT64 else np.float32)
+    return None if matrix is None else np.array(matrix, order="C")
 
 
 def _series_numbers(

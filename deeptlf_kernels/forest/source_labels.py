@@ -39,7 +39,7 @@ def _holds_objects(series: nw.Series[Any]) -> bool:
 def _declared(series: nw.Series[Any]) -> list[Any]:
     """The categories in the column's own order, where its type fixes one."""
     if series.implementation.is_pandas_like() and hasattr(series.to_native().dtype, "categories"):
-        return list(series.to_native().dtype.categories)
+        return series.to_native().dtype.categories.tolist()
     return list(series.dtype.categories) if isinstance(series.dtype, nw.Enum) else []
 
 
@@ -51,7 +51,7 @@ def by_column(rules: InputRules, columns: Columns) -> dict[int, tuple[Label, ...
     held = [j for j, c in columns.items() if is_category(c) or c.dtype in (nw.String, nw.Object)]
     if rules.library == "xgboost":
         for j in labels.keys() - held:
-            if _may_be_labels(labels.pop(j)) and not columns[j].is_null().all():
+            if rules.indexed(labels.pop(j)).like_other_codes and not columns[j].is_null().all():
                 raise ValueError(
                     f"{column_name(rules, j)} was categorical at fit and now holds numbers, which "
                     "could be its labels or its codes: give it a categorical type"
@@ -60,7 +60,7 @@ def by_column(rules: InputRules, columns: Columns) -> dict[int, tuple[Label, ...
             labels[j] = _mended(rules, j, labels[j], _declared(columns[j]))
         return labels
     held = [j for j in held if not (_holds_objects(columns[j]) and columns[j].is_null().all())]
-    if not held and not any(map(_may_be_labels, rules.labels)):
+    if not held and not any(rules.indexed(each).like_other_codes for each in rules.labels):
         return {}
     # LightGBM keeps a list of labels for each categorical column in turn, without its position.
     if len(held) < len(rules.labels):
@@ -95,19 +95,12 @@ def _mended(
     return tuple(declared)
 
 
-def _all_text(labels: tuple[Label, ...]) -> bool:
-    return all(isinstance(label, str | None) for label in labels)
-
-
-def _may_be_labels(labels: tuple[Label, ...]) -> bool:
-    """Whether a column of numbers would mean one thing as labels and another as codes."""
-    return not _all_text(labels) and labels != tuple(range(len(labels)))
-
-
 def series_codes(
     rules: InputRules, j: int, series: nw.Series[Any], labels: Sequence[Label]
 ) -> np.ndarray:
-    declared = _declared(series)
+    # Labels that XGBoost cut short keep at least one byte that is not ASCII.
+    in_question = rules.missing is not None or not rules.indexed(labels).all_ascii
+    declared = _declared(series) if rules.library == "xgboost" and in_question else []
     if declared and rules.missing is not None:
         # XGBoost looks for `missing` among the frame's own codes, and only then recodes them.
         code = slice(int(rules.missing), int(rules.missing) + 1)
@@ -127,15 +120,14 @@ def codes(
     labels: Sequence[Label],
     declared: Sequence[Any] = (),
 ) -> np.ndarray:
-    known: dict[Any, float] = {label: code for code, label in enumerate(labels)}
-    found = {}
+    index, found = rules.indexed(labels), {}
     for cell in dict.fromkeys(cells):
         key = cell.item() if isinstance(cell, np.generic) else cell
-        found[cell] = known.get(key if isinstance(key, Label) else str(key), np.nan)
+        found[cell] = index.code.get(key if isinstance(key, Label) else str(key), np.nan)
     unseen = [cell for cell, code in found.items() if code != code and not is_gap(cell)]
     if rules.library == "xgboost":
         _check_xgboost_labels(rules, j, labels, declared, unseen)
-    elif unseen and _all_text(tuple(labels)) and all(isinstance(c, int | float) for c in unseen):
+    elif unseen and index.all_text and all(isinstance(c, int | float) for c in unseen):
         raise ValueError(f"{column_name(rules, j)} held text at fit, but now holds {unseen[0]!r}")
     return np.array([found[cell] for cell in cells], dtype=np.float64)
 
@@ -143,9 +135,9 @@ def codes(
 def _check_xgboost_labels(
     rules: InputRules, j: int, labels: Sequence[Label], declared: Sequence[Any], unseen: list[Any]
 ) -> None:
-    name = column_name(rules, j)
+    name, known = column_name(rules, j), rules.indexed(labels).code
     # A label that was cut short shifts those after it, so it matters even if no row has it.
-    foreign = [label for label in set(declared) - set(labels) if not str(label).isascii()]
+    foreign = [label for label in declared if label not in known and not str(label).isascii()]
     if j in rules.doubtful and set(declared) != set(labels):
         raise ValueError(
             f"the categories of {name} are not the labels in the model, which may be damaged: "

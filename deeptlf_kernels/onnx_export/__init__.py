@@ -117,6 +117,9 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
             for c in reader.columns
             if not c.labels
         }
+        names = reader.tensor_names
+        for name, (j, part) in zip(names[len(reader.columns) :], reader.calendar, strict=True):
+            numbers[name] = {"kind": part, "of": names[j], "origin": 0.0, "scale": 1.0}
     else:
         rules = cast(SourceReader, reader).rules
         names = rules.tensor_names(names)

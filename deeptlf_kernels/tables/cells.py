@@ -6,8 +6,8 @@ import datetime as dt
 import math
 import numbers
 import re
-from collections.abc import Container
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import narwhals as nw
@@ -22,6 +22,7 @@ Kind = Literal["number", "date", "duration", "category", "empty"]
 GAP_WORDS = {"", "?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "none"}
 GAP_WORDS |= {"missing", "unknown", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+_FEW_ROWS, _CELLS_AT_ONCE = 64, 2**22
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -32,25 +33,62 @@ class RawColumn(NamedTuple):
     declared_category: bool = False
 
 
-def split_columns(X: Any, wanted: Container[str] | None = None) -> tuple[list[RawColumn], bool]:
-    """The columns of X, and whether X names them. Of a frame, only the `wanted` are read."""
-    if scipy.sparse.issparse(X):
-        raise TypeError("X is sparse, and sparse input is not supported: pass X.toarray()")
-    if fields := getattr(getattr(X, "dtype", None), "names", None):
-        return [RawColumn(name, as_array(X[name].reshape(len(X)))) for name in fields], True
-    table = containers.as_table(X, keep_types=True)
-    if not table.shape[1]:
-        raise ValueError(
-            f"X has 0 feature(s) (shape={table.shape}) while a minimum of 1 is required."
-        )
-    if isinstance(table, np.ndarray):
-        return [RawColumn(f"x{j}", as_array(values)) for j, values in enumerate(table.T)], False
-    return [
-        RawColumn(str(s.name), _series_values(s), containers.is_category(s))
-        if wanted is None or str(s.name) in wanted
-        else RawColumn(str(s.name), np.empty(0))
-        for s in table.iter_columns()
-    ], True
+class RawTable:
+    """X, column by column. Nothing is converted until it is asked for."""
+
+    def __init__(self, X: Any) -> None:
+        if not isinstance(X, np.ndarray) and scipy.sparse.issparse(X):
+            raise TypeError("X is sparse, and sparse input is not supported: pass X.toarray()")
+        self._fields = getattr(getattr(X, "dtype", None), "names", None)
+        self._table = X if self._fields else containers.as_table(X, keep_types=True)
+        self._is_frame = isinstance(self._table, nw.DataFrame)
+        self.named = self._is_frame or bool(self._fields)
+        self.n_rows, self.width = (len(X), len(self._fields)) if self._fields else self._table.shape
+        if not self.width:
+            raise ValueError(
+                f"X has 0 feature(s) (shape={self._table.shape}) while a minimum of 1 is required."
+            )
+
+    @cached_property
+    def names(self) -> list[str]:
+        if self._is_frame:
+            return [str(name) for name in self._table.columns]
+        return list(self._fields or (f"x{j}" for j in range(self.width)))
+
+    def column(self, j: int) -> RawColumn:
+        name = self.names[j]
+        if self._is_frame:
+            series = nw.from_native(self._series[j], series_only=True)
+            return RawColumn(name, _series_values(series), containers.is_category(series))
+        values = self._table[name].reshape(self.n_rows) if self._fields else self._table[:, j]
+        return RawColumn(name, as_array(values))
+
+    def cells(self, j: int) -> list[Any] | None:
+        """A column as Python's own values, where that is both exact and quick."""
+        if self.n_rows > _FEW_ROWS or self._fields:
+            return None
+        if self._is_frame:
+            return self._series[j].to_list()
+        return None if self._table.dtype.kind in "mM" else self._table[:, j].tolist()
+
+    def numbers(self) -> np.ndarray | None:
+        """The whole table as one array, if it holds nothing but numbers and is not large."""
+        if self.n_rows * self.width > _CELLS_AT_ONCE:
+            return None
+        if self._is_frame:
+            return containers.plain_numbers(self._table)
+        plain = type(self._table) is np.ndarray and self._table.dtype.kind in "biuf"
+        return self._table if plain else None
+
+    @cached_property
+    def _series(self) -> list[Any]:
+        return containers.native_columns(self._table)
+
+
+def split_columns(X: Any) -> tuple[list[RawColumn], bool]:
+    """The columns of X, and whether X names them."""
+    table = RawTable(X)
+    return [table.column(j) for j in range(table.width)], table.named
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -79,7 +117,7 @@ def _series_values(series: nw.Series[Any]) -> np.ndarray:
     # Beside a gap, integers come as floats, which would merge long identifiers.
     if values.dtype.kind == "f" and not dtype.is_float() and (np.abs(values) > 2**53).any():
         return np.array(series.to_list(), dtype=object)
-    if values.dtype.kind in "fmM":
+    if values.dtype.kind in "fmM" or (dtype.is_integer() and values.dtype.kind in "iu"):
         return values
     # Arrow's dictionary columns fill their nulls with a real label on the way to NumPy.
     gaps = series.is_null().to_numpy()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import unicodedata
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -56,13 +57,23 @@ class Column:
                 raise self._mismatch(cell)
         return np.array([size for _, size in measured], dtype=np.float64)[rows]
 
-    def transform(self, raw: RawColumn, missing: float | None = None) -> np.ndarray:
-        """The stored values, as float32."""
-        values = self.read(raw)
-        values = unmarked(values, missing) if self.kind == "number" else values
-        with np.errstate(over="ignore"):
-            values = (values - self.origin) / self.scale
-        return values.clip(-LARGEST, LARGEST).astype(np.float32)
+    def read_plain(self, found: list[Any]) -> list[float] | None:
+        """`read` for a few ordinary cells, without the cost of arrays. None if one is not."""
+        values: list[Any] = [self._plain_value(cell) for cell in found]
+        return None if None in values else values
+
+    def _plain_value(self, cell: Any) -> float | None:
+        kind = type(cell)
+        if kind is str:
+            return self._code_of.get(cell)
+        if kind in (float, int, bool):
+            if cell == cell and self.kind == "number":
+                return cell if abs(cell) < LARGEST else None
+            if cell == cell:
+                return self._code_of.get(cells.label(cell))
+        elif kind.__name__ not in ("NoneType", "NAType"):
+            return None
+        return None if self.gap_label else math.nan
 
     def show(self, stored: float) -> str:
         """A stored value, such as a threshold or a code, as the user would write it."""
@@ -73,28 +84,28 @@ class Column:
 
     def _codes(self, raw: RawColumn) -> np.ndarray:
         found, rows = cells.distinct(raw)
-        position = {label: code for code, label in enumerate(self.labels)}
-
-        def code(cell: Any) -> float:
-            label = cells.label(cell)
-            if label in position:
-                return position[label]
-            key = _tidy if isinstance(cell, str | bytes) else cells.value_of
-            return self._other_forms.get(key(label), np.nan)
-
-        codes = np.array([np.nan if cells.is_gap(c) else code(c) for c in found], dtype=np.float64)
-        present = [cell for cell in found if not cells.is_gap(cell)]
-        if present and raw.values.dtype.kind in "biufmM" and np.isnan(codes).all():
-            kind = cells.measure(present[0])[0]
-            if all(cells.measure(label)[0] != kind for label in self.labels):
-                raise self._mismatch(present[0])
-        if near := self._near_miss([found[k] for k in np.flatnonzero(np.isnan(codes))]):
+        codes = np.array([self._code(cell) for cell in found], dtype=np.float64)
+        unseen = [cell for cell, code in zip(found, codes.tolist(), strict=True) if code != code]
+        if len(unseen) == len(found) and raw.values.dtype.kind in "biufmM":
+            first = next((cell for cell in found if not cells.is_gap(cell)), None)
+            if first is not None and cells.measure(first)[0] not in self._label_kinds:
+                raise self._mismatch(first)
+        if near := self._near_miss(unseen):
             warnings.warn(
                 f"column {self.name!r} holds {near[0]}, which is unseen and so counts as a gap. "
                 f"The fit saw {near[1][:60]!r}.",
                 stacklevel=2,
             )
         return codes[rows]
+
+    def _code(self, cell: Any) -> float:
+        if cells.is_gap(cell):
+            return math.nan
+        label = cells.label(cell)
+        if label in self._code_of:
+            return self._code_of[label]
+        other_form = _tidy(label) if isinstance(cell, str | bytes) else cells.value_of(label)
+        return self._other_forms.get(other_form, math.nan)
 
     def _near_miss(self, unseen: list[Any]) -> tuple[str, str] | None:
         """A cell, and the label that it may have been. Spelling can tell labels apart."""
@@ -109,6 +120,17 @@ class Column:
         if near and 2 * len(near) >= len(labels):
             return repr(near[0][:60]), self._loose_forms[_loose(near[0])]
         return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_caches(self)
+
+    @cached_property
+    def _code_of(self) -> dict[str, int]:
+        return {label: code for code, label in enumerate(self.labels)}
+
+    @cached_property
+    def _label_kinds(self) -> set[Kind]:
+        return {cells.measure(label)[0] for label in self.labels}
 
     @cached_property
     def _by_value(self) -> dict[Any, str]:
@@ -134,6 +156,11 @@ class Column:
             f"column {self.name!r} held {_HOLDS[self.kind]} at fit, "
             f"but now holds {cells.label(cell)[:60]!r}"
         )
+
+
+def without_caches(instance: Any) -> dict[str, Any]:
+    """What to pickle of a dataclass: its fields alone."""
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
 
 
 def unmarked(values: np.ndarray, missing: float | None) -> np.ndarray:

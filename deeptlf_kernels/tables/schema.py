@@ -2,36 +2,38 @@
 
 `Schema.fit(X)` decides what each column is from its values, unless it is declared as
 categories. `schema.transform(X)` then gives float32 with categories as codes, and NaN for gaps and
-unseen labels.
+unseen labels. The calendar parts of dates, if the schema has any, follow X's own columns.
 """
 
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, get_args
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from ..forest.source_names import require_names
-from ..limits import MAX_LABELS
-from . import cells
-from .cells import Kind, RawColumn
-from .column import Column, unmarked
+from . import calendar, cells
+from .cells import Kind, RawColumn, RawTable
+from .column import LARGEST, Column, unmarked, without_caches
+from .kinds import fit_column
 
-_NUMBER_LIKE = re.compile(r"[\s$€£(+\N{MINUS SIGN}-]*[.,]?\d[\d\s.,']*([eE][+-]?\d+)?[\s$€£%)-]*")
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE_LIKE = re.compile(
-    rf"\s*(\d{{1,4}}([-/.])\d\d?\2|\d{{1,4}}[-/. ]+{_MONTH}[-/., ]+|{_MONTH} \d\d?,? )"
-    r"\d{1,4}([ T].*)?"
-)
-_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
-# What a gap becomes as text, and what a CSV reader turns into a gap.
-_WRITTEN_GAPS = {"nan", "NaN", "None", "<NA>", "NaT", "null", "NULL", "NA", "N/A", "n/a"}
+_CELLS_AT_ONCE = 2**16
+
+
+class _Units(NamedTuple):
+    """Each column's way from its own units to those stored, as arrays over the columns."""
+
+    origin: np.ndarray
+    scale: np.ndarray
+    is_number: np.ndarray
+    all_numbers: bool
+    unchanged: bool  # every origin is 0 and every scale 1
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Schema:
     columns: tuple[Column, ...]
     named: bool
     missing: float | None = None  # a number that stands for a gap
+    calendar: tuple[tuple[int, str], ...] = ()  # a date column's position, and one of its parts
 
     @classmethod
     def fit(
@@ -55,16 +58,18 @@ class Schema:
         `categorical` lists further categories, by name or position. A label in fewer than
         `min_count` rows counts as unseen.
         """
-        raw, named = cells.split_columns(X)
-        if len(raw[0].values) == 0:
+        table = RawTable(X)
+        if table.n_rows == 0:
             raise ValueError(
-                f"X has 0 sample(s) (shape=(0, {len(raw)})) while a minimum of 1 is required."
+                f"X has 0 sample(s) (shape=(0, {table.width})) while a minimum of 1 is required."
             )
-        names = [column.name for column in raw]
+        names = table.names
         if len(set(names)) < len(names):
             raise ValueError(f"X has two columns named {Counter(names).most_common(1)[0][0]!r}")
         forced = _positions(categorical, names)
-        columns = tuple(_fit_column(c, j in forced, min_count, missing) for j, c in enumerate(raw))
+        columns = tuple(
+            fit_column(table.column(j), j in forced, min_count, missing) for j in range(table.width)
+        )
         if dropped := [column.name for column in columns if column.kind == "empty"]:
             more = f" and {len(dropped) - 10:,} more" if len(dropped) > 10 else ""
             rare = ", or labels too rare to learn from, as an identifier does" * (min_count > 1)
@@ -72,52 +77,129 @@ class Schema:
                 f"the columns {dropped[:10]}{more} are ignored: they hold only gaps{rare}",
                 stacklevel=2,
             )
-        return cls(columns, named, missing)
+        return cls(columns, table.named, missing)
+
+    def with_calendar(self, X: Any, y: np.ndarray, but: Container[int] = ()) -> Schema:
+        """With the parts of X's dates that may tell something of `y[rows, outputs]`.
+
+        The columns at the positions in `but` get none.
+        """
+        dates = [j for j, c in enumerate(self.columns) if c.kind == "date" and j not in but]
+        if not dates or (table := RawTable(X)).n_rows != len(y):
+            return self
+        parts = [
+            (j, part)
+            for j in dates
+            for part in calendar.useful_parts(self.columns[j].read(table.column(j)), y)
+        ]
+        return replace(self, calendar=tuple(parts))
 
     @property
     def names(self) -> list[str]:
+        """Those of X's columns."""
         return [column.name for column in self.columns]
 
     @property
+    def tensor_names(self) -> list[str]:
+        """Those of the matrix's columns."""
+        names = self.names
+        for j, part in self.calendar:
+            name = f"{part}({names[j]})"
+            while name in names:  # X has a column of that name
+                name += "'"
+            names.append(name)
+        return names
+
+    @property
+    def sources(self) -> list[int]:
+        """For each column of the matrix, the column of X that it comes from."""
+        return [*range(len(self.columns)), *(j for j, _ in self.calendar)]
+
+    @property
     def n_labels(self) -> list[int]:
-        """For each column, how many codes it has: 0 unless it is a category."""
-        return [len(column.labels) for column in self.columns]
+        """For each column of the matrix, how many codes it has: 0 unless it is a category."""
+        return [len(column.labels) for column in self.columns] + [0] * len(self.calendar)
 
     def transform(
         self, X: Any, owner: str = "the model", missing: float | None = None
     ) -> np.ndarray:
         """X as float32 `[rows, columns]`. `owner` is who the error messages speak for."""
-        raw = self.align(X, owner)
-        matrix = np.empty((len(raw[0].values), len(raw)), dtype=np.float32)
-        for j, column in enumerate(self.columns):
-            matrix[:, j] = column.transform(raw[j], self.missing if missing is None else missing)
+        table = RawTable(X)
+        places = self._places(table, owner)
+        missing = self.missing if missing is None else missing
+        in_order = isinstance(places, range)
+        if in_order and self._units.all_numbers and (numbers := table.numbers()) is not None:
+            return self._stored(numbers, slice(None), missing)
+
+        width = len(self.columns)
+        matrix = np.empty((table.n_rows, width + len(self.calendar)), np.float32)
+        step = max(_CELLS_AT_ONCE // max(table.n_rows, 1), 1)
+        for start in range(0, width, step):
+            group = range(start, min(start + step, width))
+            read = [_read(self.columns[j], table, places[j]) for j in group]
+            values, taken = np.array(read, np.float64), slice(start, group.stop)
+            matrix[:, taken] = self._stored(values.T, taken, missing)
+            for k, (j, part) in enumerate(self.calendar):
+                if j in group:
+                    matrix[:, width + k] = calendar.part_of(values[j - start], part)
         return matrix
 
     def align(self, X: Any, owner: str = "the model") -> list[RawColumn]:
         """The fitted columns of X in fitted order: by name where both have names."""
-        raw, named = cells.split_columns(X, set(self.names) if self.named else None)
-        if named and self.named:
-            by_name = {column.name: column for column in raw}
-            require_names(self.names, list(by_name), owner)
-            return [by_name[name] for name in self.names]
-        if len(raw) != len(self.columns):
+        table = RawTable(X)
+        return [table.column(place) for place in self._places(table, owner)]
+
+    def _places(self, table: RawTable, owner: str) -> Sequence[int]:
+        """Where each fitted column stands in the table. A range, if it has just those, in order."""
+        if table.named and self.named:
+            names = self.names
+            if table.names == names:
+                return range(table.width)
+            place = {name: j for j, name in enumerate(table.names)}
+            if not place.keys() >= set(names):
+                require_names(names, list(place), owner)
+            return [place[name] for name in names]
+        if table.width != len(self.columns):
             raise ValueError(
-                f"X has {len(raw)} features, but {owner} is expecting {len(self.columns)} "
+                f"X has {table.width} features, but {owner} is expecting {len(self.columns)} "
                 "features as input" + (f": {self.names}" if self.named else ".")
             )
-        if self.named and not all(name.isdigit() for name in self.names):
+        if self.named and not all(column.name.isdigit() for column in self.columns):
             warnings.warn(
                 f"X does not have valid feature names, but {owner} was fitted with feature "
                 "names: its columns are taken in the fitted order",
                 stacklevel=2,
             )
-        elif named and not all(column.name.isdigit() for column in raw):
+        elif table.named and not all(name.isdigit() for name in table.names):
             warnings.warn(
                 f"X has feature names, but {owner} was fitted without feature names: its columns "
                 "are taken in their order",
                 stacklevel=2,
             )
-        return raw
+        return range(table.width)
+
+    def _stored(self, values: np.ndarray, which: slice, missing: float | None) -> np.ndarray:
+        """`values[rows, which]`, in their columns' own units, as a new float32 array."""
+        units = self._units
+        if missing is not None or not units.unchanged or values.dtype != np.float32:
+            values = values.astype(np.float64, copy=False)
+        if missing is not None:
+            values = np.where(units.is_number[which], unmarked(values, missing), values)
+        if not units.unchanged:
+            with np.errstate(over="ignore"):
+                values = (values - units.origin[which]) / units.scale[which]
+        return values.clip(-LARGEST, LARGEST).astype(np.float32, order="C", copy=False)
+
+    @cached_property
+    def _units(self) -> _Units:
+        origin = np.array([column.origin for column in self.columns], np.float64)
+        scale = np.array([column.scale for column in self.columns], np.float64)
+        is_number = np.array([column.kind == "number" for column in self.columns])
+        unchanged = not origin.any() and bool((scale == 1).all())
+        return _Units(origin, scale, is_number, bool(is_number.all()), unchanged)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_caches(self)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self, dict_factory=_without_unused)
@@ -132,13 +214,26 @@ class Schema:
             )
             if column.kind not in get_args(Kind) or not usable:
                 raise ValueError(f"column {column.name!r} has an invalid description")
+        parts = tuple((int(j), part) for j, part in data.get("calendar", ()))
+        dates = {j for j, column in enumerate(columns) if column.kind == "date"}
+        if not all(j in dates and part in calendar.PARTS for j, part in parts):
+            raise ValueError("it lists a calendar part that none of its dates has")
         missing = float(data["missing"]) if "missing" in data else None
-        return cls(columns, bool(data["named"]), missing)
+        return cls(columns, bool(data["named"]), missing, parts)
+
+
+def _read(column: Column, table: RawTable, place: int) -> Any:
+    """A column's codes, or its values in their own units."""
+    if column.kind == "empty":
+        return np.full(table.n_rows, np.nan)
+    found = table.cells(place) if column.kind in ("number", "category") else None
+    return (found and column.read_plain(found)) or column.read(table.column(place))
 
 
 def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """Fields that model format 1 lacks are left out where they say nothing."""
-    return {key: v for key, v in fields if (key, v) not in (("missing", None), ("gap_label", ""))}
+    unused = (("missing", None), ("gap_label", ""), ("calendar", ()))
+    return {key: value for key, value in fields if (key, value) not in unused}
 
 
 def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:
@@ -160,101 +255,3 @@ def column_position(parameter: str, item: Any, names: list[str]) -> int:
             f"another: give the name as text, '{item}' or {names[int(item)]!r}"
         )
     return int(item)
-
-
-def _fit_column(raw: RawColumn, forced: bool, min_count: int, missing: float | None) -> Column:
-    declared = forced or raw.declared_category
-    if not declared and (typed := cells.measure_array(raw)):
-        return _measured_column(raw.name, *typed, missing)
-    found, rows = cells.distinct(raw)
-    present = [cell for cell in found if not cells.is_gap(cell)]
-    if not declared and (column := _parsed_column(raw.name, present, missing)):
-        return column
-    counts: Counter[str] = Counter()
-    for cell, count in zip(found, np.bincount(rows).tolist(), strict=True):
-        # One reader gives an empty cell as a gap, and another as blank text.
-        if not cells.is_gap(cell) and (label := cells.label(cell)).strip():
-            counts[label] += count
-    if missing is not None:
-        counts.pop(cells.label(missing), None)
-    if not declared:
-        _warn_of_lookalikes(raw.name, counts, min_count)
-    common = [label for label, count in counts.items() if count >= min_count]
-    if len(common) > MAX_LABELS:
-        warnings.warn(
-            f"column {raw.name!r} has {len(common):,} labels, and the limit is {MAX_LABELS:,}: "
-            "the rarest are taken as unseen",
-            stacklevel=2,
-        )
-    kept = sorted(common, key=lambda label: (-counts[label], label))[:MAX_LABELS]
-    gap_label = min(_WRITTEN_GAPS.intersection(kept), default="") * (len(present) == len(found))
-    return Column(
-        raw.name, "category" if kept else "empty", tuple(sorted(kept)), gap_label=gap_label
-    )
-
-
-def _parsed_column(name: str, present: Sequence[Any], missing: float | None) -> Column | None:
-    """The column, if all its cells are of one measurable kind."""
-    texts = [cell for cell in present if isinstance(cell, str)]
-    # "1,500" alone could be either notation; one "1,5" settles it.
-    comma = any("," in text and not _THOUSANDS.fullmatch(text) for text in texts)
-    decimal = "," if comma else "."
-    measured = []
-    for cell in present:
-        measured.append(cells.measure(cell, decimal))
-        if measured[-1][0] == "category":
-            return None
-    kinds = {kind for kind, _ in measured} - {"empty"}
-    if len(kinds) != 1:
-        return None
-    kind = kinds.pop()
-    if kind == "number" and any(isinstance(cell, str | bytes) for cell in present):
-        gaps = [str(c) for c, (k, _) in zip(present, measured, strict=True) if k == "empty"]
-        warnings.warn(
-            f"column {name!r} holds numbers as text. It is read as numbers"
-            + (" with decimal commas" if comma else "")
-            + (f", taking {sorted(gaps)} as gaps" if gaps else "")
-            + ". If they are labels, give it a category dtype.",
-            stacklevel=2,
-        )
-    return _measured_column(name, kind, np.array([size for _, size in measured]), missing, decimal)
-
-
-def _warn_of_lookalikes(name: str, counts: Counter[str], min_count: int) -> None:
-    """Warn where most labels, or most rows, were probably meant as dates or numbers."""
-    labels = [label for label in counts if label.strip().lower() not in cells.GAP_WORDS]
-    if not labels:
-        return
-    rows = [counts[label] for label in labels]
-    for kind, pattern in (("date", _DATE_LIKE), ("number", _NUMBER_LIKE)):
-        like = [len(label) < 64 and bool(pattern.fullmatch(label)) for label in labels]
-        if np.mean(like) >= 0.8 or np.average(like, weights=rows) >= 0.95:
-            odd = min(labels, key=lambda label: (cells.measure(label)[0] == kind, label))
-            lost = sum(count for count in counts.values() if count < min_count)
-            fate = "it is dropped" if lost == counts.total() else "it is read as categories"
-            if 0 < lost < counts.total():
-                fate += f", and {lost:,} rows whose label is too rare as gaps"
-            warnings.warn(
-                f"column {name!r} looks like {kind}s, but holds text such as {odd[:60]!r}, so "
-                f"{fate}. Convert it to {kind}s or, if they are labels, to a category dtype.",
-                stacklevel=2,
-            )
-            return
-
-
-def _measured_column(
-    name: str, kind: Kind, values: np.ndarray, missing: float | None, decimal: str = "."
-) -> Column:
-    values = unmarked(values, missing) if kind == "number" else values
-    if np.isnan(values).all():
-        return Column(name, "empty")
-    levels = np.unique(values[np.isfinite(values)])
-    if len(levels) < 2:
-        levels = np.union1d(levels, [0.0])
-    low, middle, high = (float(levels[(len(levels) - 1) * k // 4]) for k in (1, 2, 3))
-    spread = high - low or float(levels[-1]) - float(levels[0])
-    origin = middle if kind == "date" or abs(middle) > 64 * spread else 0.0
-    size = max(abs(low - origin), abs(high - origin)) or min(spread, 1e308) or 1.0
-    # A power of two divides without rounding.
-    scale = 1.0 if 1e-20 < size < 1e20 else math.ldexp(0.5, math.frexp(size)[1])
-    return Column(name, kind, origin=origin, scale=scale, decimal=decimal)

@@ -43,16 +43,20 @@ def test_sparse_cells_stored_twice(make, dtype):
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "catboost", "sklearn", "histogram"])
 def test_shortcuts_give_what_the_long_way_gives(library):
-    pd = pytest.importorskip("pandas")
+    pd, pl, pa = map(pytest.importorskip, ("pandas", "polars", "pyarrow"))
     rules = InputRules(library, 3)
     frame = pd.DataFrame({"a": [2**60 + 2**36 + 1], "b": np.float32(0.1), "c": True})
     for rows in (frame, frame.astype("float32"), frame.astype("float64")):
+        expected = to_tensor(rules, pa.table(rows))
         nullable = rows.astype({"b": rows.b.dtype.name.title()})
-        found, expected = (
-            to_tensor(rules, rows),
-            to_tensor(rules, nullable),
-        )
-        assert found.dtype == expected.dtype and found.equal(expected)
+        for same in (
+            rows,
+            nullable,
+            pl.from_pandas(rows),
+            pl.from_pandas(rows).cast({"c": pl.Float32}),
+        ):
+            found = to_tensor(rules, same)
+            assert found.dtype == expected.dtype and found.equal(expected)
     for dtype in (np.float32, np.float64):
         X = np.asfortranarray(np.arange(6, dtype=dtype).reshape(2, 3) / 7)
         found, expected = to_tensor(rules, X, copy=False), to_tensor(rules, np.ma.array(X))

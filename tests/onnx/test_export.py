@@ -1,5 +1,6 @@
 """`export_onnx`, judged by running the file in ONNX Runtime on rows that it has not seen."""
 
+import datetime
 import json
 import sys
 from pathlib import Path
@@ -93,6 +94,26 @@ def test_the_metadata_is_enough_to_make_the_input(exported):
             values = (values - pd.Timestamp(0)).dt.total_seconds()
         columns.append((values.astype(float) - number["origin"]) / number["scale"])
     assert_reproduces(session, model, rows, np.stack(columns, axis=1).astype(np.float32))
+
+
+def test_the_recipe_of_the_docs_makes_the_input():
+    when = pd.Series(pd.date_range("2021-01-01", periods=5000, freq="229min", tz="Asia/Tokyo"))
+    k = np.arange(len(when))
+    rows = pd.DataFrame({"when": when, "grade": k % 4, "half": k % 3 / 2, "flag": k % 2 > 0})
+    rows = rows.assign(wait=when - when[0], id=k.astype("U"), **{"hour(when)": k % 5})
+    declared = ["grade", "half", "flag", "id"]
+    model = quick(dk.NeuroTreeRegressor, max_epochs=1, categorical_features=declared)
+    with pytest.warns(UserWarning, match="'id'.* ignored"):
+        model.fit(rows, k % 7)
+    meta = json.loads(json.dumps(onnx_export._metadata(model._fitted, False)))
+    assert meta["column_names"][7:9] == ["hour(when)'", "weekday(when)"]
+
+    page = (Path(__file__).parents[2] / "docs/deploy.md").read_text()
+    recipe = {"metadata": meta, "np": np, "dt": datetime}
+    exec(page[page.index("OF_A_DATE = {") : page.index("x = np.float32([row(")], recipe)
+    for some in (rows[:200], rows[:200].shift()):  # with a gap, integers become floats
+        x = np.float32([recipe["row"](record) for record in some.to_dict("records")])
+        np.testing.assert_array_equal(x, model.to_tensor(some))
 
 
 def test_a_frozen_ensemble_keeps_its_precision_and_labels(tmp_path):

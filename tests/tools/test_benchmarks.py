@@ -7,7 +7,7 @@ import pytest
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import gpu, kernels, sweep, workloads
+from benchmarks import gpu, kernels, reading, sweep, workloads
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +49,9 @@ def test_sweep_writes_its_points_and_a_plot(tmp_path):
     assert [point["depth"] for point in points] == sweep.AXES["depth"]
     assert all(point["kernel"] > 0 and point["eager"] > 0 for point in points)
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_reading_prints_a_row_for_each_shape(monkeypatch, capsys):
+    monkeypatch.setattr(reading, "SHAPES", [(2, 1, 3)])
+    reading.main(["--seconds", "0"])
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| 2 | 1 | 3 | ")
