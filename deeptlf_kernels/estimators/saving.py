@@ -72,6 +72,8 @@ def parameters(model: BaseEstimator, deep: bool = False) -> dict[str, Any]:
     del params["device"]
     if isinstance(params["random_state"], np.random.RandomState | np.random.Generator):
         params["random_state"] = None
+    if isinstance(params["cv"], list | tuple):  # as long as the table
+        params["cv"] = _name_of(params["cv"])
     return {name: to_json(value, _name_of) for name, value in params.items()}
 
 

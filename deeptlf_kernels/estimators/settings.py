@@ -1,17 +1,19 @@
-"""From the `device`, `optimizer` and `random_state` parameters to what they stand for."""
+"""From parameters such as `device`, `optimizer` and `random_state` to what they stand for."""
 
 from __future__ import annotations
 
 import math
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..arguments import whole
+from ..arguments import real, whole
 from ..ops.device import auto_device
+from ..training.clock import Clock
 
 
 def device(value: Any) -> torch.device:
@@ -39,6 +41,26 @@ def optimizer(value: Any) -> Callable[..., torch.optim.Optimizer]:
             f"optimizer must be an optimizer class, or its name in torch.optim, got {value!r}"
         )
     return kind
+
+
+def clock(limit: Any) -> Clock:
+    unlimited = limit is None or limit == math.inf
+    return Clock() if unlimited else Clock(real("time_limit, in seconds,", limit, 0))
+
+
+def callback(value: Any) -> Callable[[dict[str, Any]], bool] | None:
+    """Networks train on several threads, and a user's function need not be ready for that."""
+    if value is None:
+        return None
+    if not callable(value):
+        raise ValueError(f"callback must be a function of an entry of history_, got {value!r}")
+    lock = threading.Lock()
+
+    def stops(entry: dict[str, Any]) -> bool:
+        with lock:
+            return bool(value(dict(entry)))
+
+    return stops
 
 
 def random(value: Any) -> np.random.Generator:

@@ -14,6 +14,7 @@ from .. import arguments, limits
 from ..storage.checkpoints import Checkpoints
 from ..streaming import dataset
 from ..streaming.roles import assign_roles
+from ..training.clock import Clock
 from ..training.ranks import join
 from . import saving, settings
 from .table_model import TableModel
@@ -40,7 +41,7 @@ class StreamingModel(TableModel):
         ----------
         source : a Parquet file, a folder of them, or a pyarrow dataset
         target : str or list of str
-            The column of y; several for a regressor of several targets.
+            The column of y; several for several targets, or for labels of 0 and 1.
         columns : list of str, optional
             The features. By default, all the columns that have no other role.
         sample_weight, offset : str, optional
@@ -55,12 +56,15 @@ class StreamingModel(TableModel):
         """
         from ..tables.parquet import Source
 
+        for name, instead in (("cv", "an eval_set"), ("time_limit", "max_epochs or a callback")):
+            if getattr(self, name) is not None:
+                raise ValueError(f"fit_dataset does not take {name}: use {instead}")
         rows = Source(source)
         held = None if eval_set is None else Source(eval_set, "eval_set")
         roles = assign_roles(rows, held, columns, target, sample_weight, offset)
         size = dataset.default_sample_rows(roles) if sample_rows is None else sample_rows
         size = arguments.whole("sample_rows", size, 1, limits.MAX_ROWS // 4)
-        plan = self._plan(rows.n_rows, settings.own_device(self.device))
+        plan = self._plan(rows.n_rows, settings.own_device(self.device), Clock())
         ranks, owner = join(plan.device), type(self).__name__
         data = dataset.Dataset(
             rows, held, roles, size, is_classifier(self), self.categorical_features, owner, ranks
@@ -79,5 +83,5 @@ class StreamingModel(TableModel):
         values = saving.parameters(self, deep=True) | data.roles._asdict()
         values |= {"model": data.owner, "sample_rows": data.sample_rows}
         # These only say when to stop, so a resumed fit may go further than first planned.
-        values |= dict.fromkeys(["max_epochs", "patience", "n_networks", "verbose"])
+        values |= dict.fromkeys(["max_epochs", "patience", "n_networks", "verbose", "callback"])
         return {name: json.dumps(value) for name, value in values.items()}

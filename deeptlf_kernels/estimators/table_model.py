@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,10 +22,12 @@ from ..fitting.committee import Lineup, fit_committee
 from ..fitting.constraints import read_signs
 from ..fitting.design import Design, Plan, Table
 from ..fitting.fitted import Fitted
+from ..fitting.splitting import read_splitting
 from ..storage.released import Fitted1
 from ..tables import readers
 from ..tables.schema import Schema
 from ..tables.targets import Outcome, Task
+from ..training.clock import Clock
 from ..training.loop import Recipe
 from ..training.threads import Threads
 from . import saving, settings
@@ -52,7 +55,7 @@ class TableModel(BaseEstimator):
     # `max_epochs="auto"` lets a network see about this many rows, which bounds a fit's time.
     _ROW_VISITS = 1_500_000
     # With metadata routing on, these arrive unasked: no search is right without them.
-    __metadata_request__fit: ClassVar = {"offset": True}
+    __metadata_request__fit: ClassVar = {"offset": True, "groups": True}
     __metadata_request__score: ClassVar = {"offset": True}
 
     n_networks: int = 5
@@ -64,6 +67,9 @@ class TableModel(BaseEstimator):
     validation_fraction: float = 0.2
     """The share of the rows that stops each network, stratified by class. With 0, or fewer than
     5 such rows, every epoch runs."""
+    cv: Any = None
+    """What splits the rows instead: a scikit-learn splitter, a list of (training, validation) row
+    numbers, or a number of folds. The networks take the splits in turn, from the last."""
     batch_size: int | str = "auto"
     """Rows a step. "auto" is the power of two nearest to 4 * sqrt(rows), from 32 to 4,096."""
     learning_rate: float = 1e-3
@@ -86,6 +92,12 @@ class TableModel(BaseEstimator):
     """`{column: 1 or -1}`, or an entry for each column, with 0 for none. For every input, the
     prediction never falls (1) or never rises (-1) as that column rises. For a classifier, it is
     the probability of the second of two classes, or of each label."""
+    time_limit: float | None = None
+    """Seconds for `fit`, which returns the best model that it had time for. A limit too short for
+    any model raises ValueError."""
+    callback: Callable[[dict[str, Any]], Any] | None = None
+    """Called with each new entry of `history_`, one at a time. A true result stops that network,
+    and an exception ends the fit."""
     random_state: int | np.random.RandomState | None = None
     """A seed. No global generator is read or changed."""
     device: str | torch.device = "auto"
@@ -102,6 +114,7 @@ class TableModel(BaseEstimator):
         offset: Any = None,
         eval_set: Any = None,
         *,
+        groups: Any = None,
         eval_sample_weight: Any = None,
         eval_offset: Any = None,
         verbose: bool | int | None = None,
@@ -118,19 +131,25 @@ class TableModel(BaseEstimator):
             Added to the prediction on the link scale, such as the log of an exposure.
         eval_set : (X, y) or [(X, y)], optional
             Rows that stop training, in place of a split of X. Of several, the last is used.
+        groups : array of shape [rows], optional
+            Rows that belong together, such as a customer's. A splitter in `cv` is given them;
+            without one, no group is on both sides of a split.
         eval_sample_weight, eval_offset : optional
             Those of the `eval_set`.
         verbose : bool, optional
             Overrides the constructor's for this call.
         """
+        clock = settings.clock(self.time_limit)
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
+        if eval_pair and self.cv is not None:
+            raise ValueError("cv and eval_set both choose the validation rows: give only one")
         if readers.is_dataset(X):
             raise TypeError("fit takes a table in memory: for Parquet files, use fit_dataset")
         for given in (X, *eval_pair[:1]):
             limits.check_table(given)
         task = self._task(y, sample_weight)
         outcome = task.read(y, sample_weight, offset)
-        plan = self._plan(len(outcome.y), settings.device(self.device), verbose)
+        plan = self._plan(len(outcome.y), settings.device(self.device), clock, verbose)
         rng, held = settings.random(self.random_state), None
         with plan.conditions():
             design, x, lineup = self._design(X, task, outcome, plan, rng)
@@ -138,7 +157,9 @@ class TableModel(BaseEstimator):
                 known = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
                 owner, name = type(self).__name__, "eval_set's X"
                 held = readers.matrix(design.reader, eval_pair[0], owner, known, name), known
-            fitted, interrupt = fit_committee(Table(design, x, outcome, held), lineup, plan, rng)
+            splitting = read_splitting(self.cv, X, y, groups, outcome.weight, plan.n_folds)
+            table = Table(design, x, outcome, held, splitting)
+            fitted, interrupt = fit_committee(table, lineup, plan, rng)
             return self._adopt(fitted, plan.device, interrupt)
 
     def to_tensor(self, X: Any) -> Tensor:
@@ -190,8 +211,12 @@ class TableModel(BaseEstimator):
             schema = schema.with_calendar(X, outcome.y, but=read_signs(self.monotonic_cst, schema))
         return schema, readers.matrix(schema, X, type(self).__name__, outcome)
 
-    def _plan(self, n_rows: int, device: torch.device, verbose: bool | int | None = None) -> Plan:
+    def _plan(
+        self, n_rows: int, device: torch.device, clock: Clock, verbose: bool | int | None = None
+    ) -> Plan:
         fraction = arguments.real("validation_fraction", self.validation_fraction, 0, 1)
+        if isinstance(self.cv, Integral):
+            fraction = 1 / arguments.whole("cv, if a number,", self.cv, 2)
         batch_size = _or_auto("batch_size", self.batch_size, _batch_size(n_rows))
         epochs = int(np.clip(self._ROW_VISITS // n_rows, 20, 200))
         steps = math.ceil(n_rows * (1 - fraction) / batch_size)
@@ -216,6 +241,8 @@ class TableModel(BaseEstimator):
             concurrent=device.type == "cpu",
             verbose=bool(self.verbose if verbose is None else verbose),
             monotonic_cst=self.monotonic_cst,
+            clock=clock,
+            stops=settings.callback(self.callback),
         )
 
     def _adopt(

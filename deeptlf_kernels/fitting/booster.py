@@ -11,6 +11,7 @@ import torch
 
 from ..forest import Forest
 from ..training.batches import Batch
+from ..training.clock import alarm
 from ..training.losses import Loss, Objective
 from ..training.threads import stop_if_asked
 from .interrupts import safe_interrupts
@@ -20,6 +21,8 @@ MAX_SET_LABELS = 64
 _SHARED = {"subsample": 0.8, "colsample_bynode": 0.5, "reg_lambda": 10}
 # Rounds between looks at the validation loss, and looks without gain before stopping.
 _STRIDE, _PATIENCE = 10, 5
+# Of the time that is left. What is then done with the trees takes longer than growing them.
+_TIME_SHARE = 1 / 3
 
 
 class Grown(NamedTuple):
@@ -77,10 +80,12 @@ def boost(
     booster = xgb.Booster(params, [data, *held])
     means_only = objective._replace(loss=Loss("squared_error"))
     judge = means_only if objective.loss.name == "gaussian" else objective
-    best, best_loss = rounds, np.inf
+    best, best_loss, late = rounds, np.inf, alarm(_TIME_SHARE)
     for done in range(1, rounds + 1):
         stop_if_asked()
         booster.update(data, done - 1, slopes)
+        if late():
+            return booster[: best if best < done - _STRIDE else done]
         if validation is None or (done % _STRIDE and done < rounds):
             continue
         margin = torch.from_numpy(booster.predict(*held, output_margin=True, strict_shape=True))

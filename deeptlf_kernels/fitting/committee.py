@@ -13,6 +13,7 @@ from torch import Tensor
 from ..forest import Forest
 from ..networks.committee import Committee
 from ..training.batches import Batch
+from ..training.clock import Clock
 from ..training.threads import run_all
 from .balance import Rows, balanced
 from .blend import blend, contenders
@@ -48,7 +49,9 @@ def fit_committee(
         for group in _groups(folds, lineup, plan):
             members += group
             _train(group, lineup, plan, train)
-        weights = _weights(members)
+            if any(member.turn.hurried for member in group):
+                break
+        weights = _weights(_in_time(members, plan.clock))
         fitted = covering(_result(table, members, weights), weights)
         return balanced(fitted, all_rows or Rows(table.batches(table.rows)), plan.device), None
     except KeyboardInterrupt as interrupt:
@@ -69,9 +72,7 @@ def _groups(folds: Sequence[Fold], lineup: Lineup, plan: Plan) -> Iterator[list[
     while folds:
         count = 1 if len(families) > 1 else len(folds)
         group = [
-            Member(
-                family, fold, branch(fold.rng), plan.verbose, next(numbers) if family.recipe else -1
-            )
+            Member(family, fold, branch(fold.rng), plan, next(numbers) if family.recipe else -1)
             for fold in folds[:count]
             for family in families
         ]
@@ -88,13 +89,30 @@ def _train(
     group: Sequence[Member], lineup: Lineup, plan: Plan, train: Callable[[Member], None]
 ) -> None:
     def work(member: Member) -> None:
-        train(member)
+        others_hurried = any(m.turn.hurried and m.fold is not member.fold for m in group)
+        if others_hurried or plan.clock.left <= 0:
+            member.turn.hurried = True
+            return
+        with member.turn.taken():
+            train(member)
         if lineup.blended and (rows := member.fold.judged()):
             member.outputs = member.fold.table.outputs(member.network, rows)
         member.finished = True
 
     workers = plan.threads.workers(len(group)) if plan.concurrent else 1
     run_all(work, group, workers, plan.threads.each(workers))
+
+
+def _in_time(members: Sequence[Member], clock: Clock) -> list[Member]:
+    """The folds that had all the time they wanted, which a hurried one would only spoil."""
+    hurried = {member.fold for member in members if member.turn.hurried}
+    finished = [member for member in members if member.finished]
+    if not finished:
+        raise ValueError(
+            f"time_limit={clock.limit:g} is too short for any model: reading the table and "
+            f"preparing to train took {clock.used:.2g} seconds"
+        )
+    return [member for member in finished if member.fold not in hurried] or finished
 
 
 def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, Batch] | None:

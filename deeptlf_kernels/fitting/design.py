@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,14 +12,17 @@ import torch
 from torch import Tensor
 
 from ..networks.columns import Normalizer
+from ..networks.features import grouped_codes
 from ..networks.monotone import BENDS, Steps
 from ..tables.readers import Reader
 from ..tables.targets import Outcome, Task, largest_weight
 from ..training.batches import Batch, DeviceBatches, chunk_rows
+from ..training.clock import Clock
 from ..training.loop import Recipe
 from ..training.losses import Objective
 from ..training.threads import Threads, conditions
 from .constraints import make_steps, read_signs
+from .splitting import Splitting
 from .target import Target
 
 
@@ -34,6 +38,8 @@ class Plan(NamedTuple):
     concurrent: bool  # whether members may train at the same time
     verbose: bool
     monotonic_cst: Any  # as it was given, since only the table can check it
+    clock: Clock
+    stops: Callable[[dict[str, Any]], bool] | None  # the user's callback
 
     def conditions(self) -> AbstractContextManager[None]:
         return conditions(self.threads.each(1), self.device)
@@ -72,13 +78,22 @@ class Design:
     def network_outputs(self) -> int:
         return self.target.n_outputs + (BENDS if self.steps else 0)
 
-    def prepare(self, x: Tensor, outcome: Outcome, weight_unit: float | None = None) -> Batch:
+    def prepare(
+        self,
+        x: Tensor,
+        outcome: Outcome,
+        weight_unit: float | None = None,
+        blocks: np.ndarray | None = None,
+    ) -> Batch:
         """Rows as the networks take them, on the device."""
         scaled = self.target.scaled(outcome, weight_unit)
         y, weight, offset = (torch.from_numpy(a).to(self.device) for a in scaled)
         x = x.to(self.device)
         normal = zip(*map(self.normalizer, x.split(chunk_rows())), strict=True)
-        return Batch((x, *map(torch.cat, normal)), y, weight[:, None], offset)
+        dense, codes = map(torch.cat, normal)
+        given = None if blocks is None else torch.from_numpy(blocks).to(self.device)
+        codes = grouped_codes(codes, self.normalizer.n_codes, x, given)
+        return Batch((x, dense, codes), y, weight[:, None], offset)
 
 
 class Table:
@@ -88,9 +103,15 @@ class Table:
     """
 
     def __init__(
-        self, design: Design, x: Tensor, outcome: Outcome, held: tuple[Tensor, Outcome] | None
+        self,
+        design: Design,
+        x: Tensor,
+        outcome: Outcome,
+        held: tuple[Tensor, Outcome] | None,
+        splitting: Splitting,
     ) -> None:
-        self.design, self.batch = design, design.prepare(x, outcome)
+        self.design, self.splitting = design, splitting
+        self.batch = design.prepare(x, outcome, blocks=splitting.blocks)
         self.objective: Objective = design.target.objective(design.device)
         self.strata = design.task.strata(outcome.y)
         self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)

@@ -11,11 +11,14 @@ import numpy as np
 
 from ..training.batches import Batch
 from .design import Table
+from .splitting import Split
 
 T = TypeVar("T")
 
 # Fewer validation rows than this would stop training by chance.
 _LEAST_VALIDATION = 5
+# Fewer groups than this in a validation set cannot be shared out by class.
+_LEAST_STRATIFIED = 10
 # Work that holds a value for each row and output takes a sample, beyond this many values a row and
 # beyond these in all: to boost on, and to judge a finished member by.
 _OUTPUTS_A_ROW, _BOOSTED_OUTPUTS, _JUDGED_OUTPUTS = 16, 2**22, 2**19
@@ -57,10 +60,15 @@ class Fold:
 
 
 def make_folds(table: Table, fraction: float, rng: np.random.Generator) -> Iterator[Fold]:
-    """Endless folds, each validating on the `eval_set`, or else on the next `fraction`."""
-    splits: Iterator[tuple[np.ndarray, np.ndarray]]
+    """Endless folds, each validating on the `eval_set`, a split of `cv`, or the next `fraction`."""
+    splits: Iterator[Split]
+    groups, given, _ = table.splitting
     if len(table.eval_rows):
         splits = itertools.repeat((table.rows, table.eval_rows))
+    elif given:
+        splits = itertools.cycle(given)
+    elif groups is not None and fraction:
+        splits = grouped_splits(table.strata, groups, table.rows, fraction, rng)
     else:
         splits = rotating_splits(table.strata, table.rows, fraction, rng)
     return (Fold(table, *split, branch(rng)) for split in splits)
@@ -71,13 +79,39 @@ def branch(rng: np.random.Generator) -> np.random.Generator:
     return np.random.default_rng(rng.integers(2**63))
 
 
+def grouped_splits(
+    strata: np.ndarray,
+    groups: np.ndarray,
+    rows: np.ndarray,
+    fraction: float,
+    rng: np.random.Generator,
+) -> Iterator[Split]:
+    """`rotating_splits` of whole groups, each in the stratum of its rarest row."""
+    _, stratum, counts = np.unique(strata[rows], return_inverse=True, return_counts=True)
+    rarest_first = counts[stratum].argsort(kind="stable")
+    _, first, group = np.unique(groups[rows[rarest_first]], return_index=True, return_inverse=True)
+    if (count := len(first)) < 2:
+        raise ValueError("groups has 1 group, but needs one to train on and one to validate on")
+    rows, kinds = rows[rarest_first], stratum[rarest_first][first]
+    kinds = kinds * (fraction * count >= _LEAST_STRATIFIED)
+    fraction = max(fraction, 1 / count)
+    for _, chosen in rotating_splits(kinds, np.arange(count), fraction, rng, least=1):
+        held = np.isin(group, chosen)
+        held &= held.sum() >= _LEAST_VALIDATION
+        yield rows[~held], rows[held]
+
+
 def rotating_splits(
-    strata: np.ndarray, rows: np.ndarray, fraction: float, rng: np.random.Generator
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    strata: np.ndarray,
+    rows: np.ndarray,
+    fraction: float,
+    rng: np.random.Generator,
+    least: int = _LEAST_VALIDATION,
+) -> Iterator[Split]:
     """Endless (training, validation) splits of `rows`, each validating on the next `fraction`.
 
     Every stratum is split in proportion and keeps a training row. The validation rows are empty
-    where there would be too few.
+    where there would be fewer than `least`.
     """
     order = rng.permutation(rows)
     order = order[np.argsort(strata[order], kind="stable")]
@@ -89,7 +123,7 @@ def rotating_splits(
     while True:
         held = place < fraction
         held[first[np.bincount(stratum, held) == counts]] = False
-        if held.sum() < _LEAST_VALIDATION:
+        if held.sum() < least:
             held[:] = False
         yield order[~held], order[held]
         place = (place - fraction) % 1

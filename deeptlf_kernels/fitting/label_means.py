@@ -7,12 +7,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..networks.features import Means, row_groups
+from ..networks.features import MEAN_GROUPS, Means
 from ..training.batches import Batch, chunk_rows
 from ..training.losses import Objective
 from .folds import Fold
 
-_GROUPS = 8
 # Of many classes or targets, only this many get means.
 _MAX_OUTPUTS = 8
 
@@ -21,12 +20,13 @@ def label_means(fold: Fold) -> Means:
     """From a fold's training rows, on the CPU."""
     sizes = (fold.design.normalizer.embedded_sizes + 1).tolist()
     n_outputs = fold.design.target.n_outputs
-    tables = [torch.zeros(_GROUPS + 1, 0, min(n_outputs, _MAX_OUTPUTS))]
+    tables = [torch.zeros(MEAN_GROUPS + 1, 0, min(n_outputs, _MAX_OUTPUTS))]
     if sizes:
         rows = fold.table.take(fold.rows)
-        x, _, codes = (tensor.cpu() for tensor in rows.inputs)
+        grouped = rows.inputs[2].cpu()
         residual = _residuals(rows, fold.table.objective, n_outputs)
-        groups, weight = row_groups(x, _GROUPS), rows.weight.cpu().double()
+        groups, codes = grouped[:, 0] // sum(sizes), grouped % sum(sizes)
+        weight = rows.weight.cpu().double()
         for j, size in enumerate(sizes):
             tables.append(_column(codes[:, j] - sum(sizes[:j]), size, groups, residual, weight))
     table = torch.cat(tables, dim=1)
@@ -56,8 +56,8 @@ def _column(code: Tensor, size: int, groups: Tensor, residual: Tensor, weight: T
     """`[1 + groups, size, outputs]`: standardised means of all rows, then without each group."""
 
     def totals(values: Tensor) -> Tensor:
-        cells = values.new_zeros(_GROUPS * size, values.shape[1])
-        cells = cells.index_add_(0, groups * size + code, values).view(_GROUPS, size, -1)
+        cells = values.new_zeros(MEAN_GROUPS * size, values.shape[1])
+        cells = cells.index_add_(0, groups * size + code, values).view(MEAN_GROUPS, size, -1)
         return torch.cat([cells.sum(0, keepdim=True), cells.sum(0) - cells])
 
     sums, counts, tiny = totals(weight * residual), totals(weight), 1e-30

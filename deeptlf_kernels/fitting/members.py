@@ -14,10 +14,14 @@ from tqdm.auto import tqdm
 from ..networks.monotone import Monotone
 from ..networks.weights import Drawn
 from ..training.batches import Batches
+from ..training.clock import Turn
 from ..training.loop import Epoch, Recipe, Trainer
 from ..training.ranks import ALONE, Ranks
+from .design import Plan
 from .families import Family
 from .folds import Fold
+
+_TRIAL_ROWS = 2048
 
 
 @dataclass(eq=False)
@@ -27,7 +31,7 @@ class Member:
     family: Family
     fold: Fold
     rng: np.random.Generator
-    verbose: bool
+    plan: Plan
     # Its place among the networks that are trained by gradient descent.
     number: int
     network: torch.nn.Module = field(init=False)
@@ -36,6 +40,10 @@ class Member:
     outputs: Tensor | None = None
     finished: bool = False
     given_up: bool = False
+    turn: Turn = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.turn = Turn(self.plan.clock)
 
     def start(self) -> torch.nn.Module:
         """The untrained network, on the CPU."""
@@ -58,10 +66,10 @@ class Member:
             initial=trainer.epoch,
             desc=f"network {self.number + 1}",
             unit="epoch",
-            disable=not self.verbose or trainer.ranks.rank > 0,
+            disable=not self.plan.verbose or trainer.ranks.rank > 0,
         )
 
-        def note(epoch: Epoch) -> None:
+        def note(epoch: Epoch) -> bool:
             losses = {
                 name: target.loss.in_units(values, target.scale)
                 for name in ("train_loss", "valid_loss")
@@ -72,6 +80,8 @@ class Member:
             bar.update()
             if after_epoch:
                 after_epoch()
+            stops = self.plan.stops
+            return stops is not None and trainer.ranks.lead(lambda: stops(self.history[-1]))
 
         with bar:
             trainer.run(batches, self.fold.table.batches(validation) or None, note)
@@ -80,6 +90,15 @@ class Member:
 def train_in_memory(member: Member) -> None:
     fold, recipe = member.fold, member.family.recipe
     member.network = member.start().to(fold.design.device).eval()
+    _book_predictions(member)
     if recipe:
         trainer = member.trainer(recipe)
         member.run(trainer, fold.table.batches(fold.rows, recipe.batch_size, trainer.generator))
+
+
+def _book_predictions(member: Member) -> None:
+    """After training, a member is judged twice, and predicts every row for the balance."""
+    fold, table = member.fold, member.fold.table
+    trial, judged = fold.rows[:_TRIAL_ROWS], len(fold.validation_rows) or len(fold.rows)
+    times = 2 * (judged + len(table.rows) * fold.design.task.loss.predicts_mean) / len(trial)
+    member.plan.clock.book(lambda: table.outputs(member.network, table.take(trial)).cpu(), times)

@@ -14,6 +14,7 @@ from ..networks.booster import BoosterSettings, SoftBooster
 from ..networks.features import LabelMeans, Means
 from ..nn.softening import gate_density
 from ..training.batches import Batch
+from ..training.clock import alarm
 from .booster import boost
 from .constraints import reads
 from .folds import Fold
@@ -59,7 +60,7 @@ def fit_soft_booster(fold: Fold, means: Means, max_epochs: int, seed: int) -> So
 
 def _with_means(rows: Batch, lookup: LabelMeans) -> Batch:
     x, _, codes = rows.inputs
-    return rows._replace(inputs=(torch.cat([x, lookup(x, codes)], dim=1),))
+    return rows._replace(inputs=(torch.cat([x, lookup(codes)], dim=1),))
 
 
 def _pace(cells: int, width: int, max_epochs: int) -> tuple[int, float]:
@@ -101,11 +102,13 @@ def _fit_spread(network: SoftBooster, rows: Batch, fold: Fold) -> None:
 
 def _soften(network: SoftBooster, density: Tensor, rows: Batch, fold: Fold) -> None:
     """Soften the gates for as long as the loss on `rows` falls."""
-    best, best_loss = _STEEPNESS[0], np.inf
+    best, best_loss, late = _STEEPNESS[0], np.inf, alarm(1 / 2)
     for steepness in _STEEPNESS:
         network.sharpness.copy_(steepness * density)
         loss = float(fold.table.objective.mean(fold.table.outputs(network, rows), rows))
         if loss >= best_loss:
             break
         best, best_loss = steepness, loss
+        if late():
+            break
     network.sharpness.copy_(best * density)

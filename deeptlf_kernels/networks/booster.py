@@ -56,6 +56,6 @@ class SoftBooster(torch.nn.Module):
             self.register_buffer(name, getattr(settings, name))
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
-        x = torch.cat([x, self.label_means(x, codes).to(x.dtype)], dim=1)
+        x = torch.cat([x, self.label_means(codes).to(x.dtype)], dim=1)
         forest = self.forest.get()
         return soft_forest(x, forest, self.threshold, self.sharpness, self.leaves) + self.bias

@@ -14,13 +14,21 @@ from .weights import Stored, Weights, normal, uniform, zeros
 # How much faster than the other weights a column's log-scale moves.
 _SCALE_PACE = 5
 _WAVES, _WAVE_OUTPUTS = 8, 4
+MEAN_GROUPS = 8
 
 
-def row_groups(x: Tensor, count: int) -> Tensor:
-    """A number below `count` that depends only on the row's values, whatever its batch."""
-    bits = x.float().nan_to_num().view(torch.int32).long()
-    odd = torch.arange(1, 2 * x.shape[1], 2, device=x.device)
-    return (bits * odd).sum(1) % 1_000_003 % count
+def grouped_codes(codes: Tensor, n_codes: int, x: Tensor, blocks: Tensor | None) -> Tensor:
+    """A fit's rows carry their group of `Means` in their codes, as `group * n_codes + code`.
+
+    Without `blocks`, it depends only on the row's values, whatever its batch.
+    """
+    if not codes.shape[1]:
+        return codes
+    if blocks is None:
+        bits = x.float().nan_to_num().view(torch.int32).long()
+        odd = torch.arange(1, 2 * x.shape[1], 2, device=x.device)
+        blocks = (bits * odd).sum(1) % 1_000_003
+    return codes + blocks[:, None] % MEAN_GROUPS * n_codes
 
 
 class Means(NamedTuple):
@@ -53,10 +61,15 @@ class LabelMeans(torch.nn.Module):
         self.register_buffer("means", means.overall)
         self.register_buffer("held_out", means.held_out, persistent=False)
 
-    def forward(self, x: Tensor, codes: Tensor) -> Tensor:
+    def forward(self, codes: Tensor) -> Tensor:
         if self.training:
-            return self.held_out[row_groups(x, len(self.held_out))[:, None], codes].flatten(1)
-        return torch.embedding(self.means, codes).flatten(1)
+            return torch.embedding(self.held_out.flatten(0, 1), codes).flatten(1)
+        return _rows(self.means, codes)
+
+
+def _rows(table: Tensor, codes: Tensor) -> Tensor:
+    """Side by side, whether or not the codes are `grouped_codes`."""
+    return torch.embedding(table, codes % table.shape[0] if codes.shape[1] else codes).flatten(1)
 
 
 class FeatureSettings(NamedTuple):
@@ -108,7 +121,7 @@ class Features(torch.nn.Module):
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
         parts = [dense]
         if codes.shape[1]:
-            parts.append(torch.embedding(self.weight, codes).flatten(1))
+            parts.append(_rows(self.weight, codes))
         if self.curved is not None:
             numbers = dense.T[self.curved][:, None]
             waves = self.wave_bias.addcmul(2 * math.pi * self.wave_scale, numbers).sin()
@@ -116,4 +129,4 @@ class Features(torch.nn.Module):
         out = torch.cat(parts, dim=1)
         if self.importance is not None:
             out = out * (self.importance * (_SCALE_PACE * self.scale).exp())[self.sources]
-        return torch.cat([out, self.label_means(x, codes)], dim=1) if codes.shape[1] else out
+        return torch.cat([out, self.label_means(codes)], dim=1) if codes.shape[1] else out

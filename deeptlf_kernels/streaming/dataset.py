@@ -15,6 +15,7 @@ from torch import Tensor
 from ..fitting.committee import Lineup, fit_committee
 from ..fitting.design import Design, Plan, Table
 from ..fitting.fitted import Fitted
+from ..fitting.splitting import Splitting
 from ..storage import model_file
 from ..storage.checkpoints import Checkpoints, digest
 from ..tables.readers import matrix
@@ -87,7 +88,7 @@ def fit(
     design, x, lineup = make_design(X, task, outcome, plan, rng)
     design = _agreed(design, ranks)
     held = data.held and data.read(design, data.sample(data.held, rng)[1])
-    table = Table(design, x, outcome, held)
+    table = Table(design, x, outcome, held, Splitting())
 
     unit = outcome.weight[table.rows].mean()
     shuffling = np.random.default_rng([int(rng.integers(2**63)), ranks.rank])

@@ -239,6 +239,15 @@ def class_codes(name: str, y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.array([position[cell] for cell in found], dtype=np.int64)[rows]
 
 
+def read_groups(values: Any, n_rows: int) -> np.ndarray:
+    """A number for each row's group, in order of appearance, whatever the container."""
+    groups = _complete("groups", values)
+    if groups.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(f"groups must have shape ({n_rows},), got {groups.shape}")
+    _, codes = cells.distinct(cells.RawColumn("groups", groups.reshape(-1)))
+    return np.unique(codes, return_index=True)[1].argsort().argsort()[codes]
+
+
 def read_weight(name: str, values: Any, n_rows: int) -> np.ndarray:
     if values is None:
         return np.ones(n_rows)

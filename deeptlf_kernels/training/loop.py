@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .batches import Batch, Batches
+from .clock import alarm
 from .losses import Objective
 from .optimizers import Stepper
 from .ranks import ALONE, Ranks
@@ -76,15 +77,18 @@ class Trainer:
         self.epoch, self.best_epoch, self.start_loss, self.best_loss = 0, 0, math.inf, math.inf
 
     def run(
-        self, batches: Batches, validation: Batches | None, on_epoch: Callable[[Epoch], None]
+        self, batches: Batches, validation: Batches | None, on_epoch: Callable[[Epoch], object]
     ) -> None:
-        """The best weights are restored however this ends, so they survive Ctrl-C."""
-        recipe, witness = self.recipe, validation or batches
+        """The best weights are restored however this ends, so they survive Ctrl-C.
+
+        It also ends on a true result of `on_epoch`, and when time is up, even within an epoch.
+        """
+        recipe, witness, late = self.recipe, validation or batches, alarm()
         if not self.epoch:
             self.start_loss = float(self._evaluate(self.network, witness).mean())
         try:
             while self.epoch < recipe.max_epochs and self.epoch - self.best_epoch < recipe.patience:
-                train_loss = self._train_epoch(batches)
+                train_loss = self._train_epoch(batches, late)
                 self.epoch += 1
                 if not np.isfinite(train_loss).all():
                     raise _diverged(f"is {train_loss.mean()} in epoch {self.epoch}")
@@ -94,7 +98,8 @@ class Trainer:
                     self.best = [average.clone() for average in self.averages]
                     self.best_loss = math.inf if valid_loss is None else float(valid_loss.mean())
                     self.best_epoch = self.epoch
-                on_epoch(Epoch(self.epoch, train_loss, valid_loss))
+                if on_epoch(Epoch(self.epoch, train_loss, valid_loss)) or late():
+                    break
         finally:
             for weight, best in zip(self.weights, self.best, strict=True):
                 weight.copy_(best)
@@ -123,7 +128,7 @@ class Trainer:
             optimizer.load_state_dict(saved)
         vars(self).update({name: state[name] for name in _PROGRESS})
 
-    def _train_epoch(self, batches: Batches) -> np.ndarray:
+    def _train_epoch(self, batches: Batches, late: Callable[[], bool]) -> np.ndarray:
         self.parallel.train()
         entropy = np.random.SeedSequence([self.seed, self.epoch, self.ranks.rank])
         self.generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
@@ -137,6 +142,8 @@ class Trainer:
                 share = -math.expm1(-min(_AVERAGE_EVERY, i + 1) / memory)
                 for average, weight in zip(self.averages, self.weights, strict=True):
                     average.lerp_(weight, share)
+            if i + 1 >= _AVERAGE_EVERY and late():
+                break
         return running.result(self.ranks)
 
     def _step(self, batch: Batch, mean_rows: float) -> tuple[Tensor, Tensor]:

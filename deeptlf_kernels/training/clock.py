@@ -1,0 +1,74 @@
+"""`time_limit`: whether the work in hand must stop, so that the fit can still end in time."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+class Clock:
+    """It runs from its making. The work that must follow training is booked on it in advance."""
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self.limit, self._start, self._booked = limit, time.monotonic(), 0.0
+        self._booking = threading.Lock()
+
+    @property
+    def used(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def left(self) -> float:
+        return self.limit - self._booked - self.used
+
+    def book(self, trial: Callable[[], object], times: float) -> None:
+        """Set aside the time for `times` as much work as `trial`."""
+        if self.limit < math.inf:
+            # A first run also pays for what is done only once.
+            seconds = times * min(_seconds(trial), _seconds(trial))
+            with self._booking:
+                self._booked += seconds
+
+
+@dataclass
+class Turn:
+    """One task's time. It is `hurried` once the clock has cut any of its work short."""
+
+    clock: Clock
+    hurried: bool = False
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        token = _turn.set(self)
+        try:
+            yield
+        finally:
+            _turn.reset(token)
+
+
+_turn: ContextVar[Turn | None] = ContextVar("turn", default=None)
+
+
+def alarm(share: float = 1.0) -> Callable[[], bool]:
+    """A test of whether this thread's task has used that `share` of the time that is now left."""
+    if (turn := _turn.get()) is None or turn.clock.limit == math.inf:
+        return lambda: False
+    spare = max(turn.clock.left, 0) * (1 - share)
+
+    def rings() -> bool:
+        late = turn.clock.left <= spare
+        turn.hurried |= late
+        return late
+
+    return rings
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.monotonic()
+    work()
+    return time.monotonic() - start

@@ -1,0 +1,96 @@
+"""`time_limit` and `callback`. Time here is a count of looks at the clock, so no test is timed."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import deeptlf_kernels as dk
+from deeptlf_kernels.training import clock
+
+from .common import ALL_REGRESSORS, quick, reloaded, table
+
+X, Y = table(600)
+
+
+@pytest.fixture
+def ticks(monkeypatch):
+    count = itertools.count()
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: next(count)))
+    return count
+
+
+def epochs(model):
+    return np.bincount([entry["network"] for entry in model.history_]).tolist()
+
+
+@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+def test_a_fit_ends_at_its_limit_with_a_balanced_model(kind, ticks, tmp_path):
+    model = quick(kind, time_limit=150, n_networks=5, max_epochs=10_000, patience=10_000).fit(X, Y)
+    assert 135 < next(ticks) < 165
+    assert model.score(X, Y) > 0.7
+    assert_allclose(model.predict(X).sum(), Y.sum(), rtol=1e-3)
+    assert_array_equal(reloaded(model, tmp_path).predict(X), model.predict(X))
+
+
+def test_a_network_that_is_cut_short_does_not_spoil_a_finished_one(ticks):
+    settings = {"max_epochs": 10, "patience": 10, "time_limit": 10**6}
+    alone = quick(dk.NeuroTreeRegressor, **settings).fit(X, Y)
+    settings["time_limit"] = 1.5 * next(ticks)
+    model = quick(dk.NeuroTreeRegressor, n_networks=3, **settings).fit(X, Y)
+    first, second = epochs(model)
+    assert first == 10 > second
+    assert_array_equal(model.predict(X), alone.predict(X))
+
+
+def test_an_epoch_is_cut_short(ticks):
+    model = quick(dk.NeuroTreeRegressor, batch_size=1, time_limit=60).fit(X, Y)
+    assert next(ticks) < 66 and epochs(model) == [1]
+
+
+@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+def test_an_ample_limit_changes_nothing_and_a_tiny_one_says_so(kind):
+    limited = quick(kind, time_limit=10**6).fit(X, Y)
+    assert_array_equal(limited.predict(X), quick(kind).fit(X, Y).predict(X))
+    with pytest.raises(ValueError, match="time_limit=1e-06 is too short for any model"):
+        quick(kind, time_limit=1e-6).fit(X, Y)
+
+
+@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+def test_the_callback_sees_each_entry_and_stops_one_network(kind):
+    seen = []
+
+    def callback(entry):
+        seen.append(dict(entry))
+        return (entry.pop("network"), entry["epoch"]) == (0, 2)
+
+    model = quick(kind, callback=callback, n_networks=2, max_epochs=4).fit(X, Y)
+    assert sorted(seen, key=lambda entry: entry["network"]) == model.history_
+    assert epochs(model)[:2] == [2, 4]
+
+
+def test_a_tuner_can_prune_by_raising():
+    def prune(entry):
+        raise LookupError(entry["epoch"])
+
+    with pytest.raises(LookupError, match="1"):
+        quick(dk.HybridRegressor, callback=prune).fit(X, Y)
+
+
+def test_a_stream_takes_a_callback_and_refuses_a_limit(tmp_path):
+    X.assign(y=Y).to_parquet(path := tmp_path / "rows.parquet")
+    model = quick(dk.NeuroTreeRegressor, callback=lambda entry: True).fit_dataset(path, "y")
+    assert epochs(reloaded(model, tmp_path)) == [1]
+    with pytest.raises(ValueError, match="fit_dataset does not take time_limit"):
+        model.set_params(time_limit=60).fit_dataset(path, "y")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("time_limit", -1), ("time_limit", "1h"), ("time_limit", np.nan), ("callback", [print])],
+)
+def test_bad_values(name, value):
+    with pytest.raises(ValueError, match=f"{name}.* must be"):
+        quick(dk.NeuroTreeRegressor, **{name: value}).fit(X, Y)
