@@ -37,11 +37,11 @@ def epochs(monkeypatch):
 
     trained, train = Epochs(), Trainer._train_epoch
 
-    def counted(self, batches):
+    def counted(self, *arguments):
         if len(trained) == trained.limit:
             raise SystemExit
         trained.append(self.epoch + 1)
-        return train(self, batches)
+        return train(self, *arguments)
 
     monkeypatch.setattr(Trainer, "_train_epoch", counted)
     return trained
