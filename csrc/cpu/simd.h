@@ -162,37 +162,60 @@ DEEPTLF_INLINE Vec<T> sum_each(Vec<T> (&v)[kLanes<T>]) {
   return v[0];
 }
 
-// Within a few units in the last place. Saturates to exactly 0 and 1, given FlushDenormals.
-template <class T>
-DEEPTLF_INLINE Vec<T> sigmoid(Vec<T> z) {
-  constexpr bool single = sizeof(T) == 4;
-  constexpr T limit = single ? 88 : 709, rounder = single ? 0x1.8p23 : 0x1.8p52;
-  constexpr T ln2_high = 0x1.62e4p-1, ln2_low = 0x1.7f7d1cf79abcap-20;
-  z = splat(limit) < z ? splat(limit) : z;  // in this order, NaN passes through
-  z = splat(-limit) > z ? splat(-limit) : z;
+// Term k of the numerator of the Padé approximant to 2^r of this order. The denominator has the
+// same terms in -r.
+constexpr double pade_term(int order, int k) {
+  return k ? pade_term(order, k - 1) * 0.6931471805599453 * (order - k + 1) / (2 * order - k + 1) /
+                 k
+           : 1;
+}
 
-  // exp(-z) = 2^n exp(-r), with |r| <= ln(2) / 2.
-  const Vec<T> shifted = rounder - z * T(1.4426950408889634), n = shifted - rounder;
-  const Vec<T> r = (z + n * ln2_high) + n * ln2_low;
-  Vec<T> e;
-  if constexpr (single) {  // a minimax fit
-    e = 4.18979300e-2f + r * -8.29031473e-3f;
-    e = ((e * r - 1.66676362e-1f) * r + 4.99991495e-1f) * r - 9.99999707e-1f;
-    e = e * r + 1.0f;
-  } else {
-    e = splat(T(1));
-    DEEPTLF_UNROLL
-    for (int k = 13; k > 0; --k) e = 1 - r * e * (T(1) / k);
-  }
+// 1 / (1 + 2^u), within a few units in the last place. Saturates to exactly 0 and 1, given
+// FlushDenormals. With u = n + r and 2^r a ratio of polynomials, one division does for both.
+template <class T>
+DEEPTLF_INLINE Vec<T> share_of_one(Vec<T> u) {
+  constexpr bool single = sizeof(T) == 4;
+  auto finish = [](Vec<T> r, auto times_power) DEEPTLF_INLINE_LAMBDA {
+    Vec<T> even, odd;
+    if constexpr (single) {  // scaled so that each part is one multiply-add
+      constexpr double unit = pade_term(3, 3), b = pade_term(3, 1) / unit,
+                       a = pade_term(3, 2) / unit;
+      odd = r * r + T(b);
+      even = odd * T(a) + T(1 / unit - a * b);
+    } else {
+      constexpr T c[] = {pade_term(6, 1), pade_term(6, 2), pade_term(6, 3),
+                         pade_term(6, 4), pade_term(6, 5), pade_term(6, 6)};
+      const Vec<T> s = r * r;
+      odd = (c[4] * s + c[2]) * s + c[0];
+      even = ((c[5] * s + c[3]) * s + c[1]) * s + 1;
+    }
+    const Vec<T> below = even - odd * r;
+    return below / (below + times_power(even + odd * r));
+  };
 #ifdef __AVX512F__
-  if constexpr (single) {
-    const Vec<T> d = 1 + _mm512_maskz_scalef_ps(-1, e, n), guess = _mm512_maskz_rcp14_ps(-1, d);
-    return guess + guess * (1 - d * guess);
+  if constexpr (single) {  // these three take infinities and NaN as they come
+    constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+    const Vec<T> n = _mm512_maskz_roundscale_ps(-1, u, kNearest);
+    return finish(_mm512_maskz_reduce_ps(-1, u, kNearest),
+                  [&](Vec<T> v) DEEPTLF_INLINE_LAMBDA { return _mm512_maskz_scalef_ps(-1, v, n); });
   }
 #endif
-  using Bits = Vec<std::make_unsigned_t<IntOf<T>>>;
-  const Bits scale = (Bits(shifted) + (single ? 127 : 1023)) << (single ? 23 : 52);
-  return 1 / (1 + e * Vec<T>(scale));
+  // Adding `rounder` leaves n in the low bits, with the bias of an exponent.
+  constexpr T limit = single ? 127 : 1023, rounder = (single ? 0x1.8p23 : 0x1.8p52) + limit;
+  u = splat(limit) < u ? splat(limit) : u;  // in this order, NaN passes through
+  u = splat(-limit) > u ? splat(-limit) : u;
+  const Vec<T> shifted = u + rounder;
+  const auto power = Vec<std::make_unsigned_t<IntOf<T>>>(shifted) << (single ? 23 : 52);
+  return finish(u - (shifted - rounder),
+                [&](Vec<T> v) DEEPTLF_INLINE_LAMBDA { return v * Vec<T>(power); });
+}
+
+template <class T>
+constexpr T kMinusLog2E = -1.4426950408889634;
+
+template <class T>
+DEEPTLF_INLINE Vec<T> sigmoid(Vec<T> z) {
+  return share_of_one<T>(z * kMinusLog2E<T>);
 }
 
 // Sets, for a scope, whether this thread takes denormals for zero.

@@ -67,6 +67,17 @@ def test_saturated_gates(backend, oblivious):
     assert_matches_twin("neurotree", [x, weight, bias, leaves], backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_gate_is_the_sigmoid_to_the_last_places(backend, dtype):
+    """One gate, whose first leaf is 1 and second 0, over the whole line."""
+    far = torch.tensor([800, 1e10, 1e30], dtype=dtype)
+    x = torch.cat([torch.linspace(-40, 40, 8001, dtype=dtype), far, -far])
+    parameters = [x.new_ones(1, 1, 1), x.new_zeros(1, 1), x.new_tensor([[[1], [0]]])]
+    gate = dk.neurotree(*(t.to(backend) for t in (x[:, None], *parameters))).cpu()[:, 0]
+    assert (gate - x.double().sigmoid()).abs().max() < 3 * torch.finfo(dtype).eps
+    assert gate[-6:].tolist() == [1, 1, 1, 0, 0, 0]
+
+
 def test_nan_stays_in_its_row(backend):
     x, *parameters = prepared("neurotree", neurotree_args(rows=40), backend)
     spoilt = x.detach().clone()
