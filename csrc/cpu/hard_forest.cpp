@@ -98,6 +98,12 @@ void sum_values(const HardForestParams& p, Router& router, Range range) {
       }
       if (router.block <= 256) count = int32_t(lesser<int64_t>(router.run, p.trees.n_trees - t));
       const int32_t* leaf = router.reach(t, count);
+      if (router.block * p.outputs == 1) {  // the sum of a lone row stays in a register
+        T sum = *sums;
+        for (int32_t i = 0; i < count; ++i) sum += leaves[leaf[i]];
+        *sums = sum;
+        continue;
+      }
       for (int32_t i = 0; i < count; ++i, leaf += router.block) {
         T* sum = sums + p.first_output(t + i) * stride;
         for (int64_t r = 0; r < rows; ++r) sum[r] += leaves[leaf[r]];

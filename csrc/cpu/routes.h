@@ -10,33 +10,57 @@
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 
+// What a walk reads.
+struct Nodes {
+  ForestView forest;
+  const int32_t *slots, *limits, *links;
+  uint32_t last_node, last_slot;
+
+  // The link that a row follows from a node, given the row's keys[slot * stride].
+  template <bool Categorical>
+  DEEPTLF_INLINE int32_t child(uint32_t node, const int32_t* keys, uint64_t stride) const {
+    uint64_t at = lesser(node, last_node);
+    asm("" : "+r"(at));  // keeps the compiler from gathers, which are slower
+    const int32_t test = slots[at], limit = limits[at], listed = Categorical ? test >> 31 : 0;
+    const int32_t key = keys[lesser<uint32_t>(test ^ listed, last_slot) * stride];
+    uint64_t right = key > limit;
+    if (Categorical) {
+      right = (right & ~listed) | (forest.in_set(limit & listed, key & listed) & listed);
+    }
+    return links[2 * at + right];
+  }
+};
+
 // What the threads of one call share.
 struct Routes {
   const HardForestParams& p;
   std::optional<Folds> folds;
-  // Each node's slot and limit. Moved nodes compare float32 keys, which get slots of their own
-  // after the others if those hold the bins of float64 values.
-  const int32_t *slots, *limits;
+  Nodes nodes;
+  // Moved nodes compare float32 keys, which get slots of their own after the others if those hold
+  // the bins of float64 values.
   int32_t n_slots;
   std::vector<int32_t> moved;
 
   Routes(const HardForestParams& params, int64_t rows_a_thread)
-      : p(params), slots(p.forest.tests), limits(p.forest.limits(p.x)), n_slots(p.forest.n_slots) {
+      : p(params), n_slots(p.forest.n_slots) {
     if (Folds::pays(p, rows_a_thread)) folds.emplace(p);
-    if (!p.threshold) return;
-    const int32_t n = p.forest.n_nodes, spare = p.forest.wide(p.x) ? n_slots : 0;
-    moved.resize(2ll * n);
-    for (int32_t i = 0; i < n; ++i) {
-      moved[i] = p.moved(i) ? uint32_t(slots[i]) + spare : slots[i];
-      moved[n + i] = p.moved(i) ? key_of(p.threshold[i]) - 1 : limits[i];
+    const int32_t n = p.forest.n_nodes, *slots = p.forest.tests, *limits = p.forest.limits(p.x);
+    if (p.threshold) {
+      const int32_t spare = p.forest.wide(p.x) ? n_slots : 0;
+      moved.resize(2ll * n);
+      for (int32_t i = 0; i < n; ++i) {
+        moved[i] = p.moved(i) ? uint32_t(slots[i]) + spare : slots[i];
+        moved[n + i] = p.moved(i) ? key_of(p.threshold[i]) - 1 : limits[i];
+      }
+      slots = moved.data(), limits = slots + n, n_slots += spare;
     }
-    slots = moved.data(), limits = slots + n, n_slots += spare;
+    nodes = {p.forest, slots, limits, p.trees.links, uint32_t(n - 1), uint32_t(n_slots - 1)};
   }
 };
 
 // One thread's block of rows.
 class Router {
-  static constexpr int W = kLanes<int32_t>, kPairs = 1024;
+  static constexpr int W = kLanes<int32_t>, kPairs = 1024, kAbreast = 8;
 
  public:
   // Rows in a block, a power of two; and the trees that `reach` takes at once.
@@ -84,9 +108,25 @@ class Router {
 
   // [tree - first][block]: the number in the forest of each row's leaf, for up to `run` trees.
   const int32_t* reach(int32_t first, int32_t count) const {
-    int32_t *links = links_.data(), *pair = pairs_.data(),
-            *node = pair + greater<int64_t>(kPairs, block);
+    int32_t* links = links_.data();
+    if (block == 1 && !folds_) {
+      const ForestView forest = p_.forest;
+      const TreesView trees = p_.trees;
+      for (int32_t i = 0; i < count; ++i) links[i] = trees.tree(forest, first + i).root();
+      forest.n_set_words ? walk_alone<true>(links, count) : walk_alone<false>(links, count);
+    } else {
+      route(first, count);
+    }
     const int32_t last_leaf = p_.n_leaves() - 1;
+    for (int64_t i = 0, n = count * block; i < n; ++i) links[i] = bounded(~links[i], last_leaf);
+    return links;
+  }
+
+ private:
+  // Fills links_ with ~leaf.
+  void route(int32_t first, int32_t count) const {
+    int32_t *links = links_.data(), *pair = pairs_.data();
+    int32_t* node = pair + greater<int64_t>(kPairs, block);
     int64_t n = 0;
     for (int32_t i = 0; i < count; ++i) {
       const TreeSpan tree = p_.trees.tree(p_.forest, first + i);
@@ -107,11 +147,8 @@ class Router {
       if (n + rows_ > kPairs) walk(pair, node, std::exchange(n, 0));
     }
     walk(pair, node, n);
-    for (int64_t i = 0; i < count * block; ++i) links[i] = bounded(~links[i], last_leaf);
-    return links;
   }
 
- private:
   // Trees that are walked want many rows while they are in cache; folds want their bytes in L1.
   static int64_t longest_block(const Routes& routes) {
     if (routes.folds && routes.folds->all_whole()) return kFoldRows;
@@ -154,25 +191,38 @@ class Router {
   // Takes each pair down a level, and says whether any has reached its leaf.
   template <bool Categorical>
   __attribute__((noinline)) bool advance(const int32_t* pair, int32_t* node, int64_t n) const {
-    const ForestView forest = p_.forest;
-    const int32_t *slots = routes_.slots, *limits = routes_.limits, *links = p_.trees.links,
-                  *keys = keys_.data();
-    const int32_t last_node = forest.n_nodes - 1, last_slot = routes_.n_slots - 1,
-                  row_mask = block - 1;
-    const int64_t stride = stride_;
+    const Nodes nodes = routes_.nodes;
+    const int32_t* keys = keys_.data();
+    const uint64_t stride = stride_, row_mask = block - 1;
     int32_t signs = 0;
     for (int64_t i = 0; i < n; ++i) {
-      uint64_t at = uint32_t(bounded(node[i], last_node));
-      asm("" : "+r"(at));  // keeps the compiler from gathers, which are slower
-      const int32_t test = slots[at], limit = limits[at], listed = Categorical ? test >> 31 : 0;
-      const int32_t key =
-          keys[uint32_t(bounded(test ^ listed, last_slot)) * stride + uint32_t(pair[i] & row_mask)];
-      uint32_t right = key > limit;
-      if (Categorical)
-        right = (right & ~listed) | (forest.in_set(limit & listed, key & listed) & listed);
-      signs |= node[i] = links[2 * at + right];
+      signs |= node[i] = nodes.child<Categorical>(node[i], keys + (pair[i] & row_mask), stride);
     }
     return signs < 0;
+  }
+
+  // A lone row takes a few trees at a time, whose places fit in registers.
+  template <bool Categorical>
+  __attribute__((noinline)) void walk_alone(int32_t* links, int32_t count) const {
+    const Nodes nodes = routes_.nodes;
+    const int32_t* keys = keys_.data();
+    std::fill_n(links + count, kAbreast, -1);
+    for (int32_t* group = links; group < links + count; group += kAbreast) {
+      int32_t link[kAbreast], arrived = 0;
+      DEEPTLF_UNROLL
+      for (int j = 0; j < kAbreast; ++j) link[j] = group[j];
+      for (int32_t levels = p_.trees.max_depth; levels > 0 && arrived >= 0; --levels) {
+        arrived = -1;
+        DEEPTLF_UNROLL
+        for (int j = 0; j < kAbreast; ++j) {
+          int32_t child = nodes.child<Categorical>(link[j], keys, 1);
+          asm("" : "+r"(child));  // keeps the compiler from a branch
+          arrived &= link[j] = link[j] < 0 ? link[j] : child;
+        }
+      }
+      DEEPTLF_UNROLL
+      for (int j = 0; j < kAbreast; ++j) group[j] = link[j];
+    }
   }
 
   const Routes& routes_;
