@@ -17,17 +17,17 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..fitting.default_booster import fit_default
 from ..fitting.ensembles import unfitted
-from ..forest import Forest, source_input
+from ..forest import source_input
 from ..forest.containers import as_table
 from ..forest.importers import ModelFile, import_model
 from ..forest.rule_names import rule_names, show_number
 from ..forest.source_names import match_names
-from ..ops import encode, unpack
+from ..ops import encode, hard_forest, leaf_index, unpack
 from ..tables.schema import Schema
 
 # What one chunk of rows may take, at each of the two stages: reading X, and encoding it.
 CHUNK_BYTES = 1 << 23
-# Bytes of scratch for each cell of X while it is read, and for each tree while a row walks it.
+# Bytes of scratch for each cell of X while it is read.
 _SCRATCH = 32
 
 
@@ -127,30 +127,33 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         """The bits, as uint8 `[rows, forest_.n_nodes]`."""
         check_is_fitted(self)
         n = self.forest_.n_nodes
-        return self._map(X, self.forest_, n, np.uint8, lambda w: unpack(w, n, torch.uint8).numpy())
+
+        def bits(x: torch.Tensor) -> np.ndarray:
+            return unpack(encode(x, self.forest_), n, torch.uint8).numpy()
+
+        return self._map(X, bits, n, np.uint8)
 
     def apply(self, X: Any) -> np.ndarray:
         """`[rows, trees]`: the leaf reached, in the source library's own numbering."""
         check_is_fitted(self)
-        ensemble = self._ensemble
+        forest, leaf_number = self._ensemble.forest, self._ensemble.leaf_number
+        first_leaf = forest.tree_start[:-1].numpy() + np.arange(forest.n_trees)
 
-        def numbers(words: torch.Tensor) -> np.ndarray:
-            return ensemble.leaf_number[ensemble.leaves(words.numpy())]
+        def numbers(x: torch.Tensor) -> np.ndarray:
+            return leaf_number[leaf_index(x, forest).numpy() + first_leaf]
 
-        return self._map(X, ensemble.forest, ensemble.forest.n_trees, np.int64, numbers)
+        return self._map(X, numbers, forest.n_trees, np.int64)
 
     def predict_margin(self, X: Any) -> np.ndarray | list[np.ndarray]:
-        """The source model's raw prediction, rebuilt from the bits, in float64."""
+        """The source model's raw prediction, in float64."""
         check_is_fitted(self)
-        ensemble = self._ensemble
-        margin = ensemble.require_margin()
+        forest, margin = self._ensemble.forest, self._ensemble.require_margin()
+        values = margin.tensors(torch.float64)
 
-        def total(words: torch.Tensor) -> np.ndarray:
-            return margin.predict(ensemble.leaves(words.numpy()))
+        def total(x: torch.Tensor) -> np.ndarray:
+            return hard_forest(x, forest, *values).numpy()
 
-        per_tree = margin.leaf_values[0].nbytes
-        width = len(margin.base)
-        return margin.shaped(self._map(X, ensemble.forest, width, np.float64, total, per_tree))
+        return margin.shaped(self._map(X, total, len(margin.base), np.float64))
 
     def to_tensor(self, X: Any) -> torch.Tensor:
         """X as the numeric tensor that `encode` takes with `forest_`."""
@@ -219,22 +222,15 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
         return model, None
 
     def _map(
-        self,
-        X: Any,
-        forest: Forest,
-        width: int,
-        dtype: type,
-        read: Callable[[torch.Tensor], np.ndarray],
-        bytes_per_tree: int = 0,
+        self, X: Any, read: Callable[[torch.Tensor], np.ndarray], width: int, dtype: type
     ) -> np.ndarray:
-        """`read` of the encoded rows, a chunk at a time, so that only the result grows with X."""
+        """`read` of the rows, a chunk at a time, so that only the result grows with X."""
         table = source_input.source_table(self._ensemble.rules, X)
         result = np.empty((table.shape[0], width), dtype)
-        per_row = forest.n_nodes + forest.n_trees * (_SCRATCH + bytes_per_tree)
         done = 0
-        for block in _chunks(table, _SCRATCH * max(table.shape[1], forest.n_features)):
-            for x in _chunks(self.to_tensor(block), per_row):
-                result[done : done + len(x)] = read(encode(x, forest))
+        for block in _chunks(table, _SCRATCH * max(table.shape[1], self.forest_.n_features)):
+            for x in _chunks(self.to_tensor(block), 3 * width * result.itemsize):
+                result[done : done + len(x)] = read(x)
                 done += len(x)
         return result
 

@@ -145,19 +145,10 @@ class Margin:
         if self.tree_output.min() < 0 or self.tree_output.max() + width > n_outputs:
             raise ValueError(f"a tree's output is out of range: the model has {n_outputs}")
 
-    def predict(self, leaves: np.ndarray) -> np.ndarray:
-        """`[rows, outputs]`, from each row's leaf in each tree."""
-        width = self.leaf_values.shape[1]
-        total = np.tile(self.base, (len(leaves), 1))
-        for output in np.unique(self.tree_output):
-            reached = leaves[:, self.tree_output == output]
-            total[:, output : output + width] += self.leaf_values[reached].sum(axis=1)
-        return total
-
     def tensors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The `leaves`, `bias` and `tree_output` of `hard_forest`, on the CPU."""
+        """The `leaves`, `bias` and `tree_output` of `hard_forest`. They may share its memory."""
         leaves, base = (
-            torch.tensor(values, dtype=dtype, device="cpu")
+            torch.from_numpy(np.require(values, requirements="CW")).to(dtype)
             for values in (self.leaf_values, self.base)
         )
         if leaves.shape[1] == len(base):
@@ -183,17 +174,5 @@ class Ensemble:
 
     def require_margin(self) -> Margin:
         if isinstance(self.margin, str):
-            raise ValueError(f"the raw prediction cannot be rebuilt from the bits: {self.margin}")
+            raise ValueError(f"the raw prediction is not a sum of leaves: {self.margin}")
         return self.margin
-
-    def leaves(self, words: np.ndarray) -> np.ndarray:
-        """The leaf that each row reaches in each tree, following the words of `encode`."""
-        roots, children = self.forest.roots.numpy(), self.forest.links.numpy()
-        at = np.tile(roots, len(words))
-        walking = np.flatnonzero(at >= 0)
-        while len(walking):
-            node = at[walking]
-            bit = words[walking // len(roots), node >> 5] >> (node & 31) & 1
-            at[walking] = child = children[node, bit]
-            walking = walking[child >= 0]
-        return ~at.reshape(len(words), len(roots))

@@ -11,10 +11,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
-from deeptlf_kernels import Forest, encode
+from deeptlf_kernels import Forest, hard_forest, leaf_index
 from deeptlf_kernels.forest.importers import cbm, import_file
 from deeptlf_kernels.forest.source_input import to_tensor
+from deeptlf_kernels.reference.hard_forest import reached
 from tests.importers.probes import classes, plain_table
 
 FORMATS = [
@@ -115,10 +117,10 @@ def test_fuzzed_files_are_refused_or_usable(saved, load, name):
             continue
         if ensemble.rules.n_features < 100:
             x = to_tensor(ensemble.rules, np.ones((2, ensemble.rules.n_features), int))
-            leaves = ensemble.leaves(encode(x, ensemble.forest).numpy())
-            assert ensemble.leaf_number[leaves].min() >= 0
-            if not isinstance(ensemble.margin, str):
-                assert ensemble.margin.predict(leaves).shape == (2, len(ensemble.margin.base))
+            assert ensemble.leaf_number[reached(x, ensemble.forest).numpy()].min() >= 0
+            if not isinstance(margin := ensemble.margin, str):
+                total = hard_forest(x, ensemble.forest, *margin.tensors(torch.float64))
+                assert total.shape == (2, len(margin.base))
     assert refused > 20
 
 
@@ -279,7 +281,7 @@ def test_chain_ten_thousand_levels_deep(saved, load):
     tree["split_conditions"] = (node / 2).tolist()
     ensemble = load(json.dumps(document).encode())
     x = to_tensor(ensemble.rules, [[-1, 0, 0], [4999.5, 0, 0], [1e9, 0, 0]])
-    leaves = ensemble.leaves(encode(x, ensemble.forest).numpy())
+    leaves = leaf_index(x, ensemble.forest).numpy()
     assert ensemble.leaf_number[leaves[:, 0]].tolist() == [1, 10_001, 20_000]
 
 
