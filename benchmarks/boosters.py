@@ -142,7 +142,8 @@ def tl2cgen(library: str, model: Any, x: np.ndarray, threads: int) -> Predict | 
         path, options = Path(folder, "model.so"), {"parallel_comp": os.cpu_count(), "quantize": 1}
         tl2cgen.export_lib(trees, "gcc", path, options)
         predictor = tl2cgen.Predictor(path, nthread=threads)
-    return lambda rows: predictor.predict(tl2cgen.DMatrix(rows, dtype=predictor.threshold_type))
+    dtype = predictor.threshold_type
+    return lambda rows: predictor.predict(tl2cgen.DMatrix(np.asarray(rows, dtype)))
 
 
 # The name, the module that it needs, and a predictor of probabilities or values.
