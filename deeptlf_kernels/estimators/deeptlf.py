@@ -99,15 +99,14 @@ class DeepTLFModel(StreamingModel):
         self, X: Any, task: Task, outcome: Outcome, rng: np.random.Generator
     ) -> tuple[Reader, Tensor, Forest | None]:
         """The table, and the forest of a clone of `estimator`, if there is one."""
-        # An estimator's own settings may have an entry for each column of X, and no more.
-        schema, x = self._read_table(X, outcome, calendar=self.estimator is None)
         if self.estimator is None:
-            return schema, x, None
+            return *self._read_table(X, outcome), None
+        # An estimator's own settings may have an entry for each column of X, and no more.
+        missing = ensembles.missing_of(self.estimator)
+        schema, x = self._read_table(X, outcome, calendar=False, missing=missing)
         seed = int(rng.integers(2**31))
         with safe_interrupts():
-            forest = ensembles.fit_clone(
-                self.estimator, schema, x.numpy(), task.loss, outcome, seed
-            )
+            forest = ensembles.fit_clone(self.estimator, x.numpy(), task, outcome, seed)
         return schema, x, forest
 
 

@@ -203,9 +203,11 @@ class TableModel(BaseEstimator):
         schema, x = self._read_table(X, outcome)
         return Design.fit(schema, x, task, outcome, plan), x, lineup
 
-    def _read_table(self, X: Any, outcome: Outcome, calendar: bool = True) -> tuple[Schema, Tensor]:
+    def _read_table(
+        self, X: Any, outcome: Outcome, calendar: bool = True, missing: float | None = None
+    ) -> tuple[Schema, Tensor]:
         # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
-        schema = Schema.fit(X, self.categorical_features, min_count=2)
+        schema = Schema.fit(X, self.categorical_features, min_count=2, missing=missing)
         if calendar:
             # Through its weekday, a constrained date could move the prediction either way.
             schema = schema.with_calendar(X, outcome.y, but=read_signs(self.monotonic_cst, schema))

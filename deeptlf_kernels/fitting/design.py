@@ -84,9 +84,10 @@ class Design:
         outcome: Outcome,
         weight_unit: float | None = None,
         blocks: np.ndarray | None = None,
+        whose: str = "",
     ) -> Batch:
         """Rows as the networks take them, on the device."""
-        scaled = self.target.scaled(outcome, weight_unit)
+        scaled = self.target.scaled(outcome, weight_unit, whose)
         y, weight, offset = (torch.from_numpy(a).to(self.device) for a in scaled)
         x = x.to(self.device)
         normal = zip(*map(self.normalizer, x.split(chunk_rows())), strict=True)
@@ -118,7 +119,7 @@ class Table:
         if held:
             largest_weight("eval_set", held[1].weight)
             self.eval_rows = len(x) + np.flatnonzero(held[1].weight)
-            self.batch = Batch.join([self.batch, design.prepare(*held)])
+            self.batch = Batch.join([self.batch, design.prepare(*held, whose="eval_set's ")])
 
     def take(self, rows: np.ndarray) -> Batch:
         return self.batch.take(torch.from_numpy(rows).to(self.design.device))

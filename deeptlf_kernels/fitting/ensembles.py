@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 from sklearn.base import clone
+from sklearn.ensemble import AdaBoostClassifier
 from sklearn.frozen import FrozenEstimator
 
 from ..forest import Forest, source_input
@@ -17,9 +19,7 @@ from ..forest.containers import as_table
 from ..forest.ensemble import InputRules
 from ..forest.importers import import_model
 from ..tables.readers import SourceReader
-from ..tables.schema import Schema
-from ..tables.targets import Outcome
-from ..training.losses import Loss
+from ..tables.targets import Outcome, Task
 
 
 def is_frozen(estimator: Any) -> bool:
@@ -42,7 +42,8 @@ def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
     else:
         ensemble = import_model(estimator)
         forest, rules = ensemble.forest, ensemble.rules
-    return forest, SourceReader(source_input.settled(rules, table, "the frozen ensemble"))
+    rules = source_input.settled(rules, table, "the frozen ensemble")
+    return forest, SourceReader(rules, next(iter(forest.missing.tolist()), None))
 
 
 def _check_bare(forest: Forest, table: Any) -> None:
@@ -65,11 +66,19 @@ def unfitted(estimator: Any) -> Any:
     return clone(estimator)
 
 
-def fit_clone(
-    estimator: Any, schema: Schema, x: np.ndarray, loss: Loss, outcome: Outcome, seed: int
-) -> Forest:
-    model = unfitted(estimator)
-    _check_missing(model.get_params().get("missing"), schema)
+def missing_of(estimator: Any) -> float | None:
+    """The number that an unfitted XGBoost model would take for a gap."""
+    missing: Any = getattr(estimator, "missing", None)
+    return float(missing) if isinstance(missing, Real) and not math.isnan(missing) else None
+
+
+def fit_clone(estimator: Any, x: np.ndarray, task: Task, outcome: Outcome, seed: int) -> Forest:
+    """In x, the estimator's `missing` is already NaN. That number may now be a code."""
+    model, loss = unfitted(estimator), task.loss
+    if missing_of(model) is not None:
+        model.set_params(missing=np.nan)
+    if loss.classifies and outcome.y.shape[1] == 1:
+        _name_classes_by_code(model, task.classes)
     if model.get_params().get("random_state", 0) is None:
         model.set_params(random_state=seed)
     y, weight, offset = outcome
@@ -93,13 +102,19 @@ def fit_clone(
     return Forest.from_model(model)
 
 
-def _check_missing(missing: Any, schema: Schema) -> None:
-    """XGBoost looks for `missing` among the stored values, which are not always the user's."""
-    if not isinstance(missing, Real) or math.isnan(missing):
-        return
-    for column in schema.columns:
-        if column.origin or column.scale != 1 or missing in range(len(column.labels)):
-            raise ValueError(
-                f"the estimator has missing={missing}, but reads column {column.name!r} as codes "
-                "or shifted numbers. Give the gaps as NaN, or pass FrozenEstimator(fitted_model)."
-            )
+def _name_classes_by_code(model: Any, classes: np.ndarray) -> None:
+    """The model is fitted on codes, and its settings name the user's classes."""
+    code, params = {name: k for k, name in enumerate(classes)}, model.get_params()
+    # AdaBoost hands its classes to its members, where a bag hands them codes.
+    inner = ["estimator__class_weight"] if isinstance(model, AdaBoostClassifier) else []
+    for key in ("class_weight", "class_weights", "class_names", *inner):
+        if isinstance(given := params.get(key), Mapping):
+            strays = [name for name in given if name not in code]
+            if strays and not code.keys() <= given.keys():
+                raise ValueError(
+                    f"the estimator's {key} has the key {strays[0]!r}, which is not a class"
+                )
+            model.set_params(**{key: {k: given.get(name, 1) for name, k in code.items()}})
+        elif key == "class_names" and given is not None:
+            unseen = iter(range(len(code), len(code) + len(given)))
+            model.set_params(class_names=[code[c] if c in code else next(unseen) for c in given])

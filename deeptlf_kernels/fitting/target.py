@@ -72,7 +72,7 @@ class Target:
             start = self.center / self.scale if self.loss.own else np.zeros_like(self.center)
         return Objective(self.loss, torch.tensor(start, dtype=torch.float32, device=device))
 
-    def scaled(self, outcome: Outcome, unit: float | None = None) -> Outcome:
+    def scaled(self, outcome: Outcome, unit: float | None = None, whose: str = "") -> Outcome:
         """The outcome for the network, in float32, with weights over `unit` or their mean."""
         y, weight, offset = outcome
         scale = self.scale
@@ -82,7 +82,32 @@ class Target:
             y, offset = y - offset - self.center, np.zeros((len(y), 1))
         weight = weight / (unit or weight[weight > 0].mean())
         with np.errstate(over="ignore"):  # a row of no weight may hold anything
-            return Outcome(*(a.astype(np.float32) for a in (y / scale, weight, offset)))
+            scaled = Outcome(*(a.astype(np.float32) for a in (y / scale, weight, offset)))
+        self._require_in_range(outcome, scaled, whose)
+        return scaled
+
+    def _require_in_range(self, given: Outcome, scaled: Outcome, whose: str) -> None:
+        """Otherwise the loss would not be finite, and the learning rate would be blamed."""
+        counts = given.weight > 0
+        lost_y = ~np.isfinite(scaled.y)
+        if self.loss.link == "log" and self.loss.power >= 2:
+            lost_y |= scaled.y == 0
+        lost_y = lost_y.any(axis=1) & counts
+        lost_offset = ~np.isfinite(scaled.offset).all(axis=1) & counts
+        if not np.isfinite(scaled.weight).all() or not scaled.weight[lost_y].all():
+            raise ValueError(
+                f"{whose}sample_weight is past the range of float32, in which the networks train, "
+                "beside the other weights: make the least weights 0, or the greatest smaller"
+            )
+        if (lost := lost_y | lost_offset).any():
+            y, offset = (a[lost].flat[abs(a[lost]).argmax()] for a in (given.y, given.offset))
+            # Under the identity link the offset has become part of y.
+            in_offset = lost_offset.any() or (self.loss.link == "identity" and abs(offset) > abs(y))
+            name, value = ("offset", offset) if in_offset else ("y", y)
+            raise ValueError(
+                f"{whose}{name} holds {value:g}, which beside the typical values is past the range "
+                "of float32, in which the networks train: clip or drop such rows"
+            )
 
     def margin(self, output: Tensor) -> Tensor:
         """The prediction on the link scale, without an offset."""

@@ -124,8 +124,14 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
         rules = cast(SourceReader, reader).rules
         names = rules.tensor_names(names)
         labels = rules.labels_by_column().items()
-        categories = {names[j]: held for j, held in labels if j not in rules.doubtful}
+        categories = {
+            names[j]: [None if code == reader.missing else label for code, label in enumerate(held)]
+            for j, held in labels
+            if j not in rules.doubtful
+        }
         as_it_is = {"kind": "number", "origin": 0.0, "scale": 1.0}
         numbers = {name: as_it_is for name in names if name not in categories}
-    metadata = {"column_names": names, "categories": categories, "numbers": numbers}
+    metadata: dict[str, Any] = {"column_names": names, "categories": categories, "numbers": numbers}
+    if reader.missing is not None:
+        metadata["missing"] = reader.missing
     return metadata | ({"classes": fitted.classes.tolist()} if classifies else {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -18,6 +19,9 @@ from .cells import Kind, RawColumn
 
 # Far enough below float32's limit that a difference of two values is still finite.
 LARGEST = 1e37
+_MONTH = re.compile(r"\d{4}-\d\d")
+# A time or a duration, as Python and pandas write them.
+_SPAN = re.compile(r"(?=.)(?:(-?\d+) days?,? ?\+?)?(?:(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))?)?")
 _HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
 
 
@@ -112,14 +116,23 @@ class Column:
         labels = [cells.label(cell) for cell in unseen if not cells.is_gap(cell)]
         if self.gap_label and len(labels) < len(unseen):
             return "a missing value", self.gap_label
-        for label in labels if labels and self._by_value else ():
-            if twin := self._by_value.get(_rough_value(label)):
-                return repr(label[:60]), twin
+        for cell in unseen if labels and self._by_value else ():
+            if twin := self._same_value(cell):
+                return repr(cells.label(cell)[:60]), twin
         near = [label for label in labels if _loose(label) in self._loose_forms]
         # Free text always has a few, among many that are simply new.
         if near and 2 * len(near) >= len(labels):
             return repr(near[0][:60]), self._loose_forms[_loose(near[0])]
         return None
+
+    def _same_value(self, cell: Any) -> str | None:
+        """A label with the cell's value, also after either has been through float32."""
+        value = None if cells.is_gap(cell) else _rough_value(cells.label(cell))
+        if value in self._by_value:
+            return self._by_value[value]
+        if isinstance(cell, float | np.floating) and value in self._by_float32:
+            return self._by_float32[value]
+        return self._by_value.get(_narrowed(value)) if self._all_float32 else None
 
     def __getstate__(self) -> dict[str, Any]:
         return without_caches(self)
@@ -135,6 +148,14 @@ class Column:
     @cached_property
     def _by_value(self) -> dict[Any, str]:
         return {value: label for label in self.labels if (value := _rough_value(label)) is not None}
+
+    @cached_property
+    def _by_float32(self) -> dict[Any, str]:
+        return {_narrowed(value): label for value, label in self._by_value.items()}
+
+    @cached_property
+    def _all_float32(self) -> bool:
+        return self._by_float32.keys() == self._by_value.keys()
 
     @cached_property
     def _loose_forms(self) -> dict[str, str]:
@@ -171,10 +192,19 @@ def unmarked(values: np.ndarray, missing: float | None) -> np.ndarray:
 
 
 def _rough_value(label: str) -> Any:
-    """`value_of`, and for a long number what a detour through float64 leaves of it."""
-    value = cells.value_of(label)
-    kind, size = cells.measure(label) if value is None else ("", 0)
-    return size if kind == "number" else value
+    """`value_of`, for more spellings, and for a long number what float64 leaves of it."""
+    text = label.strip()
+    if span := _SPAN.fullmatch(text):
+        days, hours, minutes, seconds = (float(part or 0) for part in span.groups())
+        return "duration", ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    text += "-01" if _MONTH.fullmatch(text) else ""
+    text = text.replace(",", ".")
+    kind, size = cells.measure(text)
+    return size if kind == "number" and abs(size) >= 2**53 else cells.value_of(text)
+
+
+def _narrowed(value: Any) -> Any:
+    return float(to_float32(value)) if isinstance(value, float) else value
 
 
 def _tidy(label: str) -> str:

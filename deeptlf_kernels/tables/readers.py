@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import limits
 from ..forest import source_input
 from ..forest.ensemble import InputRules
+from ..forest.trees import to_float32
 from .schema import Schema
 from .targets import Outcome
 
@@ -27,6 +28,8 @@ class Reader(Protocol):
     def names(self) -> list[str]: ...
     @property
     def n_labels(self) -> list[int]: ...
+    @property
+    def missing(self) -> float | None: ...
     def transform(self, X: Any, owner: str) -> np.ndarray: ...
     def to_json(self) -> dict[str, Any]: ...
 
@@ -36,6 +39,7 @@ class SourceReader:
     """Reads X by the rules of the library that fitted the ensemble."""
 
     rules: InputRules
+    missing: float | None = None  # the forest's marker of a gap, which a network must see as one
 
     @property
     def named(self) -> bool:
@@ -51,10 +55,14 @@ class SourceReader:
         return [len(labels.get(j, ())) for j in range(self.rules.width)]
 
     def transform(self, X: Any, owner: str) -> np.ndarray:
-        return source_input.to_tensor(self.rules, X, owner).numpy()
+        x = source_input.to_tensor(self.rules, X, owner).numpy()
+        if self.missing is not None:
+            x[to_float32(x) == np.float32(self.missing)] = np.nan
+        return x
 
     def to_json(self) -> dict[str, Any]:
-        return {"source": self.rules.to_json()}
+        marker = {} if self.missing is None else {"missing": self.missing}
+        return {"source": self.rules.to_json(), **marker}
 
 
 def from_json(columns: Any) -> Reader:
@@ -62,7 +70,7 @@ def from_json(columns: Any) -> Reader:
         return Schema.from_json(columns)
     rules = InputRules.from_json(columns["source"])
     limits.check("it", rules.n_features, "columns", limits.MAX_COLUMNS)
-    return SourceReader(rules)
+    return SourceReader(rules, float(columns["missing"]) if "missing" in columns else None)
 
 
 def is_paths(X: Any) -> bool:

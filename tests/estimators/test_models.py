@@ -249,15 +249,6 @@ def test_an_ensembles_own_error_says_what_it_was_given():
         quick(DeepTLFRegressor, estimator=estimator).fit(*table(60))
 
 
-@pytest.mark.parametrize(("missing", "name"), [(0, "colour"), (-999, "day")])
-def test_a_missing_value_that_the_ensemble_would_misplace_is_refused(missing, name):
-    X, y = table(60)
-    model = quick(DeepTLFRegressor, estimator=xgb.XGBRegressor(n_estimators=2, missing=missing))
-    model.fit(X[["size"]], y)
-    with pytest.raises(ValueError, match=f"missing={missing}, but reads column '{name}'"):
-        model.fit(X[["size", name]], y)
-
-
 @pytest.mark.parametrize(
     "classes", [[0.5, 1.5], [(0, "a"), (1, "b")], pd.interval_range(0, 2), [0.0, 1.0]]
 )

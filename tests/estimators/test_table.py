@@ -209,6 +209,12 @@ def test_a_category_dtype_is_labels_whatever_they_look_like(labels):
         ([float(2**60 + 1), 7], [2**60 + 1]),
         (DAYS[:2], ["2024-01-01T00:00"]),
         (["NA", "ZA"], [None]),
+        ([2**24 + 1, 7], np.float32([2**24 + 1])),
+        (np.float32([2**24 + 1, 7]), [2**24 + 1]),
+        ([0.5, 2], ["0,5"]),
+        (pd.period_range("2020-01", periods=2, freq="M"), ["2020-02"]),
+        (pd.to_timedelta([1, 2], "D"), ["2 days"]),
+        (["02:30:00", "x"], [dt.time(2, 30)]),
     ],
 )
 def test_a_label_that_may_have_been_converted_warns(fitted, later):
@@ -216,6 +222,12 @@ def test_a_label_that_may_have_been_converted_warns(fitted, later):
     schema = Schema.from_json(json.loads(json.dumps(schema.to_json())))
     with pytest.warns(UserWarning, match="unseen and so counts as a gap. The fit saw"):
         assert np.isnan(schema.transform(pd.DataFrame({"c": later}))).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_new_identifier_beside_a_known_one_is_simply_new():
+    schema = Schema.fit(pd.DataFrame({"c": [10**9, 10**9 + 1]}), ["c"])
+    assert np.isnan(schema.transform(pd.DataFrame({"c": [10**9 + 2]}))).all()
 
 
 def test_a_marker_for_gaps_reads_as_nan_does():
