@@ -74,10 +74,17 @@ struct SoftForestParams {
   TreesView trees;
   Dtype dtype;  // of all else
   int64_t outputs;
-  const void *threshold, *sharpness, *leaves;
+  const void *threshold, *sharpness, *leaves;  // leaves is [n_leaves, width()]
+  const int32_t* tree_output;  // [trees], or null if a leaf has a value for every output
   void* out;  // [rows, outputs]; backward, the gradient of x, [rows, x.columns], or null
   void *grad_threshold, *grad_sharpness, *grad_leaves;
   void* workspace;  // a GPU's
+
+  DEEPTLF_INLINE int64_t width() const { return tree_output ? 1 : outputs; }
+
+  DEEPTLF_INLINE int64_t first_output(int32_t tree) const {
+    return tree_output ? lesser<int64_t>(uint32_t(tree_output[tree]), outputs - 1) : 0;
+  }
 };
 
 // Also leaf_index's, which reads nothing from `dtype` to `tree_output`.

@@ -62,7 +62,8 @@ class Worker {
       for (int64_t index = trees.begin; index < trees.end; ++index) {
         const TreeSpan tree = p_.trees.tree(p_.forest, index);
         decode(tree);
-        each_tile([&](const Tile& t, int64_t row) { step(t, tree, row > rows.begin); });
+        const int64_t output = p_.first_output(index);
+        each_tile([&](const Tile& t, int64_t row) { step(t, tree, output, row > rows.begin); });
         if (Backward) add_gathered(tree, first > rows.begin);
       }
       if (!sums_.by_row) continue;
@@ -182,21 +183,23 @@ class Worker {
     }
   }
 
-  void step(const Tile& t, const TreeSpan& tree, bool more_rows) const {
-    t.rows <= W ? step<W>(t, tree, more_rows) : step<kTile>(t, tree, more_rows);
+  void step(const Tile& t, const TreeSpan& tree, int64_t output, bool more_rows) const {
+    t.rows <= W ? step<W>(t, tree, output, more_rows) : step<kTile>(t, tree, output, more_rows);
   }
 
   template <int Lanes>
-  void step(const Tile& t, const TreeSpan& tree, bool more_rows) const {
-    const int64_t P = p_.outputs, L = tree.n_nodes + 1, leaf = tree.first_leaf;
+  void step(const Tile& t, const TreeSpan& tree, int64_t output, bool more_rows) const {
+    const int64_t P = p_.width(), L = tree.n_nodes + 1, leaf = tree.first_leaf;
     const T* values = static_cast<const T*>(p_.leaves) + leaf * P;
     T* leaves = places_.data() + tree.n_nodes * kTile;
     descend<Lanes>(t.values, tree.n_nodes);
     if (!Backward) {
-      return multiply<T>({P, Lanes, L, values, 1, P, leaves, kTile, t.by_row, kTile, true});
+      T* out = t.by_row + output * kTile;
+      return multiply<T>({P, Lanes, L, values, 1, P, leaves, kTile, out, kTile, true});
     }
-    t.grad.add_to_leaves(leaves, L, sums_.leaves + leaf * P, more_rows);
-    multiply<T>({L, Lanes, P, values, P, 1, t.grad.lines, kTile, leaves, kTile, false});
+    const Grad grad{t.grad.lines + output * kTile, t.rows, P};
+    grad.add_to_leaves(leaves, L, sums_.leaves + leaf * P, more_rows);
+    multiply<T>({L, Lanes, P, values, P, 1, grad.lines, kTile, leaves, kTile, false});
     sums_.by_row ? ascend<Lanes, true>(t, tree.n_nodes) : ascend<Lanes, false>(t, tree.n_nodes);
   }
 
@@ -218,7 +221,7 @@ class Worker {
 template <class T, bool Backward>
 void run(const SoftForestParams& p, const Threads& threads) {
   const int64_t rows = p.x.rows, nodes = p.forest.n_nodes, trees = p.trees.n_trees;
-  const int64_t values = (nodes + trees) * p.outputs, width = Backward ? p.x.columns : p.outputs;
+  const int64_t values = (nodes + trees) * p.width(), width = Backward ? p.x.columns : p.outputs;
   const double cycles = (values + 20.0 * nodes) * (1 + Backward) * ceil_div(rows, kLanes<T>);
   const Division parts(threads_for(threads, cycles), ceil_div(rows, kTile), trees,
                        2 * rows * (p.x.columns + p.outputs) < 2 * nodes + values);

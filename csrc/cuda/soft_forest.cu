@@ -22,7 +22,7 @@ struct Plan {
 
   Plan(const SoftForestParams& p, bool backward) {
     const Limits limits = device_limits();
-    const int64_t chunk = p.outputs == 1 ? 1 : kOutputChunk, depth = p.trees.max_depth;
+    const int64_t chunk = p.width() == 1 ? 1 : kOutputChunk, depth = p.trees.max_depth;
     width = !backward ? p.outputs : p.out ? p.x.columns : 0;
     arena.values = p.forest.n_groups * kLinePacks;
     arena.stack = (backward ? width : chunk) * kLinePacks;
@@ -34,7 +34,8 @@ struct Plan {
     // Budgets in packs. Partial sums should stay in the L2 cache; arenas need only be bounded.
     const int64_t sums_budget = limits.multiprocessors * 8192ll, arenas_budget = 16 * sums_budget;
     auto warps_within = [&](int64_t room) { return (room - arena.values) / arena.per_warp; };
-    const int64_t wanted = lesser(p.trees.n_trees, kWarps);
+    const int64_t rounds = ceil_div(p.trees.n_trees, trees_in_round(p));
+    const int64_t wanted = lesser<int64_t>(rounds, kWarps);
     shared = 2 * warps_within(limits.shared_bytes / 16) >= wanted;
     const int64_t room = shared ? limits.shared_bytes / 16 : arenas_budget;
     warps = int(greater<int64_t>(lesser(wanted, warps_within(room)), 1));
@@ -44,7 +45,7 @@ struct Plan {
     const int64_t parameters = backward ? count_parameters(p) : 0;
     row_shares =
         even_shares(tiles, backward ? lesser(blocks, sums_budget / packs<T>(parameters)) : blocks);
-    tree_shares = even_shares(ceil_div(p.trees.n_trees, warps),
+    tree_shares = even_shares(ceil_div(rounds, warps),
                               lesser(ceil_div(full, row_shares), blocks / row_shares));
 
     // Blocks that share a tile each write a part of its sums, so rows then go in batches.
@@ -71,7 +72,7 @@ auto kernel_for(bool shared) {
 template <class T, bool Backward>
 void run(const SoftForestParams& p, Stream stream) {
   const Plan<T> plan(p, Backward);
-  const auto kernel = p.outputs == 1 ? kernel_for<T, 1, Backward>(plan.shared)
+  const auto kernel = p.width() == 1 ? kernel_for<T, 1, Backward>(plan.shared)
                                      : kernel_for<T, kOutputChunk, Backward>(plan.shared);
   auto sum = [&](const T* parts, int64_t shares, int64_t size, int64_t run, void* rest) {
     launch(soft_forest_sum<T>, blocks_for(size, kThreads), kThreads, 0, stream, parts, shares, size,

@@ -45,7 +45,12 @@ struct SoftPass {
 };
 
 DEEPTLF_INLINE int64_t count_parameters(const SoftForestParams& p) {
-  return 2ll * p.forest.n_nodes + (int64_t(p.forest.n_nodes) + p.trees.n_trees) * p.outputs;
+  return 2ll * p.forest.n_nodes + (int64_t(p.forest.n_nodes) + p.trees.n_trees) * p.width();
+}
+
+// A warp takes this many trees in a row, so that it finds one for each output of a booster.
+DEEPTLF_INLINE int64_t trees_in_round(const SoftForestParams& p) {
+  return p.tree_output ? p.outputs : 1;
 }
 
 // Lane l gets the warp's sum of values[l / (32 / N)]. Each exchange halves what a lane still holds.
@@ -80,7 +85,7 @@ struct TreeWalker {
   int32_t* path;
   Gate<T>* gates;
   T *leaves, *by_parameter;
-  int64_t first_output;
+  int64_t first_column;  // of `p.leaves`
   Rows<T> by_output[C];  // the output so far, or its gradient
 
   __device__ void decode(const TreeSpan& tree) const {
@@ -98,9 +103,9 @@ struct TreeWalker {
                   node.missing_right,
                   Backward ? forest.group(group).feature : 0};
     }
-    const T* first = static_cast<const T*>(p.leaves) + tree.first_leaf * p.outputs + first_output;
+    const T* first = static_cast<const T*>(p.leaves) + tree.first_leaf * p.width() + first_column;
     for (int64_t i = lane; i < (tree.n_nodes + 1ll) * C; i += 32) {
-      leaves[i] = first_output + i % C < p.outputs ? first[i / C * p.outputs + i % C] : 0;
+      leaves[i] = first_column + i % C < p.width() ? first[i / C * p.width() + i % C] : 0;
     }
     __syncwarp();
   }
@@ -144,10 +149,10 @@ struct TreeWalker {
     }
     if constexpr (Backward) {
       const T sum = warp_sums<C>(sums);
-      const int64_t output = first_output + lane / (32 / C);
-      T* first = by_parameter + 2ll * p.forest.n_nodes + (tree.first_leaf + leaf) * p.outputs;
+      const int64_t column = first_column + lane / (32 / C);
+      T* first = by_parameter + 2ll * p.forest.n_nodes + (tree.first_leaf + leaf) * p.width();
       // Only this thread adds here. An atomic addition spares it the wait for a load.
-      if (lane % (32 / C) == 0 && output < p.outputs) atomicAdd(first + output, sum);
+      if (lane % (32 / C) == 0 && column < p.width()) atomicAdd(first + column, sum);
     }
     return part;
   }
@@ -299,17 +304,21 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int64_t i = 0; Backward && i < pass.width; ++i) walker.by_row[i * kLinePacks] = {};
     __syncthreads();
     for (int64_t first = 0; first < p.outputs; first += C) {
-      walker.first_output = first;
+      walker.first_column = p.tree_output ? 0 : first;
 #pragma unroll
       for (int i = 0; i < C * R; ++i) {
         const int64_t at = row + lane * R + i % R, output = first + i / R;
         const bool given = Backward && at < pass.rows && output < p.outputs;
         walker.by_output[i / R].v[i % R] = given ? *p.grad.at<T>(pass.first_row + at, output) : 0;
       }
-      for (int32_t t = blockIdx.y * warps + warp; t < p.trees.n_trees; t += gridDim.y * warps) {
-        const TreeSpan tree = p.trees.tree(p.forest, t);
-        walker.decode(tree);
-        walker.walk(tree);
+      const int64_t round = C == 1 ? trees_in_round(p) : 1, n_trees = p.trees.n_trees;
+      for (int64_t r = blockIdx.y * warps + warp; r * round < n_trees; r += gridDim.y * warps) {
+        for (int32_t t = r * round; t < lesser((r + 1) * round, n_trees); ++t) {
+          if (C == 1 && p.first_output(t) != first) continue;
+          const TreeSpan tree = p.trees.tree(p.forest, t);
+          walker.decode(tree);
+          walker.walk(tree);
+        }
       }
       if constexpr (!Backward) {
 #pragma unroll

@@ -5,13 +5,16 @@
 namespace deeptlf {
 namespace {
 
+using Optional = std::optional<Tensor>;
+
 // Keeps the contiguous parameters alive for as long as `p` points at them.
 struct SoftForest {
   Tensor threshold, sharpness, leaves;
+  Optional tree_output;
   SoftForestParams p;
 
   SoftForest(const Tensor& x, const ForestTensors& forest, const Tensor& t, const Tensor& s,
-             const Tensor& l)
+             const Tensor& l, const Optional& o, int64_t outputs)
       : threshold(dense(t)),
         sharpness(dense(s)),
         leaves(dense(l)),
@@ -19,7 +22,7 @@ struct SoftForest {
           .forest = forest_of(forest, x),
           .trees = trees_of(forest, x),
           .dtype = arithmetic_dtype("leaves", l),
-          .outputs = matrix_of("leaves", l).columns,
+          .outputs = o ? outputs : matrix_of("leaves", l).columns,
           .threshold = threshold.const_data_ptr(),
           .sharpness = sharpness.const_data_ptr(),
           .leaves = leaves.const_data_ptr()} {
@@ -27,7 +30,12 @@ struct SoftForest {
     if (!l.numel()) fail("unexpected leaves: ", describe(l));
     check("threshold", t, {p.forest.n_nodes}, l.scalar_type(), x);
     check("sharpness", s, {p.forest.n_nodes}, l.scalar_type(), x);
-    check("leaves", l, {p.forest.n_nodes + p.trees.n_trees, p.outputs}, l.scalar_type(), x);
+    if (o) {
+      check("tree_output", *o, {p.trees.n_trees}, ScalarType::Int, x);
+      if (outputs < 1) fail("tree_output needs at least one output");
+      p.tree_output = static_cast<const int32_t*>(tree_output.emplace(dense(*o)).const_data_ptr());
+    }
+    check("leaves", l, {p.forest.n_nodes + p.trees.n_trees, p.width()}, l.scalar_type(), x);
   }
 };
 
@@ -46,20 +54,20 @@ void run(SoftForestParams p, const Tensor& x, bool backward) {
 }
 
 Tensor soft_forest(const Tensor& x, const ForestTensors& forest, const Tensor& threshold,
-                   const Tensor& sharpness, const Tensor& leaves) {
-  SoftForest call(x, forest, threshold, sharpness, leaves);
+                   const Tensor& sharpness, const Tensor& leaves, Optional tree_output,
+                   int64_t outputs) {
+  SoftForest call(x, forest, threshold, sharpness, leaves, tree_output, outputs);
   Tensor out = allocate(x, {x.size(0), call.p.outputs}, leaves.scalar_type());
   call.p.out = out.mutable_data_ptr();
   if (out.numel()) run(call.p, x, false);
   return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> soft_forest_backward(const Tensor& grad, const Tensor& x,
-                                                                const ForestTensors& forest,
-                                                                const Tensor& threshold,
-                                                                const Tensor& sharpness,
-                                                                const Tensor& leaves, bool need_x) {
-  SoftForest call(x, forest, threshold, sharpness, leaves);
+std::tuple<Tensor, Tensor, Tensor, Tensor> soft_forest_backward(
+    const Tensor& grad, const Tensor& x, const ForestTensors& forest, const Tensor& threshold,
+    const Tensor& sharpness, const Tensor& leaves, bool need_x, Optional tree_output) {
+  SoftForest call(x, forest, threshold, sharpness, leaves, tree_output,
+                  matrix_of("grad", grad).columns);
   SoftForestParams& p = call.p;
   check("grad", grad, {p.x.rows, p.outputs}, leaves.scalar_type(), x);
   p.grad = matrix_of("grad", grad);
@@ -67,7 +75,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> soft_forest_backward(const Tensor& gr
       need_x ? gradient(grad, {p.x.rows, p.x.columns}, p.out) : gradient(grad, {0}, p.out),
       gradient(grad, {p.forest.n_nodes}, p.grad_threshold),
       gradient(grad, {p.forest.n_nodes}, p.grad_sharpness),
-      gradient(grad, {leaves.size(0), p.outputs}, p.grad_leaves)};
+      gradient(grad, {leaves.size(0), p.width()}, p.grad_leaves)};
   if (p.x.rows) run(p, x, true);
   return grads;
 }
@@ -82,10 +90,11 @@ void add_kernels(torch::stable::detail::StableLibrary& m) {
 STABLE_TORCH_LIBRARY_FRAGMENT(deeptlf, m) {
   m.def(
       "_soft_forest_fused(Tensor x, Tensor[] forest, Tensor threshold, Tensor sharpness, "
-      "Tensor leaves) -> Tensor");
+      "Tensor leaves, Tensor? tree_output=None, int outputs=0) -> Tensor");
   m.def(
       "_soft_forest_fused_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "
-      "Tensor sharpness, Tensor leaves, bool need_x) -> (Tensor, Tensor, Tensor, Tensor)");
+      "Tensor sharpness, Tensor leaves, bool need_x, Tensor? tree_output=None) -> (Tensor, Tensor, "
+      "Tensor, Tensor)");
 }
 STABLE_TORCH_LIBRARY_IMPL(deeptlf, CPU, m) { add_kernels(m); }
 #if DEEPTLF_CUDA

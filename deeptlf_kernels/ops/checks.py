@@ -71,6 +71,29 @@ def check_leaves(x: Tensor, fields: Sequence[Tensor], leaves: Tensor) -> Forest:
     return forest
 
 
+def check_outputs(
+    forest: Forest, leaves: Tensor, bias: Tensor | None = None, tree_output: Tensor | None = None
+) -> int:
+    """The number of outputs that a sum of leaves has."""
+    outputs = leaves.shape[1]
+    if tree_output is not None:
+        if bias is None or not bias.numel() or outputs != 1:
+            raise RuntimeError("tree_output needs leaves of one column, and a bias for each output")
+        outputs = bias.numel()
+        check_vector("tree_output", tree_output, forest.n_trees, torch.int32, forest)
+    if bias is not None:
+        check_like("bias", bias, (outputs,), "leaves", leaves)
+    return outputs
+
+
+def check_vector(name: str, tensor: Tensor, size: int, dtype: torch.dtype, forest: Forest) -> None:
+    check_device(name, tensor, "x", forest.feature)
+    if tensor.shape != (size,) or tensor.dtype != dtype:
+        raise RuntimeError(
+            f"{name} must be {dtype} [{size}], got {tensor.dtype} {list(tensor.shape)}"
+        )
+
+
 def depth_of(n_leaves: int) -> int | None:
     """The depth of a supported tree with this many leaves, which may be a symbolic size."""
     if type(n_leaves) is int:

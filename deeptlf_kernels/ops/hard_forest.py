@@ -12,7 +12,7 @@ from ..forest import Forest
 from ..reference.hard_forest import reached
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, in_blocks, row_blocks, summed_in
-from .checks import check_device, check_leaves, check_like, check_rows, check_trees
+from .checks import check_leaves, check_outputs, check_rows, check_trees, check_vector
 from .register import LIBRARY, register, widened
 
 _ops = torch.ops.deeptlf
@@ -132,24 +132,9 @@ def _shape(
     threshold: Tensor | None = None,
 ) -> tuple[int, int]:
     forest = check_leaves(x, fields, leaves)
-    outputs = leaves.shape[1]
-    if tree_output is not None:
-        if bias is None or not bias.numel() or outputs != 1:
-            raise RuntimeError("tree_output needs leaves of one column, and a bias for each output")
-        outputs = bias.numel()
-    if bias is not None:
-        check_like("bias", bias, (outputs,), "leaves", leaves)
-    for name, option, size, dtype in (
-        ("tree_output", tree_output, forest.n_trees, torch.int32),
-        ("threshold", threshold, forest.n_nodes, torch.float32),
-    ):
-        if option is not None:
-            check_device(name, option, "x", x)
-            if option.shape != (size,) or option.dtype != dtype:
-                raise RuntimeError(
-                    f"{name} must be {dtype} [{size}], got {option.dtype} {list(option.shape)}"
-                )
-    return x.shape[0], outputs
+    if threshold is not None:
+        check_vector("threshold", threshold, forest.n_nodes, torch.float32, forest)
+    return x.shape[0], check_outputs(forest, leaves, bias, tree_output)
 
 
 def _twin(x: Tensor, fields: Sequence[Tensor], leaves: Tensor, *options: Tensor | None) -> Tensor:

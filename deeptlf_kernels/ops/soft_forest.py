@@ -5,17 +5,23 @@ import torch
 from torch import Tensor
 
 from ..forest import Forest
-from ..reference.soft_forest import by_levels, levels_of
+from ..reference.soft_forest import by_levels, leaf_matrix, levels_of
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, gradients_in_blocks, in_blocks
-from .checks import check_leaves, check_like
+from .checks import check_leaves, check_like, check_outputs
 from .register import register, widened
 
 _ops = torch.ops.deeptlf
 
 
 def soft_forest(
-    x: Tensor, forest: Forest, threshold: Tensor, sharpness: Tensor, leaves: Tensor
+    x: Tensor,
+    forest: Forest,
+    threshold: Tensor,
+    sharpness: Tensor,
+    leaves: Tensor,
+    bias: Tensor | None = None,
+    tree_output: Tensor | None = None,
 ) -> Tensor:
     """The sum over a forest's trees of each leaf's probability times its values.
 
@@ -34,12 +40,14 @@ def soft_forest(
         Each gate's logits for one unit of its feature.
     leaves : Tensor of shape [n_leaves, P]
         Each leaf's values, tree by tree, and breadth first within a tree.
+    bias, tree_output : optional
+        As for `hard_forest`.
 
     Returns
     -------
     Tensor of shape [B, P]
-        In the dtype of the last three arguments, which need not be that of `x`. Gradients flow to
-        them and to `x`.
+        In the dtype of `threshold`, `sharpness`, `leaves` and `bias`, which need not be that of
+        `x`. Gradients flow to them and to `x`.
 
     Examples
     --------
@@ -50,44 +58,45 @@ def soft_forest(
     tensor([[2.],
             [4.]])
     """
-    return _ops.soft_forest.default(x, forest, threshold, sharpness, leaves)
+    return _ops.soft_forest.default(x, forest, threshold, sharpness, leaves, bias, tree_output)
 
 
 class _SoftForestFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forest: Forest, *parameters: Tensor) -> Tensor:
-        ctx.save_for_backward(x, *parameters)
+    def forward(ctx: Any, x: Tensor, forest: Forest, *rest: Any) -> Tensor:
+        ctx.save_for_backward(x, *rest[:3], rest[4] if len(rest) > 4 else None)
         ctx.forest = forest
-        return soft_forest(x, forest, *parameters)
+        return soft_forest(x, forest, *rest)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *parameters = ctx.saved_tensors
-        need_x = ctx.needs_input_grad[0]
+        x, *parameters, tree_output = ctx.saved_tensors
+        need_x, need_bias = ctx.needs_input_grad[0], any(ctx.needs_input_grad[5:])
         op = _ops._soft_forest_backward.default
-        grad_x, *others = op(grad, x, ctx.forest, *parameters, need_x)
-        return grad_x if need_x else None, None, *others
+        grad_x, *others = op(grad, x, ctx.forest, *parameters, need_x, tree_output)
+        return grad_x if need_x else None, None, *others, grad.sum(0) if need_bias else None, None
 
 
 def _check(
-    x: Tensor, fields: Sequence[Tensor], threshold: Tensor, sharpness: Tensor, leaves: Tensor
+    x: Tensor, fields: Any, threshold: Tensor, sharpness: Tensor, leaves: Tensor, *options: Any
 ) -> tuple[int, int]:
     forest = check_leaves(x, fields, leaves)
     check_like("threshold", threshold, (forest.n_nodes,), "leaves", leaves)
     check_like("sharpness", sharpness, (forest.n_nodes,), "leaves", leaves)
-    return x.shape[0], leaves.shape[1]
+    return x.shape[0], check_outputs(forest, leaves, *options)
 
 
-def _forward(x: Tensor, forest: Any, *parameters: Tensor) -> Tensor:
-    _check(x, forest, *parameters)
+def _forward(x: Tensor, forest: Any, *rest: Any) -> Tensor:
+    _, outputs = _check(x, forest, *rest)
     if x.is_cuda and not has_cuda_kernels():
-        return _twin(x, forest, *parameters)
+        return _twin(x, forest, *rest)
+    *parameters, bias, tree_output = (*rest, None, None)[:5]
     op = _ops._soft_forest_fused.default
-    return widened(op, x, forest, *parameters, dtype=parameters[0].dtype)
+    out = widened(op, x, forest, *parameters, tree_output, outputs, dtype=parameters[0].dtype)
+    return out if bias is None else out.add_(bias)
 
 
 def _backward(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
-    check_like("grad", grad, _check(x, forest, *rest[:3]), "leaves", rest[2])
     if x.is_cuda and not has_cuda_kernels():
         return _backward_twin(grad, x, forest, *rest)
     op = _ops._soft_forest_fused_backward.default
@@ -96,29 +105,38 @@ def _backward(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor,
 
 
 def _backward_shape(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
-    *parameters, need_x = rest
+    *parameters, need_x = rest[:4]
     return x.new_empty(x.shape if need_x else 0), *(p.new_empty(p.shape) for p in parameters)
 
 
-def _twin_of(fields: Sequence[Tensor]) -> Callable[..., Tensor]:
+def _twin(x: Tensor, fields: Any, *rest: Any) -> Tensor:
+    threshold, sharpness, leaves, bias, tree_output = (*rest, None, None)[:5]
+    if bias is not None:
+        leaves = leaf_matrix(Forest(*fields), leaves, tree_output, bias.shape[0])
+    out = in_blocks(_twin_of(fields), forest_cells(fields), x, threshold, sharpness, leaves)
+    return out if bias is None else out + bias
+
+
+def _twin_of(
+    fields: Sequence[Tensor], tree_output: Tensor | None = None, outputs: int = 0
+) -> Callable[..., Tensor]:
     """The twin as a function of x and the parameters, with the trees read once for all blocks."""
     forest = Forest(*fields)
     levels = levels_of(forest)
-    return lambda x, *parameters: by_levels(x, forest, levels, *parameters)
-
-
-def _twin(x: Tensor, forest: Any, *parameters: Tensor) -> Tensor:
-    return in_blocks(_twin_of(forest), forest_cells(forest), x, *parameters)
+    return lambda x, threshold, sharpness, leaves: by_levels(
+        x, forest, levels, threshold, sharpness, leaf_matrix(forest, leaves, tree_output, outputs)
+    )
 
 
 def _backward_twin(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
-    *parameters, need_x = rest
-    return gradients_in_blocks(_twin_of(forest), forest_cells(forest), grad, x, parameters, need_x)
+    *parameters, need_x, tree_output = (*rest, None)[:5]
+    twin = _twin_of(forest, tree_output, grad.shape[1])
+    return gradients_in_blocks(twin, forest_cells(forest), grad, x, parameters, need_x)
 
 
 register(
-    "soft_forest(Tensor x, Tensor[] forest, Tensor threshold, Tensor sharpness, Tensor leaves) "
-    "-> Tensor",
+    "soft_forest(Tensor x, Tensor[] forest, Tensor threshold, Tensor sharpness, Tensor leaves, "
+    "Tensor? bias=None, Tensor? tree_output=None) -> Tensor",
     shape_rule=lambda *args: args[4].new_empty(_check(*args)),
     kernel=_forward,
     twin=_twin,
@@ -126,7 +144,8 @@ register(
 )
 register(
     "_soft_forest_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "
-    "Tensor sharpness, Tensor leaves, bool need_x) -> (Tensor, Tensor, Tensor, Tensor)",
+    "Tensor sharpness, Tensor leaves, bool need_x, Tensor? tree_output=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     shape_rule=_backward_shape,
     kernel=_backward,
     twin=_backward_twin,

@@ -27,8 +27,26 @@ def levels_of(forest: Forest) -> list[Level]:
     return levels
 
 
+def leaf_matrix(forest: Forest, leaves: Tensor, tree_output: Tensor | None, outputs: int) -> Tensor:
+    """`[n_leaves, outputs]`: `leaves` with zeros for the outputs to which a tree does not add."""
+    if tree_output is None:
+        return leaves
+    first_leaf = forest.tree_start[:-1].long() + torch.arange(forest.n_trees, device=leaves.device)
+    opens = first_leaf.new_zeros(forest.n_leaves).scatter(
+        0, first_leaf, torch.ones_like(first_leaf)
+    )
+    output = tree_output.gather(0, opens.cumsum(0) - 1)
+    return leaves.where(output[:, None] == torch.arange(outputs, device=leaves.device), 0)
+
+
 def soft_forest(
-    x: Tensor, forest: Forest, threshold: Tensor, sharpness: Tensor, leaves: Tensor
+    x: Tensor,
+    forest: Forest,
+    threshold: Tensor,
+    sharpness: Tensor,
+    leaves: Tensor,
+    bias: Tensor | None = None,
+    tree_output: Tensor | None = None,
 ) -> Tensor:
     """`deeptlf_kernels.soft_forest` in plain PyTorch, with the same parameters and result.
 
@@ -42,7 +60,10 @@ def soft_forest(
             [4.]])
     """
     forest = Forest(*forest)
-    return by_levels(x, forest, levels_of(forest), threshold, sharpness, leaves)
+    if bias is not None:
+        leaves = leaf_matrix(forest, leaves, tree_output, bias.shape[0])
+    out = by_levels(x, forest, levels_of(forest), threshold, sharpness, leaves)
+    return out if bias is None else out + bias
 
 
 def by_levels(

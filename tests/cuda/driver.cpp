@@ -129,6 +129,7 @@ void run(const std::string& kernel) {
         .threshold = arrays["threshold"],
         .sharpness = arrays["sharpness"],
         .leaves = arrays["leaves"],
+        .tree_output = arrays["tree_output"],
         .out = arrays["out"],
         .grad_threshold = arrays["grad_threshold"],
         .grad_sharpness = arrays["grad_sharpness"],

@@ -122,19 +122,22 @@ class Host:
         self.on_forest("tree_linear_backward", forest, {"out": out}, matrices, **_columns(out))
         return out
 
-    def soft_forest(self, x, forest, threshold, sharpness, leaves):
-        out = unwritten(len(x), leaves.shape[1], dtype=leaves.dtype)
+    def soft_forest(self, x, forest, threshold, sharpness, leaves, tree_output=None, outputs=0):
+        out = unwritten(len(x), outputs or leaves.shape[1], dtype=leaves.dtype)
         arrays = {"threshold": threshold, "sharpness": sharpness, "leaves": leaves}
+        arrays["tree_output"] = tree_output
         self.on_forest("soft_forest", forest, {"out": out}, {"x": x}, arrays, **_columns(out))
         return out
 
-    def soft_forest_backward(self, grad, x, forest, threshold, sharpness, leaves, need_x=True):
+    def soft_forest_backward(
+        self, grad, x, forest, threshold, sharpness, leaves, need_x=True, tree_output=None
+    ):
         arrays = {"threshold": threshold, "sharpness": sharpness, "leaves": leaves}
         results = {"out": unwritten(*x.shape, dtype=grad.dtype) if need_x else None}
         results |= {
             f"grad_{name}": unwritten(*t.shape, dtype=t.dtype) for name, t in arrays.items()
         }
-        matrices = {"x": x, "grad": grad}
+        matrices, arrays["tree_output"] = {"x": x, "grad": grad}, tree_output
         self.on_forest("soft_forest_backward", forest, results, matrices, arrays, **_columns(grad))
         return list(results.values())
 

@@ -54,8 +54,12 @@ def test_forged_forests(host, target, kind):
         host.encode(x, forest)
         host.tree_linear(x, forest, leaves[: forest.n_nodes])
         host.tree_linear_backward(grad, x, forest)
-        host.soft_forest(x, forest, nodes, nodes, leaves)
-        host.soft_forest_backward(grad, x, forest, nodes, nodes, leaves)
+        output = None
+        if outputs == 3:
+            output = torch.arange(forest.n_trees, dtype=torch.int32) * 2 - 3
+            leaves = leaves[:, :1].contiguous()
+        host.soft_forest(x, forest, nodes, nodes, leaves, output, outputs)
+        host.soft_forest_backward(grad, x, forest, nodes, nodes, leaves, True, output)
         route(host, x, forest, grad, rng)
 
 

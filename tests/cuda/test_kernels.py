@@ -105,19 +105,21 @@ def test_tree_linear_around_tiles(host, rows, n_nodes, n_features, outputs):
     check_tree_linear(host, strided(probing_rows(forest, rows)), forest, outputs)
 
 
-def check_soft_forest(host, x, forest, outputs=1, dtype=F32, need_x=True, sharpness=2.0):
+def check_soft_forest(
+    host, x, forest, outputs=1, dtype=F32, need_x=True, sharpness=2.0, tree_output=None
+):
     parameters = [
         forest.threshold.to(dtype),
         sharpness * randn(forest.n_nodes, dtype=dtype),
-        randn(forest.n_leaves, outputs, dtype=dtype),
+        randn(forest.n_leaves, outputs if tree_output is None else 1, dtype=dtype),
     ]
     grad = strided(randn(len(x), outputs, dtype=dtype))
     out, pull_back = torch.func.vjp(
-        lambda x, *rest: reference.soft_forest(x, forest, *rest),
+        lambda x, *rest: reference.soft_forest(x, forest, *rest, x.new_zeros(outputs), tree_output),
         *(t.double() for t in (x, *parameters)),
     )
-    assert_near(host.soft_forest(x, forest, *parameters), out)
-    grads = host.soft_forest_backward(grad, x, forest, *parameters, need_x)
+    assert_near(host.soft_forest(x, forest, *parameters, tree_output, outputs), out)
+    grads = host.soft_forest_backward(grad, x, forest, *parameters, need_x, tree_output)
     for got, expected in list(zip(grads, pull_back(grad.double()), strict=True))[not need_x :]:
         assert_near(got, expected)
     return [name.removeprefix("soft_forest_") for name in host.launches]
@@ -148,6 +150,13 @@ def test_soft_forest_blocks_take_several_tiles_and_trees(host):
     host.device |= {"multiprocessors": 1, "max_blocks": 4}
     forest = random_forest(n_trees=25, depth=1, edges=False)
     check_soft_forest(host, soft_rows(forest, 9 * 64, F64), forest, dtype=F64, need_x=False)
+
+
+@pytest.mark.parametrize("n_trees", [2, 29])
+def test_soft_forest_with_an_output_for_each_tree(host, n_trees):
+    forest = random_forest(n_trees=n_trees, depth=1, edges=False)
+    output = torch.arange(n_trees, dtype=torch.int32) ** 2 % 5 % 3
+    check_soft_forest(host, soft_rows(forest, 9), forest, 3, tree_output=output)
 
 
 def test_soft_forest_takes_rows_in_batches(host):

@@ -76,4 +76,7 @@ def test_soft_forest(forest, dtype):
     threshold, sharpness = torch.randn(2, forest.n_nodes, dtype=dtype)
     threshold[forest.threshold.isnan()], sharpness[::7], sharpness[1::7] = np.nan, 1e30, 0
     leaves = torch.randn(forest.n_leaves, 2, dtype=dtype)
-    check("soft_forest", probing_rows(forest, 300, dtype), forest, threshold, sharpness, leaves)
+    gates = probing_rows(forest, 300, dtype), forest, threshold, sharpness
+    output = torch.arange(forest.n_trees, dtype=torch.int32) % 2
+    check("soft_forest", *gates, leaves)
+    check("soft_forest", *gates, leaves[:, :1], leaves[0], output)

@@ -52,6 +52,31 @@ def test_trees_of_any_shape(backend, make):
     assert_matches_twin("soft_forest", soft_forest_args(rows_for(forest, 45), forest), backend)
 
 
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 1), (70, 3), (45, 20)])
+def test_an_output_for_each_tree(backend, rows, outputs):
+    forest = random_forest("categorical", n_trees=25, edges=False, split=0.7)
+    output = torch.randint(outputs, (25,), dtype=torch.int32)
+    args = soft_forest_args(rows_for(forest, rows), forest, 1)
+    out = assert_matches_twin("soft_forest", [*args, torch.randn(outputs), output], backend)[0]
+
+    by_leaf = output.long().repeat_interleave(forest.tree_start.diff() + 1)
+    spread = torch.zeros(forest.n_leaves, outputs).scatter(1, by_leaf[:, None], args[4])
+    out, expected = out.cpu(), dk.soft_forest(*args[:4], spread)
+    torch.testing.assert_close(out - out[0], expected - expected[0])
+
+
+def test_the_bias_and_second_derivatives_with_an_output_for_each_tree():
+    forest = random_forest(n_trees=3, depth=2, edges=False)
+    x, _, *parameters = soft_forest_args(torch.randn(3, 7), forest, 1)
+    inputs = [t.double().requires_grad_() for t in (x, *parameters, torch.randn(2))]
+
+    def call(x, *rest):
+        return dk.soft_forest(x, forest, *rest, torch.tensor([1, 0, 1], dtype=torch.int32))
+
+    assert torch.autograd.gradcheck(call, inputs, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+
+
 def test_trees_that_are_all_leaves(backend):
     forest = random_forest(depth=0)
     x, *rest = prepared("soft_forest", soft_forest_args(torch.randn(5, 7), forest), backend)

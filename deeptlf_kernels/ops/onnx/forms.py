@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from ... import reference
 from ...forest import Forest
 from ...forest.trees import Kind
+from ...reference.soft_forest import leaf_matrix
 from .routes import Groups, Routes, bits_of, children, reached, take
 
 
@@ -111,10 +112,18 @@ def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor
 
 
 def soft_forest(
-    x: Tensor, fields: Sequence[Tensor], threshold: Tensor, sharpness: Tensor, leaves: Tensor
+    x: Tensor,
+    fields: Sequence[Tensor],
+    threshold: Tensor,
+    sharpness: Tensor,
+    leaves: Tensor,
+    bias: Tensor | None = None,
+    tree_output: Tensor | None = None,
 ) -> Tensor:
     """As `neurotree`, from each node's leftmost leaf and the share of the row that turns right."""
     forest, dtype, leaves = Forest(*fields), leaves.dtype, leaves.to(_wide(leaves))
+    if bias is not None:
+        leaves = leaf_matrix(forest, leaves, tree_output, bias.shape[0])
     link, child = children(forest)
     depth, leftmost = forest.extent.shape[1], child[:, 0]
     for _ in range(int(depth).bit_length()):
@@ -124,6 +133,7 @@ def soft_forest(
         return leaves.index_select(0, take(leftmost, places) - forest.n_nodes)
 
     total, reach, right = worth(link).sum(0)[:, None], None, None
+    total = total if bias is None else total + bias[:, None]
     if not forest.n_nodes:
         return total.T.to(dtype).repeat(x.shape[0], 1)
     gates = _gates(x, forest, threshold.to(leaves.dtype), sharpness.to(leaves.dtype))
