@@ -30,7 +30,7 @@ from ..tables.targets import Outcome, Task
 from ..training.clock import Clock
 from ..training.loop import Recipe
 from ..training.threads import Threads
-from . import saving, settings
+from . import explaining, saving, settings
 
 # `patience="auto"` waits for both. A small table's epoch is too few steps to judge by.
 _PATIENCE_STEPS, _PATIENCE_EPOCHS = 150, 4
@@ -166,6 +166,21 @@ class TableModel(BaseEstimator):
         """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""
         first, *others = self._tables(X)
         return torch.cat([first, *others]) if others else first
+
+    def explain(self, X: Any, background: Any = None) -> Any:
+        """Reasons for each row, as a `shap.Explanation`. It needs the `explain` extra.
+
+        A row has a value for each of the table's columns, and for each output if there are several.
+        With the base value they add up to its prediction on the link scale, without any offset.
+
+        Parameters
+        ----------
+        X : a table in memory, as for `fit`
+        background : a second table, optional
+            The rows to compare with, by default X. Of more than 100, a fixed sample is used.
+        """
+        check_is_fitted(self)
+        return explaining.explain(self._fitted, X, background, type(self).__name__)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model to one file, atomically. `deeptlf_kernels.load` reads it."""
