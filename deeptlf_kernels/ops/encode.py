@@ -10,7 +10,7 @@ from ..forest import Forest
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, in_blocks
 from .checks import FLOATS, check_rows
-from .register import LIBRARY
+from .register import LIBRARY, register_batching
 
 _BIT_TYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -103,3 +103,4 @@ def _unpack_twin(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None) 
 for _name, _twin in (("encode", _encode_twin), ("unpack", _unpack_twin)):
     LIBRARY.impl(_name, _twin, "CompositeExplicitAutograd")
     LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    register_batching(_name, _twin)

@@ -13,7 +13,7 @@ from ..reference.hard_forest import reached
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, in_blocks, row_blocks, summed_in
 from .checks import check_leaves, check_outputs, check_rows, check_trees, check_vector
-from .register import LIBRARY, register, widened
+from .register import LIBRARY, register, register_batching, widened
 
 _ops = torch.ops.deeptlf
 
@@ -187,13 +187,15 @@ def _index_twin(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
 
 LIBRARY.impl("leaf_index", _index_twin, "CompositeExplicitAutograd")
 LIBRARY.impl("leaf_index", torch.library.fallthrough_kernel, "Autograd")
+LIBRARY.impl("_hard_forest_fused", torch.library.fallthrough_kernel, "Autograd")
+register_batching("leaf_index", _index_twin)
 register(
     "hard_forest(Tensor x, Tensor[] forest, Tensor leaves, Tensor? bias=None, "
     "Tensor? tree_output=None, Tensor? threshold=None) -> Tensor",
     shape_rule=lambda *args: args[2].new_empty(_shape(*args)),
     kernel=_forward,
     twin=_twin,
-    with_grad=_HardForestFunction.apply,
+    with_grad=_HardForestFunction,
     differentiable=slice(2, 4),
 )
 register(
@@ -203,4 +205,5 @@ register(
     kernel=_backward,
     twin=_backward_twin,
     differentiable=slice(1),
+    by_row=(),
 )

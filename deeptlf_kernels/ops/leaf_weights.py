@@ -87,11 +87,12 @@ register(
     shape_rule=lambda node_weights: node_weights.new_empty(_check(node_weights)),
     kernel=_forward,
     twin=reference.leaf_weights,
-    with_grad=_LeafWeightsFunction.apply,
+    with_grad=_LeafWeightsFunction,
 )
 register(
     "_leaf_weights_backward(Tensor grad, Tensor node_weights) -> Tensor",
     shape_rule=lambda grad, node_weights: node_weights.new_empty(node_weights.shape),
     kernel=_backward,
     twin=_backward_twin,
+    by_row=(0, 1),
 )

@@ -7,6 +7,7 @@ from .. import reference
 from . import backend
 from .blocks import gradients_in_blocks, in_blocks
 from .checks import MAX_DEPTH, check_float, check_like, depth_of
+from .derivatives import in_forward_mode
 from .register import register, widened
 
 _ops = torch.ops.deeptlf
@@ -54,6 +55,12 @@ class NeuroTreeFunction(torch.autograd.Function):
     >>> dk.NeuroTreeFunction.apply(torch.randn(100, 5), weight, bias, leaves).shape
     torch.Size([100, 2])
     """
+
+    @classmethod
+    def apply(cls, *args: Tensor) -> Tensor:
+        if torch._C._are_functorch_transforms_active() or in_forward_mode():
+            return neurotree(*args)
+        return super().apply(*args)
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
@@ -147,7 +154,7 @@ register(
     shape_rule=lambda x, *parameters: x.new_empty(_check(x, *parameters)),
     kernel=_forward,
     twin=_twin,
-    with_grad=NeuroTreeFunction.apply,
+    with_grad=NeuroTreeFunction,
 )
 register(
     "_neurotree_backward(Tensor grad, Tensor x, Tensor weight, Tensor bias, Tensor leaves, "
@@ -155,4 +162,5 @@ register(
     shape_rule=_backward_shape,
     kernel=_backward,
     twin=_backward_twin,
+    by_row=(),
 )

@@ -4,12 +4,14 @@
 give forward-mode derivatives of zero.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from .batching import batching_rule
+from .derivatives import derived_by_twin, in_forward_mode, recorder
 
 LIBRARY = torch.library.Library("deeptlf", "FRAGMENT")
 
@@ -28,30 +30,31 @@ def register(
     shape_rule: Callable[..., Any],
     kernel: Callable[..., Any],
     twin: Callable[..., Any],
-    with_grad: Callable[..., Any] | None = None,
+    with_grad: type[torch.autograd.Function] | None = None,
     differentiable: slice = slice(None),
+    by_row: Sequence[int] = (0,),
+    by_output: Sequence[int] = (),
 ) -> None:
     """Define an operator whose first argument is a tensor.
 
     `kernel` serves CPU and CUDA tensors, and `shape_rule` fake ones; both check the arguments.
     `with_grad` records first derivatives in the `differentiable` arguments. The `twin` serves all
-    else: other devices, forward mode, `torch.func`, and any derivative if there is no `with_grad`.
-    It should take rows in blocks, as `blocks.py` does.
+    else: other devices, forward mode, and any derivative if there is no `with_grad`. It should take
+    rows in blocks, as `blocks.py` does. `by_row` and `by_output` are those of `batching_rule`.
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.deeptlf, name).default
+    record = recorder(with_grad or derived_by_twin(op, twin, differentiable))
 
     def checked_twin(*args: Any) -> Any:
         shape_rule(*args)
         return twin(*args)
 
     def autograd(keyset: torch.DispatchKeySet, *args: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if in_forward_mode():
             return checked_twin(*args)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args[differentiable]):
-            if with_grad is None or torch._C._are_functorch_transforms_active():
-                return checked_twin(*args)
-            return with_grad(*args)
+            return record(*args)
         with torch._C._AutoDispatchBelowAutograd():
             # Each trip through the dispatcher copies a forest's tensors, so skip an idle one.
             if keyset.raw_repr() in _PLAIN:
@@ -63,9 +66,19 @@ def register(
     LIBRARY.impl(name, checked_twin, "CompositeExplicitAutograd")
     LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(op, shape_rule, lib=LIBRARY)
+    register_batching(name, twin, by_row, by_output)
     if with_grad is not None:
         for device in ("cpu", "cuda"):
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
+
+
+def register_batching(
+    name: str, twin: Callable[..., Any], by_row: Sequence[int] = (0,), by_output: Sequence[int] = ()
+) -> None:
+    op = getattr(torch.ops.deeptlf, name).default
+    torch.library.register_vmap(op, batching_rule(op, by_row, by_output), lib=LIBRARY)
+    # `jacobian(vectorize=True)` has an older vmap, for which Python cannot write a rule.
+    LIBRARY.impl(name, twin, "Batched")
 
 
 def widened(op: Callable[..., Any], *args: Any, dtype: torch.dtype) -> Any:

@@ -140,7 +140,7 @@ register(
     shape_rule=lambda *args: args[4].new_empty(_check(*args)),
     kernel=_forward,
     twin=_twin,
-    with_grad=_SoftForestFunction.apply,
+    with_grad=_SoftForestFunction,
 )
 register(
     "_soft_forest_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "
@@ -149,4 +149,5 @@ register(
     shape_rule=_backward_shape,
     kernel=_backward,
     twin=_backward_twin,
+    by_row=(),
 )

@@ -219,8 +219,9 @@ register(
     shape_rule=_shape,
     kernel=_forward,
     twin=_twin,
-    with_grad=_TreeLinearFunction.apply,
+    with_grad=_TreeLinearFunction,
     differentiable=slice(2, None),
+    by_output=(2, 3),
 )
 register(
     "_tree_linear_backward(Tensor grad, Tensor x, Tensor[] forest) -> Tensor",
@@ -228,6 +229,8 @@ register(
     kernel=_backward,
     twin=_backward_twin,
     differentiable=slice(1),
+    by_row=(),
+    by_output=(0,),
 )
 register(
     "_tree_linear_frozen(Tensor x, Tensor[] forest, Tensor weight, Tensor? bias, Tensor table) "

@@ -84,6 +84,12 @@ def test_offsets_past_two_to_the_31(name, tmp_path):
     assert_matches_twin(name, [apart, *rest], "cpu")
 
 
+@pytest.mark.parametrize("name", ["tree_linear", "hard_forest", *BYPASSED], indirect=True)
+def test_hard_routes_record_nothing_for_x(name):
+    x, *rest = (a.detach() if torch.is_tensor(a) else a for a in sample(name))
+    assert not getattr(dk, name)(x.requires_grad_(), *rest).requires_grad
+
+
 @differentiable
 def test_the_gradient_of_a_sum(device, name):
     args = sample(name, device, rows=70)
