@@ -20,7 +20,7 @@ from ..fitting.ensembles import unfitted
 from ..forest import source_input
 from ..forest.containers import as_table
 from ..forest.importers import ModelFile, import_model
-from ..forest.rule_names import rule_names, show_number
+from ..forest.rule_names import rule_names, show_labels
 from ..forest.source_names import match_names
 from ..ops import encode, hard_forest, leaf_index, unpack
 from ..tables.schema import Schema
@@ -179,14 +179,12 @@ class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
                 raise ValueError(f"input_features {fault}: {error}") from None
             names = ["" if j is None else str(input_features[j]) for j in places]
         names = rules.tensor_names([name or f"x{j}" for j, name in enumerate(names)])
-        labels = {j: v for j, v in rules.labels_by_column().items() if j not in rules.doubtful}
+        labelled = show_labels(rules)
 
         def show(feature: int, value: np.floating) -> str:
             if schema is not None:
                 return schema.columns[feature].show(float(value))
-            if feature in labels and value in range(len(labels[feature])):
-                return str(labels[feature][int(value)])
-            return show_number(value)
+            return labelled(feature, value)
 
         return np.array(rule_names(self.forest_, self._ensemble.inclusive, names, show), object)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from . import Forest
+from .ensemble import InputRules
 from .trees import KIND_MASK, LISTED_RIGHT, ZERO_BAND, Kind, Trees
 
 MAX_LISTED = 8
@@ -24,9 +25,25 @@ def show_number(value: np.floating) -> str:
     return np.format_float_scientific(value, trim="-")
 
 
+def show_labels(rules: InputRules) -> Show:
+    """Writes a category as its label, where the model has one that can be trusted."""
+    labels = {j: v for j, v in rules.labels_by_column().items() if j not in rules.doubtful}
+
+    def show(feature: int, value: np.floating) -> str:
+        if feature in labels and value in range(len(labels[feature])):
+            return str(labels[feature][int(value)])
+        return show_number(value)
+
+    return show
+
+
 def rule_names(forest: Forest, inclusive: bool, names: Sequence[str], show: Show) -> list[str]:
     """Distinct names. They avoid brackets, commas and `<`, which tree libraries refuse in names."""
     trees = Trees(*(getattr(forest, field).numpy() for field in Trees._fields))
+    return _distinct(rule_texts(trees, inclusive, names, show))
+
+
+def rule_texts(trees: Trees, inclusive: bool, names: Sequence[str], show: Show) -> list[str]:
     bound = trees.threshold
     if len(trees.bound64):
         bound = trees.bound64.view(np.float64)
@@ -48,7 +65,7 @@ def rule_names(forest: Forest, inclusive: bool, names: Sequence[str], show: Show
         else:
             test = _comparison(feature, bound[node], inclusive, show)
         texts.append(f"{name} {_with_gaps(test, not default_left, kind == Kind.ZERO_MISSING)}")
-    return _distinct(texts)
+    return texts
 
 
 def _membership(labels: list[str], count: int, listed_right: bool) -> str | bool:

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,21 @@ from ..forest import Forest
 from ..forest.trees import Trees
 from .rows import as_rows
 
-_STORED = ("version", *Trees._fields)
+_REQUIRED = ("version", *Trees._fields)
+_STORED = (*_REQUIRED, "tree_output")
+
+
+class _Held(NamedTuple):
+    forest: Forest
+    tree_output: Tensor | None
+
+    def to(self, device: torch.device | str) -> "_Held":
+        forest, output = self
+        return _Held(forest.to(device), None if output is None else output.to(device))
+
+    def state(self) -> dict[str, Tensor]:
+        forest, output = self
+        return forest.state() | ({} if output is None else {"tree_output": output})
 
 
 class ForestBuffers(torch.nn.Module):
@@ -21,7 +35,8 @@ class ForestBuffers(torch.nn.Module):
 
     Its tensors are not registered, so that weight averaging, `to_empty`, casts and DDP never see
     them. The `state_dict` and a pickle hold a copy of the trees and a format version. Loading
-    either validates them and rebuilds the plan.
+    either validates them and rebuilds the plan. The output to which each tree adds, if it has only
+    one, counts as part of the trees.
 
     The one buffer, `mark`, is a checksum of the trees in 32 signs, which averaging and casts leave
     alone. Where PyTorch hands one module the buffers of another (`functional_call`, DDP), it shows
@@ -30,50 +45,66 @@ class ForestBuffers(torch.nn.Module):
 
     mark: Tensor
 
-    def __init__(self, forest: Forest, device: torch.device | str | None = None) -> None:
+    def __init__(
+        self,
+        forest: Forest,
+        device: torch.device | str | None = None,
+        tree_output: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        if not isinstance(forest, Forest):
-            raise TypeError(
-                f"forest must be a Forest, got {type(forest).__name__}: see Forest.from_model"
-            )
-        self._hold(forest, forest.feature.device if device is None else device)
+        require_forest(forest)
+        self._hold(forest, tree_output, forest.feature.device if device is None else device)
 
-    def _hold(self, forest: Forest, device: torch.device | str) -> None:
-        self._source, self._signs = forest, _signs(forest)
+    def _hold(self, forest: Forest, output: Tensor | None, device: torch.device | str) -> None:
+        if output is not None:
+            with torch.inference_mode(False):
+                output = output.to(forest.feature.device, torch.int32, copy=True)
+        self._source = _Held(forest, output)
+        self._signs = _signs(self._source)
         self._move(torch.empty(0, device=device))
 
     def _move(self, like: Tensor) -> None:
         # `_source` keeps its contents while the module is on the meta device.
-        if not (like.is_meta or self._source.feature.is_meta):
+        if not like.is_meta and self.with_contents() is not None:
             self._source = self._source.to(like.device)
         self._here = self._source.to("meta") if like.is_meta else self._source
-        self._elsewhere: dict[torch.device, Forest] = {}
+        self._elsewhere: dict[torch.device, _Held] = {}
         self.register_buffer("mark", like.new_tensor(self._signs), persistent=False)
         self._mark_id = id(self.mark)
 
     def get(self) -> Forest:
         """The forest, on the module's device."""
-        return self._on(self.mark.device)
+        return self._on(self.mark.device).forest
+
+    def outputs(self, device: torch.device | None = None) -> Tensor | None:
+        """The `tree_output` of the operators, by default on the module's device."""
+        if self._here.tree_output is None:
+            return None
+        return self._on(device or self.mark.device).tree_output
+
+    def forget_outputs(self) -> None:
+        """Let every tree add to every output."""
+        self._hold(self._source.forest, None, self.mark.device)
 
     def with_contents(self) -> Forest | None:
         """The forest on some real device, unless it was given on the meta device."""
-        return None if self._source.feature.is_meta else self._source
+        return None if self._source.forest.feature.is_meta else self._source.forest
 
     def meet(self, x: Tensor) -> tuple[Tensor, Forest]:
         """A module's input `x[..., F]` as rows, and the forest on the device of those rows."""
         rows = as_rows(x)
-        forest, compiling = self._on(rows.device), torch.compiler.is_compiling()
+        forest, compiling = self._on(rows.device).forest, torch.compiler.is_compiling()
         if rows.shape[1] > forest.n_features:
             _warn_of_surplus(*() if compiling else (rows.shape[1], forest.n_features))
         if not compiling and id(self._buffers["mark"]) != self._mark_id:
             self.require_own_mark("the buffers come from a module with another forest")
         return rows, forest
 
-    def _on(self, device: torch.device) -> Forest:
-        if self._here.feature.device == device:
+    def _on(self, device: torch.device) -> _Held:
+        if self._here.forest.feature.device == device:
             return self._here
         # DataParallel, FSDP and functional_call change a module's device without calling `to`.
-        if self._source.feature.is_meta:
+        if self.with_contents() is None:
             raise RuntimeError(
                 "the module was built from a Forest on the meta device, which has no contents: "
                 "load a state_dict, or build it from the real Forest with device='meta'"
@@ -94,7 +125,9 @@ class ForestBuffers(torch.nn.Module):
             )
 
     def __getattr__(self, name: str) -> Any:
-        return self._here.state()[name] if name in _STORED else super().__getattr__(name)
+        if name in _STORED and name in (state := self._here.state()):
+            return state[name]
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _STORED:
@@ -102,7 +135,8 @@ class ForestBuffers(torch.nn.Module):
         # `functional_call` assigns each entry of a `state_dict`.
         if torch.compiler.is_compiling():
             return None
-        new, held = _contents(value), _contents(self._source.state()[name])
+        own = self._source.state().get(name, torch.empty(0, device="cpu"))
+        new, held = _contents(value), _contents(own)
         if new is None or held is None:
             return None
         if new.shape[new.ndim - held.ndim :] != held.shape or not np.array_equal(
@@ -113,7 +147,7 @@ class ForestBuffers(torch.nn.Module):
             )
 
     def extra_repr(self) -> str:
-        return f"n_trees={self._here.n_trees}, n_nodes={self._here.n_nodes}"
+        return f"n_trees={self._here.forest.n_trees}, n_nodes={self._here.forest.n_nodes}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `fn` may cast, or discard contents, so it only gets to show where things go.
@@ -122,8 +156,8 @@ class ForestBuffers(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # Copies, since averaging and distributed checkpoints write into a `state_dict`.
-        forest = self._here if self._source.feature.is_meta else self.get()
-        destination.update({prefix + name: t.clone() for name, t in forest.state().items()})
+        held = self._here if self.with_contents() is None else self._on(self.mark.device)
+        destination.update({prefix + name: t.clone() for name, t in held.state().items()})
 
     def _load_from_state_dict(
         self,
@@ -138,7 +172,7 @@ class ForestBuffers(torch.nn.Module):
         state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         unexpected_keys += [prefix + name for name in state if name not in _STORED]
         if not state:
-            missing_keys += [prefix + name for name in _STORED]
+            missing_keys += [prefix + name for name in _REQUIRED]
             return
         if self.mark.is_meta and all(tensor.is_meta for tensor in state.values()):
             return
@@ -147,25 +181,35 @@ class ForestBuffers(torch.nn.Module):
         except ValueError as error:
             error_msgs.append(f"{prefix.rstrip('.')}: {error}")
             return
-        if forest.n_nodes != self._here.n_nodes:
+        if forest.n_nodes != self._here.forest.n_nodes:
             error_msgs.append(
                 f"{prefix.rstrip('.')}: the stored forest has {forest.n_nodes} nodes, "
-                f"but the module was built for {self._here.n_nodes}"
+                f"but the module was built for {self._here.forest.n_nodes}"
             )
             return
         assign = local_metadata.get("assign_to_params_buffers", False)
-        self._hold(forest, (state["feature"] if assign else self.mark).device)
+        device = (state["feature"] if assign else self.mark).device
+        self._hold(forest, state.get("tree_output"), device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # No device but meta is named, so that `map_location` decides.
-        arguments = (self._source, "meta") if self.mark.is_meta else (self.get(),)
+        forest, output = self._source if self.mark.is_meta else self._on(self.mark.device)
+        arguments = forest, "meta" if self.mark.is_meta else None, output
         return type(self), arguments, {"training": self.training}
 
 
-def _signs(forest: Forest) -> list[int]:
+def require_forest(forest: Any) -> Forest:
+    if not isinstance(forest, Forest):
+        raise TypeError(
+            f"forest must be a Forest, got {type(forest).__name__}: see Forest.from_model"
+        )
+    return forest
+
+
+def _signs(held: _Held) -> list[int]:
     checksum = 0
-    if not forest.feature.is_meta:
-        for field in forest[: len(Trees._fields)]:
+    if not held.forest.feature.is_meta:
+        for field in [*held.state().values()][1:]:
             checksum = zlib.crc32(field.numpy(force=True).tobytes(), checksum)
     return [1 if checksum >> bit & 1 else -1 for bit in range(32)]
 

@@ -46,7 +46,7 @@ class HardForest(BoosterModule):
 
     leaves: Tensor
     base: Tensor
-    tree_output: Tensor | None
+    _TREES, _LEAVES = "trees", "leaves"
 
     def __init__(
         self,
@@ -59,14 +59,11 @@ class HardForest(BoosterModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.trees = ForestBuffers(forest)
         check_leaf_table(forest, leaves, base, tree_output)
+        self.trees = ForestBuffers(forest, tree_output=tree_output)
         wide = torch.promote_types(leaves.dtype, torch.float32)
         self.register_buffer("leaves", leaves.detach().to(wide, copy=True))
         self.register_buffer("base", base.detach().to(wide, copy=True))
-        self.register_buffer(
-            "tree_output", None if tree_output is None else tree_output.to(torch.int32, copy=True)
-        )
         self.dtype = dtype or torch.get_default_dtype()
         self.to(home(device, forest.feature))
 
@@ -110,12 +107,17 @@ class HardForest(BoosterModule):
         """The trees, on the module's device."""
         return self.trees.get()
 
+    @property
+    def tree_output(self) -> Tensor | None:
+        """The output to which each tree adds, if each has only one. Do not write to it."""
+        return self.trees.outputs()
+
     def _margin(self, x: Tensor) -> Tensor:
         # `Module.__getattr__` would be a fifth of the time of one row.
         held: Any = self._buffers
         trees: Any = self._modules["trees"]
         rows, forest = trees.meet(x)
-        return hard_forest(rows, forest, held["leaves"], held["base"], held["tree_output"])
+        return hard_forest(rows, forest, held["leaves"], held["base"], trees.outputs(rows.device))
 
     def forward(self, x: Tensor) -> Tensor:
         margin = self._margin(x)

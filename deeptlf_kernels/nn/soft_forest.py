@@ -1,13 +1,20 @@
+import os
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..forest import Forest
+from ..forest.ensemble import Ensemble
 from ..ops.hard_forest import hard_forest
 from ..ops.soft_forest import soft_forest
+from ..reference.soft_forest import leaf_matrix
+from .booster_module import BoosterModule, check_leaf_table
 from .forest_buffers import ForestBuffers
-from .forest_module import ForestModule, home
+from .forest_module import home
+from .hard_forest import HardForest
+from .hardening import moved_forest, rule_table
 from .rows import shaped_like
 from .softening import SHARES, gate_geometry
 
@@ -22,13 +29,36 @@ _STILL = 1e-3
 _SAMPLE_ROWS, _CHECK_ROWS = 32_768, 1024
 
 
-class SoftForest(ForestModule):
-    """A tree ensemble with sigmoid gates, from the `x[B, F]` of `encode` to its margin, `[B, P]`.
+class SoftForest(BoosterModule):
+    """A tree ensemble with sigmoid gates, from `x[..., F]` to its raw prediction, `[..., P]`.
 
-    The parameters start at zero and have no units: they are changes to the thresholds, sharpness
-    and leaf values, scaled so that one learning rate suits all and weight decay pulls back to the
-    booster. `leaves` is `[n_leaves, P]` and `base` is `[P]`. `x`, a sample of rows, sets the
-    scales; without it they are 1, as befits a module whose `state_dict` is about to be loaded.
+    `from_model` and `from_file` make one of a booster. The parameters start at zero and have no
+    units: they are changes to the thresholds, sharpness and leaf values, scaled so that
+    `Adam(lr=1e-3)` suits any table and weight decay pulls back to the booster.
+
+    Parameters
+    ----------
+    forest, leaves, base, tree_output, device
+        As for `HardForest`.
+    x : Tensor of shape [B, F], optional
+        A sample of rows, which sets the scales. Without it they are 1, as befits a module whose
+        `state_dict` is about to be loaded.
+    dtype : torch.dtype, optional
+        That of the parameters and of the result.
+
+    Examples
+    --------
+    >>> import torch, xgboost, deeptlf_kernels as dk
+    >>> x = torch.randn(500, 4)
+    >>> y = x[:, :1] * x[:, 1:2]
+    >>> model = dk.SoftForest.from_model(xgboost.XGBRegressor(n_estimators=10).fit(x, y), x)
+    >>> optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    >>> for _ in range(20):
+    ...     optimizer.zero_grad()
+    ...     torch.nn.functional.mse_loss(model(x), y).backward()
+    ...     optimizer.step()
+    >>> model.harden()(x).shape
+    torch.Size([500, 1])
     """
 
     log_width: Tensor
@@ -36,6 +66,7 @@ class SoftForest(ForestModule):
     initial_leaves: Tensor
     leaf_unit: Tensor
     base: Tensor
+    _TREES, _LEAVES = "forest", "initial_leaves"
 
     def __init__(
         self,
@@ -44,18 +75,13 @@ class SoftForest(ForestModule):
         base: Tensor,
         x: Tensor | None = None,
         *,
+        tree_output: Tensor | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.forest = ForestBuffers(forest)
-        if forest.n_trees == 0:
-            raise ValueError("forest has no trees: it is empty, or comes from Forest.unique()")
-        if base.dim() != 1 or leaves.shape != (forest.n_leaves, len(base)):
-            raise ValueError(
-                f"leaves and base must have shapes [{forest.n_leaves}, outputs] and [outputs], "
-                f"got {list(leaves.shape)} and {list(base.shape)}"
-            )
+        check_leaf_table(forest, leaves, base, tree_output)
+        self.forest = ForestBuffers(forest, tree_output=tree_output)
         # The scales are worked out where the forest is, and in float32 or wider.
         device, dtype = home(device, forest.feature), dtype or torch.get_default_dtype()
         wide = torch.promote_types(dtype, torch.float32)
@@ -65,7 +91,8 @@ class SoftForest(ForestModule):
         self.register_buffer("log_width", leaves.new_zeros(forest.n_nodes))
         self.register_buffer("offset", leaves.new_zeros(forest.n_nodes))
         self.register_buffer("initial_leaves", leaves)
-        self.register_buffer("leaf_unit", leaves.new_ones(len(base)))
+        units = base.shape if tree_output is None else leaves.shape
+        self.register_buffer("leaf_unit", leaves.new_ones(units))
         self.register_buffer("base", base.detach().to(leaves, copy=True))
         self.threshold_shift = torch.nn.Parameter(torch.zeros_like(self.offset))
         self.sharpness_shift = torch.nn.Parameter(torch.zeros_like(self.offset))
@@ -84,23 +111,91 @@ class SoftForest(ForestModule):
     def from_model(
         cls, model: Any, X: Any, *, n_rounds: int | None = None, missing: float | None = None
     ) -> Self:
-        """Soften a fitted ensemble with constant leaves, as `Forest.from_model` reads it.
+        """Soften a fitted ensemble with constant leaves.
 
-        X, a sample of rows, sets each gate's width. It is what the model itself takes, or a tensor
-        that `encode` does.
+        Parameters
+        ----------
+        model, n_rounds, missing
+            As for `Forest.from_model`.
+        X : array, sparse matrix, data frame or Tensor
+            A sample of rows, which sets each gate's width: the widest that leaves the output near
+            the booster's. It is what the model itself takes, or what `to_tensor` makes of that.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> booster = xgboost.XGBClassifier(n_estimators=5).fit(x, x[:, :3].argmax(1))
+        >>> dk.SoftForest.from_model(booster, x)(x).shape
+        torch.Size([100, 3])
         """
         from ..forest.importers import import_model
+
+        return cls._of(import_model(model, n_rounds=n_rounds, missing=missing), X)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        X: Any,
+        *,
+        n_rounds: int | None = None,
+        missing: float | None = None,
+    ) -> Self:
+        """Soften a file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
+
+        Parameters
+        ----------
+        path, n_rounds, missing
+            As for `Forest.from_file`.
+        X
+            As for `from_model`.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0]).save_model("model.ubj")
+        >>> dk.SoftForest.from_file("model.ubj", x)(x).shape
+        torch.Size([100, 1])
+        """
+        from ..forest.importers import import_file
+
+        return cls._of(import_file(path, n_rounds=n_rounds, missing=missing), X)
+
+    @classmethod
+    def _of(cls, ensemble: Ensemble, X: Any) -> Self:
         from ..forest.source_input import to_tensor
 
-        ensemble = import_model(model, n_rounds=n_rounds, missing=missing)
-        forest, margin = ensemble.forest, ensemble.require_margin()
-        values = torch.from_numpy(margin.leaf_values.copy())
-        output = torch.tensor(margin.tree_output, device="cpu")
-        output = output.repeat_interleave(forest.tree_start.diff() + 1)
-        columns = output[:, None] + torch.arange(values.shape[1], device="cpu")
-        leaves = values.new_zeros(forest.n_leaves, len(margin.base)).scatter(1, columns, values)
-        x = X if isinstance(X, Tensor) else to_tensor(ensemble.rules, X)
-        return cls(forest, leaves, torch.tensor(margin.base, device="cpu"), x)
+        leaves, base, tree_output = ensemble.require_margin().tensors(torch.float64)
+        x = X if isinstance(X, Tensor) else to_tensor(ensemble.rules, X, cls.__name__)
+        module = cls(ensemble.forest, leaves, base, x, tree_output=tree_output)
+        return module._standing_for(ensemble)
+
+    @classmethod
+    def _shaped_for(
+        cls, forest: Forest, leaves: Tensor, base: Tensor, tree_output: Tensor | None
+    ) -> Self:
+        return cls(forest, leaves, base, tree_output=tree_output, dtype=base.dtype)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        # In release 0.1.0 each leaf of a booster with many classes had a value for every class.
+        stored = state_dict.get(f"{prefix}initial_leaves")
+        full = torch.Size([len(self.initial_leaves), len(self.base)])
+        if (
+            self.initial_leaves.shape != full
+            and f"{prefix}forest.roots" in state_dict
+            and f"{prefix}forest.tree_output" not in state_dict
+            and getattr(stored, "shape", None) == full
+        ):
+            self.initial_leaves = self.initial_leaves.new_zeros(full)
+            self.leaf_unit = torch.ones_like(self.base)
+            # The same Parameter, which an optimizer may already hold.
+            self.leaf_shift.data, self.leaf_shift.grad = self.leaf_shift.new_zeros(full), None
+            source = self._known_source()
+            self.forest.forget_outputs()
+            self._standing_for(source)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @torch.no_grad()
     def _set_scales(self, x: Tensor) -> None:
@@ -115,7 +210,12 @@ class SoftForest(ForestModule):
         x, check = (x[:: -(-len(x) // rows)] for rows in (_SAMPLE_ROWS, _CHECK_ROWS))
         hard = self(check, hard=True).double()
         spread = hard.std(0)
-        self.leaf_unit.copy_(spread.where(spread > 0, 1) / forest.n_trees)
+        unit = spread.where(spread > 0, 1)
+        if (output := self.forest.outputs()) is None:
+            self.leaf_unit.copy_(unit / forest.n_trees)
+        else:
+            by_tree = unit[output] / output.bincount()[output]
+            self.leaf_unit.copy_(by_tree.repeat_interleave(forest.tree_start.diff() + 1)[:, None])
         for width, offset in gate_geometry(x, forest, SHARES):
             self.log_width.copy_(width.log())
             self.offset.copy_(offset / width)
@@ -150,20 +250,80 @@ class SoftForest(ForestModule):
 
     @property
     def sharpness(self) -> Tensor:
+        """Each gate's logits for one unit of its feature."""
         return (SHARPNESS_GAIN * self.sharpness_shift - self._widened(self.log_width)).exp()
 
     @property
     def leaves(self) -> Tensor:
+        """`[n_leaves, P]`: what each leaf adds to each output."""
+        return leaf_matrix(self.forest.get(), self._leaves(), self.forest.outputs(), len(self.base))
+
+    def _leaves(self) -> Tensor:
         return self._widened(self.initial_leaves) + LEAF_GAIN * self.leaf_unit * self.leaf_shift
 
     def forward(self, x: Tensor, hard: bool = False) -> Tensor:
         """With `hard`, a row reaches one leaf of each tree, and only leaves have gradients."""
         rows, forest = self.forest.meet(x)
+        values = self._leaves(), self._widened(self.base), self.forest.outputs(rows.device)
         if hard:
-            out = hard_forest(rows, forest, self.leaves, threshold=self._moved(forest))
+            out = hard_forest(rows, forest, *values, self._moved(forest))
         else:
-            out = soft_forest(rows, forest, self._threshold(forest), self.sharpness, self.leaves)
-        return shaped_like((out + self.base).to(self.base.dtype), x)
+            out = soft_forest(rows, forest, self._threshold(forest), self.sharpness, *values)
+        return shaped_like(out.to(self.base.dtype), x)
+
+    @torch.no_grad()
+    def harden(self) -> HardForest:
+        """The trained model as a `HardForest`, whose output is that of `self(x, hard=True)`.
+
+        Leaves that were trained behind soft gates do not suit hard ones. So end the training with
+        some steps on `self(x, hard=True)`, which fit the leaves alone.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> booster = xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0])
+        >>> dk.SoftForest.from_model(booster, x).harden().predict(x.numpy()).shape
+        (100,)
+        """
+        forest = self.forest.get()
+        forest = moved_forest(forest, self._moved(forest).numpy(force=True))
+        values = self._leaves(), self.base, self.forest.outputs()
+        module = HardForest(forest, *values, device=self.base.device, dtype=self.base.dtype)
+        return module._standing_for(self._known_source()).eval()
+
+    @torch.no_grad()
+    def rules(self) -> dict[str, np.ndarray]:
+        """Each node's test as it has been trained, beside the booster's.
+
+        Returns
+        -------
+        dict of arrays of shape [n_nodes], as `pandas.DataFrame` takes it
+            `tree` and `feature` place the node. `booster` and `trained` say in words which rows go
+            right, in the booster and in `harden()`. The soft gate is half open at `threshold`,
+            which has moved by `shift` in training, and 73% open one `width` above. Those three are
+            in the feature's units, and NaN for a categorical node.
+
+        Examples
+        --------
+        >>> import torch, deeptlf_kernels as dk
+        >>> forest = dk.Forest.from_arrays([0], [0.5], default_left=[True])
+        >>> model = dk.SoftForest(forest, torch.tensor([[0.0], [4.0]]), torch.zeros(1))
+        >>> _ = torch.nn.init.constant_(model.threshold_shift, 0.25)
+        >>> model.rules()["booster"][0], model.rules()["trained"][0]
+        ('x0 >= 0.5', 'x0 >= 3')
+        """
+        forest = self.forest.get()
+        table = rule_table(forest, self._moved(forest).numpy(force=True), self._known_source())
+        numbers = {
+            "threshold": self.threshold,
+            "shift": self._movement(),
+            "width": 1 / self.sharpness,
+        }
+        return table | {
+            name: values.masked_fill(forest.threshold.isnan(), torch.nan).numpy(force=True)
+            for name, values in numbers.items()
+        }
 
     def extra_repr(self) -> str:
         return f"out_features={len(self.base)}"

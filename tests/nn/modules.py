@@ -19,11 +19,22 @@ def soft_forest(forest=FOREST, **options):
     return dk.SoftForest(forest, *leaf_table(forest), torch.randn(99, 7, device="cpu"), **options)
 
 
+def by_class(kind, forest=FOREST, *sample):
+    """As a booster with many classes is: each tree adds to one output."""
+    leaves, base = leaf_table(forest)
+    output = torch.arange(forest.n_trees, device="cpu") % 3
+    return kind(forest, leaves[:, :1], base, *sample, tree_output=output)
+
+
 WITH_FOREST = {
     "TreeLinear": lambda forest=FOREST: dk.TreeLinear(forest, 3),
     "frozen": lambda forest=FOREST: dk.TreeLinear(forest, 3).freeze(),
     "SoftForest": soft_forest,
     "HardForest": lambda forest=FOREST: dk.HardForest(forest, *leaf_table(forest)),
+    "SoftForest by class": lambda forest=FOREST: by_class(
+        dk.SoftForest, forest, torch.randn(99, 7, device="cpu")
+    ),
+    "HardForest by class": lambda forest=FOREST: by_class(dk.HardForest, forest),
 }
 MAKERS = WITH_FOREST | {"NeuroTree": lambda forest=None: dk.NeuroTree(7, 3, n_trees=5, depth=3)}
 

@@ -1,4 +1,8 @@
+import pickle
+import sys
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
@@ -40,8 +44,43 @@ def test_hard_gates_give_the_models_prediction(model):
 def test_multiclass_margins():
     X, y = table(500, 0)
     model = xgb.XGBClassifier(n_estimators=5, n_jobs=1).fit(X, np.digitize(y, [0, 2]))
-    hard = dk.SoftForest.from_model(model, X)(torch.from_numpy(X), hard=True).detach()
-    np.testing.assert_allclose(hard, model.predict(X, output_margin=True), atol=1e-4)
+    soft, x = dk.SoftForest.from_model(model, X), torch.from_numpy(X)
+    margin = model.predict(X, output_margin=True)
+    np.testing.assert_allclose(soft(x, hard=True).detach(), margin, atol=1e-4)
+    np.testing.assert_allclose(soft.harden().predict(X), model.predict_proba(X), atol=1e-5)
+    forest = soft.forest.get()
+    assert soft.leaf_shift.shape == soft.initial_leaves.shape == (forest.n_leaves, 1)
+    plain = dk.soft_forest(x, forest, soft.threshold, soft.sharpness, soft.leaves) + soft.base
+    torch.testing.assert_close(soft(x), plain)
+
+
+def test_from_a_file_and_a_frame_without_the_library(tmp_path, monkeypatch):
+    X, y = table(500, 0)
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    frame["d"] = pd.Categorical.from_codes(X[:, 3].astype(int), ["low", "mid", "top"])
+    model = xgb.XGBClassifier(n_estimators=5, enable_categorical=True, n_jobs=1).fit(frame, y > 1)
+    model.save_model(tmp_path / "model.json")
+    expected = model.predict_proba(frame, iteration_range=(0, 3))[:, 1]
+
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    soft = dk.SoftForest.from_file(tmp_path / "model.json", frame, n_rounds=3)
+    soft = pickle.loads(pickle.dumps(soft))
+    found = soft(soft.to_tensor(frame), hard=True).sigmoid().detach()[:, 0]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(soft.harden().predict(frame), expected, atol=1e-5)
+    rules = pd.DataFrame(soft.rules())
+    labelled = rules[rules.feature == "d"]
+    assert len(labelled) and labelled.booster.str.contains("low|mid|top").all()
+    assert labelled.width.isna().all() and (rules.booster == rules.trained).all()
+
+
+def test_a_tiny_step_reroutes_no_tied_row():
+    X = np.random.default_rng(0).integers(8, size=(500, 3)).astype(np.float32)
+    model = xgb.XGBRegressor(n_estimators=5, n_jobs=1).fit(X, X[:, 0] * X[:, 1])
+    soft = dk.SoftForest.from_model(model, X)
+    for step in (1e-6, -1e-6, 1e-2, -1e-2):
+        torch.nn.init.constant_(soft.threshold_shift, step)
+        np.testing.assert_allclose(soft.harden().predict(X), model.predict(X), atol=1e-4)
 
 
 @pytest.mark.parametrize(("units", "scale"), [(1.0, 1.0), ([1e-6, 1e7, 1, 1e3, 1e-3], 1e5)])

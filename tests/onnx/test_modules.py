@@ -15,15 +15,13 @@ class Everything(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = torch.nn.ModuleDict({name: make() for name, make in MAKERS.items()})
-        leaves, output = torch.randn(FOREST.n_leaves, 1), torch.arange(FOREST.n_trees) % 3
-        self.classes = dk.HardForest(FOREST, leaves, torch.randn(3), output)
         for parameter in self.layers["SoftForest"].parameters():
             torch.nn.init.normal_(parameter, std=0.01)
 
     def forward(self, x):
         tame = x.nan_to_num().clamp(-3, 3)
         outputs = [f(tame if name == "NeuroTree" else x) for name, f in self.layers.items()]
-        return *outputs, self.classes(x), self.layers["SoftForest"](x, hard=True)
+        return *outputs, self.layers["SoftForest"](x, hard=True)
 
 
 class Routes(torch.nn.Module):
