@@ -38,7 +38,7 @@ def recorder(function: type[Function]) -> Callable[..., Any]:
         if not torch._C._are_functorch_transforms_active():
             return function.apply(*args)
         with enable_single_level_autograd_function():
-            return AtOneLevel.apply(*args)
+            return AtOneLevel.apply(*args)  # type: ignore[attr-defined]
 
     return record
 
@@ -59,7 +59,7 @@ def derived_by_twin(op: Callable[..., Any], twin: Callable[..., Any], at: slice)
             # A view sheds the wrapper of a transform that has ended, which `vjp` would trip over.
             args = dict(enumerate(other if t is None else t.view_as(t) for t, other in pairs))
             wanted = {i: args[i] for i in [*args][at] if ctx.needs_input_grad[i]}
-            out, pull_back = torch.func.vjp(lambda new: twin(*(args | new).values()), wanted)
+            out, pull_back, *_ = torch.func.vjp(lambda new: twin(*(args | new).values()), wanted)
             (found,) = pull_back(grads[0] if isinstance(out, Tensor) else grads)
             return tuple(map(found.get, args))
 

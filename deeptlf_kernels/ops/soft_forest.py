@@ -77,6 +77,11 @@ class _SoftForestFunction(torch.autograd.Function):
         return grad_x if need_x else None, None, *others, grad.sum(0) if need_bias else None, None
 
 
+def _padded(rest: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The five arguments after the forest. The dispatcher leaves out the last ones if None."""
+    return (*rest, None, None)[:5]
+
+
 def _check(
     x: Tensor, fields: Any, threshold: Tensor, sharpness: Tensor, leaves: Tensor, *options: Any
 ) -> tuple[int, int]:
@@ -90,7 +95,7 @@ def _forward(x: Tensor, forest: Any, *rest: Any) -> Tensor:
     _, outputs = _check(x, forest, *rest)
     if x.is_cuda and not has_cuda_kernels():
         return _twin(x, forest, *rest)
-    *parameters, bias, tree_output = (*rest, None, None)[:5]
+    *parameters, bias, tree_output = _padded(rest)
     op = _ops._soft_forest_fused.default
     out = widened(op, x, forest, *parameters, tree_output, outputs, dtype=parameters[0].dtype)
     return out if bias is None else out.add_(bias)
@@ -110,7 +115,7 @@ def _backward_shape(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[T
 
 
 def _twin(x: Tensor, fields: Any, *rest: Any) -> Tensor:
-    threshold, sharpness, leaves, bias, tree_output = (*rest, None, None)[:5]
+    threshold, sharpness, leaves, bias, tree_output = _padded(rest)
     if bias is not None:
         leaves = leaf_matrix(Forest(*fields), leaves, tree_output, bias.shape[0])
     out = in_blocks(_twin_of(fields), forest_cells(fields), x, threshold, sharpness, leaves)
@@ -129,7 +134,7 @@ def _twin_of(
 
 
 def _backward_twin(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
-    *parameters, need_x, tree_output = (*rest, None)[:5]
+    *parameters, need_x, tree_output = _padded(rest)
     twin = _twin_of(forest, tree_output, grad.shape[1])
     return gradients_in_blocks(twin, forest_cells(forest), grad, x, parameters, need_x)
 
