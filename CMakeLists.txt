@@ -17,7 +17,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_path(PYBIND11_INCLUDE pybind11/pybind11.h HINTS ${PYBIND11_ROOT}/include REQUIRED)
 find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH REQUIRED)
 python_add_library(_C MODULE
-  csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/python/module.cpp
+  csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/python/module.cpp csrc/python/program.cpp
   csrc/torch/encode.cpp csrc/torch/hard_forest.cpp csrc/torch/soft_forest.cpp
   csrc/torch/soft_trees.cpp csrc/torch/tree_linear.cpp)
 set_target_properties(_C PROPERTIES OUTPUT_NAME ${MODULE_FILE} SUFFIX "")
@@ -29,7 +29,8 @@ target_link_libraries(_C PRIVATE ${TORCH_CPU} ${CMAKE_DL_LIBS})
 function(add_instruction_set name)
   add_library(${name} OBJECT
     csrc/cpu/encode.cpp csrc/cpu/hard_forest.cpp csrc/cpu/kernels.cpp csrc/cpu/leaf_weights.cpp
-    csrc/cpu/neurotree.cpp csrc/cpu/soft_forest.cpp csrc/cpu/tree_linear.cpp csrc/cpu/unpack.cpp)
+    csrc/cpu/neurotree.cpp csrc/cpu/program.cpp csrc/cpu/soft_forest.cpp csrc/cpu/tree_linear.cpp
+    csrc/cpu/unpack.cpp)
   target_compile_definitions(${name} PRIVATE DEEPTLF_ISA=${name})
   target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
   target_link_libraries(_C PRIVATE ${name})

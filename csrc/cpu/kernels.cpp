@@ -21,6 +21,7 @@ extern const Kernels kernels{
     .leaf_index = leaf_index,
     .hard_forest = hard_forest,
     .hard_forest_backward = hard_forest_backward,
+    .program = program,
 };
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

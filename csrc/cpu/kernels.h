@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/params.h"
+#include "core/program.h"
 
 namespace deeptlf::cpu {
 
@@ -24,6 +25,7 @@ struct Kernels {
   Kernel<NeuroTreeParams>*neurotree, *neurotree_backward;
   Kernel<SoftForestParams>*soft_forest, *soft_forest_backward;
   Kernel<HardForestParams>*leaf_index, *hard_forest, *hard_forest_backward;
+  Kernel<ProgramParams>* program;
 };
 
 #ifdef DEEPTLF_ISA
@@ -35,6 +37,7 @@ Kernel<LeafWeightsParams> leaf_weights, leaf_weights_backward;
 Kernel<NeuroTreeParams> neurotree, neurotree_backward;
 Kernel<SoftForestParams> soft_forest, soft_forest_backward;
 Kernel<HardForestParams> leaf_index, hard_forest, hard_forest_backward;
+Kernel<ProgramParams> program;
 }  // namespace DEEPTLF_ISA
 #endif
 

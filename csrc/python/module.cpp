@@ -8,6 +8,10 @@
 
 namespace py = pybind11;
 
+namespace deeptlf {
+void add_program(py::module_& module);
+}
+
 namespace {
 
 using Indices = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
@@ -33,5 +37,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", [] { return cpu::active().name; });
   module.def("use_instruction_set", cpu::use_instruction_set);
+  add_program(module);
   module.attr("has_cuda") = bool(DEEPTLF_CUDA);
 }

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -23,6 +23,8 @@ from ..fitting.constraints import read_signs
 from ..fitting.design import Design, Plan, Table
 from ..fitting.fitted import Fitted
 from ..fitting.splitting import read_splitting
+from ..inference.predictor import Predictor
+from ..networks.committee import Committee
 from ..storage.released import Fitted1
 from ..tables import readers
 from ..tables.schema import Schema
@@ -47,7 +49,7 @@ class TableModel(BaseEstimator):
         in the units of y.
     module_ : torch.nn.Module
         The module behind the predictions. It takes `to_tensor(X)`, moved to the model's device,
-        and its output is centred and scaled.
+        and its output is centred and scaled. Predictions follow any change to it.
     n_features_in_, feature_names_in_
         As everywhere in scikit-learn.
     """
@@ -162,6 +164,16 @@ class TableModel(BaseEstimator):
             fitted, interrupt = fit_committee(table, lineup, plan, rng)
             return self._adopt(fitted, plan.device, interrupt)
 
+    @property
+    def module_(self) -> Committee:
+        check_is_fitted(self)
+        return self._fitted.module
+
+    @module_.setter
+    def module_(self, module: Committee) -> None:
+        check_is_fitted(self)
+        self._fitted = replace(self._fitted, predictor=Predictor(module, self._fitted.target.unit))
+
     def to_tensor(self, X: Any) -> Tensor:
         """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""
         first, *others = self._tables(X)
@@ -197,7 +209,7 @@ class TableModel(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state.get("_fitted"), Fitted1):
             state = state | {"_fitted": state["_fitted"].upgraded()}
-        super().__setstate__(state)
+        super().__setstate__({key: value for key, value in state.items() if key != "module_"})
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -267,7 +279,7 @@ class TableModel(BaseEstimator):
     ) -> Self:
         """Become this model, and only then pass on the `interrupt` that cut its fit short."""
         fitted.place(device)
-        self._fitted, self.module_, self.history_ = fitted, fitted.module, fitted.history
+        self._fitted, self.history_ = fitted, fitted.history
         self.n_features_in_ = len(fitted.reader.names)
         self.__dict__.pop("feature_names_in_", None)
         if fitted.reader.named:

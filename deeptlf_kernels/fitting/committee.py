@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..forest import Forest
+from ..inference.predictor import Predictor
 from ..networks.committee import Committee
 from ..training.batches import Batch
 from ..training.clock import Clock
@@ -144,11 +146,13 @@ def _equal(members: Sequence[Member]) -> dict[Member, float]:
 def _result(table: Table, trained: Sequence[Member], weights: dict[Member, float]) -> Fitted:
     design = table.design
     shares = torch.tensor(list(weights.values()), dtype=torch.float64)
+    module = Committee(design.normalizer, (member.network for member in weights), shares)
     return Fitted(
         reader=design.reader,
         target=design.target,
         architectures=[member.family.architecture for member in weights],
-        module=Committee(design.normalizer, (member.network for member in weights), shares),
+        # A copy, which nothing that is left of the fit still holds.
+        predictor=Predictor(copy.deepcopy(module), design.target.unit),
         history=[epoch for member in trained for epoch in member.history],
         classes=design.task.classes,
         row_shape=design.task.row_shape,

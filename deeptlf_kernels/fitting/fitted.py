@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..inference.predictor import Predictor
 from ..networks.committee import Architecture, Committee
 from ..tables.readers import Reader
-from ..tables.targets import read_offset
+from ..tables.targets import read_numbers, read_offset
 from ..training.batches import chunk_rows
-from ..training.threads import full_precision
 from .target import Target
 
 
@@ -25,10 +25,14 @@ class Fitted:
     reader: Reader
     target: Target
     architectures: list[Architecture]
-    module: Committee
+    predictor: Predictor
     history: list[dict[str, Any]]
     classes: np.ndarray  # empty for a regressor
     row_shape: tuple[int, ...]  # of one row of y
+
+    @property
+    def module(self) -> Committee:
+        return self.predictor.lend()
 
     def place(self, device: torch.device) -> None:
         """Ready the module for prediction."""
@@ -37,17 +41,20 @@ class Fitted:
 
     def margins(self, tables: Iterable[Tensor], offset: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """For each run of rows, the margin and the module's output, in float64 on the CPU."""
-        size = chunk_rows(self.target.n_outputs)
-        outputs = (self._output(x) for table in tables for x in table.split(size))
+        size, width = chunk_rows(self.target.n_outputs), len(self.target.center)
+        runs = (
+            x for table in tables for x in (table.split(size) if len(table) > size else [table])
+        )
         if offset is None:
-            yield from ((self.target.margin(output), output) for output in outputs)
+            yield from (
+                (self.target.margin(output), output) for output in map(self.predictor, runs)
+            )
             return
-        # An offset is checked against the number of rows, which a source on disk gives last.
-        output, width = torch.cat(list(outputs)), len(self.target.center)
-        offset = read_offset("offset", offset, len(output), width, self.target.loss)
-        yield self.target.margin(output) + torch.from_numpy(offset.copy()), output
-
-    def _output(self, x: Tensor) -> Tensor:
-        device = self.module.weights.device
-        with torch.no_grad(), full_precision(device):
-            return self.module(x.to(device)).cpu().double()
+        offset, n_rows = read_numbers("offset", offset), 0
+        for x in runs:
+            part, n_rows = offset[n_rows : n_rows + len(x)], n_rows + len(x)
+            if part.shape in ((len(x),), (len(x), width)):
+                output, part = self.predictor(x), part if part.ndim == 2 else part[:, None]
+                yield self.target.margin(output) + torch.from_numpy(part.copy()), output
+        # Only now, since a source on disk gives its number of rows last.
+        read_offset("offset", offset, n_rows, width, self.target.loss)

@@ -64,6 +64,11 @@ class Target:
     def n_outputs(self) -> int:
         return len(self.center) * (2 if self.loss.name == "gaussian" else 1)
 
+    @property
+    def unit(self) -> float:
+        """About how far an output of 1 moves a prediction."""
+        return float(self.scale.max())
+
     def objective(self, device: torch.device) -> Objective:
         """What a network lowers, on `scaled` outcomes."""
         if self.loss.link != "identity":

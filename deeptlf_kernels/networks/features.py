@@ -46,8 +46,9 @@ class Means(NamedTuple):
         """A checkpoint has `held_out`, and a finished model has not."""
         own = stored.under("label_means")
         means = own.reals("means", normalizer.n_codes, None)
-        held_out = own.reals("held_out", None, *means.shape) if "held_out" in own else means[None]
-        return cls(means, held_out)
+        if "held_out" in own:
+            return cls(means, own.reals("held_out", None, *means.shape))
+        return cls(means, means[None].detach())  # a view would count as a holder of `means`
 
 
 class LabelMeans(torch.nn.Module):
@@ -118,6 +119,10 @@ class Features(torch.nn.Module):
             self.scale = weights.parameter("scale", importance.shape, zeros)
         self.width = len(self.sources) + means.overall.shape[1] * len(normalizer.embedded)
 
+    def scales(self) -> Tensor:
+        """Of all outputs but the label means."""
+        return ((_SCALE_PACE * self.scale).exp() * self.importance)[self.sources]
+
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
         parts = [dense]
         if codes.shape[1]:
@@ -128,5 +133,5 @@ class Features(torch.nn.Module):
             parts.append(self.wave_weight.bmm(waves).flatten(0, 1).T)
         out = torch.cat(parts, dim=1)
         if self.importance is not None:
-            out = out * (self.importance * (_SCALE_PACE * self.scale).exp())[self.sources]
+            out = out * self.scales()
         return torch.cat([out, self.label_means(codes)], dim=1) if codes.shape[1] else out

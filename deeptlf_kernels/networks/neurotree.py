@@ -69,11 +69,15 @@ class ScaledNeuroTree(torch.nn.Module):
         self.leaves = weights.parameter("leaves", (n_trees, n_leaves, outputs), normal(0.1))
         self.scale = weights.parameter("scale", gates, zeros)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def effective(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The weight, bias and leaves of `neurotree`."""
         weight = self.activation(self.weight)
         scale = _GATE_NORM * self.scale.exp()
         weight = weight * weight.abs() * (scale / (weight.square().sum(2) + 1e-12))[:, :, None]
-        return neurotree(x, weight, self.bias * scale, self.leaves * _LEAF_SCALE)
+        return weight, self.bias * scale, self.leaves * _LEAF_SCALE
+
+    def forward(self, x: Tensor) -> Tensor:
+        return neurotree(x, *self.effective())
 
 
 class NeuroTreeNetwork(torch.nn.Module):

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import limits
 from ..fitting.fitted import Fitted
 from ..fitting.target import Target
+from ..inference.predictor import Predictor
 from ..networks.committee import Committee, architecture_from_json
 from ..networks.weights import Stored
 from ..tables import readers
@@ -76,7 +77,8 @@ def rebuild(document: Any, tensors: dict[str, Tensor], classifies: bool) -> Fitt
     if stored.left:
         raise ValueError(f"nothing reads its tensor {min(stored.left)}")
     reader = readers.from_json(document["columns"])
-    fitted = Fitted(reader, target, architectures, module, document["history"], classes, row_shape)
+    predictor, history = Predictor(module, target.unit), document["history"]
+    fitted = Fitted(reader, target, architectures, predictor, history, classes, row_shape)
     _try_out(fitted)
     return fitted
 
@@ -91,8 +93,9 @@ def _try_out(fitted: Fitted) -> None:
     fitted.place(torch.device("cpu"))
     last = torch.tensor(fitted.reader.n_labels, dtype=torch.float32) - 1
     rows = torch.stack([last, last * 0, last * torch.nan])
-    if not all(margin.isfinite().all() for margin, _ in fitted.margins([rows], None)):
-        raise ValueError("it does not predict numbers")
+    with torch.no_grad():
+        if not fitted.target.margin(fitted.module(rows)).isfinite().all():
+            raise ValueError("it does not predict numbers")
 
 
 def _refuse_class(value: Any) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..fitting.fitted import Fitted
 from ..fitting.target import Target
+from ..inference.predictor import Predictor
 from ..networks.committee import Committee, architecture_from_json
 from ..tables.readers import Reader
 
@@ -26,4 +27,5 @@ class Fitted1(NamedTuple):
         reader, target, described, module, history, both = self
         architectures = [architecture_from_json(each) for each in described]
         classes, shape = (both, ()) if target.loss.classifies else (np.empty(0), both.tolist())
-        return Fitted(reader, target, architectures, module, history, classes, tuple(shape))
+        predictor = Predictor(module, target.unit)
+        return Fitted(reader, target, architectures, predictor, history, classes, tuple(shape))

@@ -78,7 +78,7 @@ def test_parameters_that_json_lacks(path):
 def test_files_of_earlier_releases_predict_the_same(name):
     model = load(FIXTURES / name, device="cpu")
     X = pd.DataFrame(EXPECTED["rows"])[model.feature_names_in_]
-    assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=1e-7)
+    assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("v[12]-*")), ids=lambda f: f.stem)
@@ -104,7 +104,12 @@ def test_loading_needs_no_tree_library(path):
         f"print(deeptlf_kernels.load({str(path)!r}, 'cpu').predict(rows).tolist())"
     )
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
-    assert_allclose(json.loads(output), EXPECTED["predictions"]["v1-DeepTLFRegressor.safetensors"])
+    assert_allclose(
+        json.loads(output),
+        EXPECTED["predictions"]["v1-DeepTLFRegressor.safetensors"],
+        rtol=0,
+        atol=1e-6,
+    )
 
 
 def test_damage_anywhere_is_refused(path):

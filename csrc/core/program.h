@@ -1,0 +1,89 @@
+// A model prepared for prediction: steps that each read and write some columns of a block of rows.
+// deeptlf_kernels/inference/builder.py makes them, and answers for their sizes and indices.
+#pragma once
+
+#include "core/forest.h"
+
+namespace deeptlf {
+
+// A line is 64 bytes, whatever the instruction set. Buffers and weights are padded to whole lines.
+template <class T>
+constexpr int kLine = 64 / sizeof(T);
+
+// Columns [first, first + width) of a buffer whose rows are `stride` long. Before it lie buffers
+// whose strides add up to `start`. With no stride it is the program's input.
+struct Span {
+  int64_t start, stride, first, width;
+};
+
+// Arrays are of the program's type, and `index` is int32. A step that adds to `out` says "+=".
+enum class StepKind {
+  // out = 0
+  kZero,
+  // out = in
+  kCopy,
+  // out += in * weight[0]
+  kAdd,
+  // out[j] = 0 for a gap, or x[index[j]] on the polyline through (bias[j], weight[j]), which are
+  // `size` doubles each
+  kScores,
+  // out[j] = bias[j] for a gap, or whether x[index[j, 0]] is the code index[j, 1]
+  kFlags,
+  // `size` values for each j: the row of `weight` for x[index[j, 0]], which has index[j, 1] codes
+  // from row index[j, 2] on. The row before those is for anything else.
+  kLookUp,
+  // out[o, j] = sum over `size` waves w of weight[o, w, j] sin(2 pi (bias[w, 0, j] + bias[w, 1, j]
+  // in[index[j]])), with j < count
+  kWaves,
+  // out = activation(bias + in @ weight), which also takes in the old `out` if `count` is 1. The
+  // activation is `size`, and `weight` is [out's lines, in, line].
+  kDense,
+  // out = out, held between bias and weight
+  kClamp,
+  // out = tree_linear(x), of the table in `weight`
+  kTreeLinear,
+  // out += a line of soft trees of depth `size`, with logits in[count gates, line] and leaves
+  // weight[out, leaves, line]
+  kSoftTrees,
+  // out += the trees in `index`, [count, 2]: the end of each one's `nodes`, and its output. Each of
+  // the `size` `gates` has a threshold in `bias` and a positive sharpness in `weight`.
+  kSoftForest,
+};
+
+enum class Activation { kNone, kRelu, kSwish };
+
+// A test that some nodes of a forest share. The categorical ones come last.
+struct Gate {
+  int32_t slot, set_start;  // as in SoftNode
+};
+
+// A tree's nodes go from the bottom up, and are numbered from 1; a child of 0 is a leaf. A node's
+// value is counted from its leftmost leaf's, and `rise` leads from there to its right child's.
+template <class T>
+struct GatedNode {
+  int32_t gate;
+  uint16_t left, right;
+  T rise;
+};
+
+struct Step {
+  StepKind kind;
+  Span in, out;
+  int64_t size, count;
+  const void *weight, *bias, *nodes;
+  const int32_t* index;
+  const Gate* gates;
+  ForestView forest;
+};
+
+struct ProgramParams {
+  Matrix x;
+  Dtype dtype;
+  const Step* steps;
+  int64_t n_steps;
+  int64_t row_size;  // the most that the strides of live buffers add up to
+  Span result;
+  double* out;  // [rows, result.width]
+};
+
+}  // namespace deeptlf

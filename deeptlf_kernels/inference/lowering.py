@@ -1,0 +1,213 @@
+"""What each network's `forward` does to a row, as steps. A change to one needs a change here.
+
+Whatever depends on the weights alone is worked out now, in float64. Linear maps on either side of a
+layer, such as a column's scale or a member's share, move into its weights.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..networks.booster import SoftBooster
+from ..networks.columns import Normalizer
+from ..networks.committee import Committee
+from ..networks.deeptlf import DeepTLFNetwork
+from ..networks.features import Features, LabelMeans
+from ..networks.monotone import BENDS, Monotone
+from ..networks.neurotree import NeuroTreeNetwork, ScaledNeuroTree
+from ..networks.weights import Dense
+from .builder import Activation, Builder, NoProgram, Span, require
+
+M = TypeVar("M")
+_ACTIVATIONS: dict[Any, Activation] = {F.relu: Activation.RELU, F.silu: Activation.SWISH}
+# Float32 is good to about a millionth of a unit of the output. With a larger unit than this, that
+# might show in the fourth decimal of a prediction.
+_LARGEST_FLOAT32_UNIT = 10
+# The sharpness of a booster's gates on a column with a monotonic constraint.
+_CONSTRAINED = 1e30
+
+
+class Columns(NamedTuple):
+    """Stands for `span[:, places] * scale + shift`."""
+
+    span: Span
+    places: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    @classmethod
+    def plain(cls, span: Span) -> Columns:
+        zeros = torch.zeros(span.width, dtype=torch.float64)
+        return cls(span, torch.arange(span.width), zeros + 1, zeros)
+
+    def layer(self, weight: Tensor, bias: Tensor) -> tuple[Span, Tensor, Tensor]:
+        """`self @ weight + bias`, as a layer on the span."""
+        require(len(weight) == self.span.width)
+        moved = (weight * self.scale[:, None])[self.places.argsort()]
+        return self.span, moved, bias + self.shift @ weight
+
+
+class Table(NamedTuple):
+    """What a `Normalizer` gives the members."""
+
+    normalizer: Normalizer
+    dense: Columns
+
+
+def precision(committee: Committee, unit: float) -> torch.dtype:
+    """Rounding keeps a network's monotonic constraints, but not a softened booster's."""
+    boosters = (part for part in committee.modules() if isinstance(part, SoftBooster))
+    constrained = any((booster.sharpness >= _CONSTRAINED).any() for booster in boosters)
+    return torch.float64 if constrained or unit > _LARGEST_FLOAT32_UNIT else torch.float32
+
+
+def lower(b: Builder, committee: Committee, n_outputs: int) -> Span:
+    """The steps of the committee, and where they leave its output."""
+    table = _normalize(b, _exactly(Normalizer, _exactly(Committee, committee).normalizer))
+    out = b.zeros(n_outputs)
+    require(len(committee.members) == len(committee.weights))
+    for member, share in zip(committee.members, committee.weights.tolist(), strict=True):
+        _add_member(b, member, table, share, out)
+    return out
+
+
+def _exactly(kind: type[M], module: object) -> M:
+    """A subclass may have another `forward`."""
+    if type(module) is not kind:
+        raise NoProgram
+    return module
+
+
+def _dense(layer: object) -> Dense | torch.nn.Linear:
+    """Pickles from 0.1.0 have PyTorch's own."""
+    if type(layer) is torch.nn.Linear and layer.bias is not None:
+        return layer
+    return _exactly(Dense, layer)
+
+
+def _add_member(b: Builder, member: Any, table: Table, share: float, out: Span) -> None:
+    require(type(member) in _MEMBERS)
+    with b.scope():
+        _MEMBERS[type(member)](b, member, table, share, out)
+
+
+def _normalize(b: Builder, n: Normalizer) -> Table:
+    dense = Columns.plain(b.buffer(len(n.numbers) + len(n.flag_columns)))
+    numbers, flags = dense.span.split(len(n.numbers), len(n.flag_columns))
+    b.scores(n.numbers, n.knots, n.scores, numbers)
+    # Until they are centred, most flags are zero, and cost nothing.
+    b.flags(n.flag_columns, n.flag_codes, n.flag_means.where(n.flag_codes >= 0, 1), flags)
+    dense.shift[numbers.width :] = -n.flag_means
+    return Table(n, dense)
+
+
+def _features(b: Builder, features: Features, table: Table) -> Columns:
+    normalizer, dense = table
+    curved = _exactly(Features, features).curved
+    n_embedded, means = len(normalizer.embedded), _exactly(LabelMeans, features.label_means).means
+    n_waves = 0 if curved is None else features.wave_weight.shape[:2].numel()
+    widths = (dense.span.width, n_embedded * features.weight.shape[1], n_waves)
+    out = Columns.plain(b.buffer(features.width))
+    own, embeddings, waves, label_means = out.span.split(*widths, n_embedded * means.shape[1])
+
+    b.copy(dense.span, own)
+    out.shift[: own.width] = dense.shift
+    b.look_up(normalizer.embedded, normalizer.embedded_sizes, features.weight, embeddings)
+    b.look_up(normalizer.embedded, normalizer.embedded_sizes, means, label_means)
+    if curved is not None:
+        require(not dense.shift[curved].any())
+        phase, rate = features.wave_bias[..., 0], 2 * math.pi * features.wave_scale[..., 0]
+        b.waves(dense.span, curved, phase, rate, features.wave_weight, waves)
+        places = out.places[waves.first : label_means.first]
+        places.copy_(places.view(-1, len(curved)).T.flatten().clone())
+    if features.importance is not None:
+        out.scale[: label_means.first] = features.scales()
+        out.shift.mul_(out.scale)
+    return out
+
+
+def _deeptlf(b: Builder, network: DeepTLFNetwork, table: Table, share: float, out: Span) -> None:
+    require(network.activation in _ACTIVATIONS)
+    activation, hidden = _ACTIVATIONS[network.activation], _features(b, network.features, table)
+    bits = network.bits.weight * network.bit_scales[:, None]
+    weight, bias = network.column_weight, network.bias - network.bit_means @ bits
+    span = b.tree_linear(network.bits.forest.get(), bits)
+    for depth, layer in enumerate(network.layers):
+        span = b.buffer(len(bias)) if depth else span
+        b.dense(*hidden.layer(weight, bias), span, add=not depth, activation=activation)
+        hidden, weight, bias = Columns.plain(span), _dense(layer).weight.T, layer.bias
+    if not network.layers:
+        b.add(span, share, out)
+    b.dense(*hidden.layer(share * weight, share * bias), out, add=True)
+
+
+def _neurotree(
+    b: Builder, network: NeuroTreeNetwork, table: Table, share: float, out: Span
+) -> None:
+    hidden = _features(b, network.features, table)
+    if not hidden.span.width:
+        hidden = Columns.plain(b.zeros(1))
+    if type(network.head) is torch.nn.Identity and len(network.layers) == 1:
+        return _add_trees(b, network.layers[0], hidden, share, out)
+    head = _dense(network.head)
+    for depth, layer in enumerate(network.layers):
+        total = b.zeros(head.weight.shape[1])
+        if depth:
+            b.copy(hidden.span, total)
+        _add_trees(b, layer, hidden, 1.0, total)
+        hidden = Columns.plain(total)
+    b.dense(*hidden.layer(share * head.weight.T, share * head.bias), out, add=True)
+
+
+def _add_trees(b: Builder, layer: Any, source: Columns, share: float, out: Span) -> None:
+    """A line of trees at a time, with a tree to a lane."""
+    weight, bias, leaves = _exactly(ScaledNeuroTree, layer).effective()
+    spare = -len(weight) % b.line
+    weight, bias, leaves = (
+        F.pad(each, (0, 0, 0, 0, 0, spare)).split(b.line)
+        for each in (weight, bias[..., None], leaves * (share / len(leaves)))
+    )
+    for gates, biases, values in zip(weight, bias, leaves, strict=True):
+        with b.scope():
+            logits = b.buffer(biases.numel())
+            product = source.layer(gates.permute(2, 1, 0).flatten(1), biases[..., 0].T.flatten())
+            b.dense(*product, logits, add=False)
+            b.add_soft_trees(logits, values, out)
+
+
+def _booster(b: Builder, booster: SoftBooster, table: Table, share: float, out: Span) -> None:
+    n, means, source = table.normalizer, _exactly(LabelMeans, booster.label_means).means, b.x
+    if len(n.embedded):
+        source = b.buffer(b.x.width + len(n.embedded) * means.shape[1])
+        own, label_means = source.split(b.x.width, source.width - b.x.width)
+        b.copy(b.x, own)
+        b.look_up(n.embedded, n.embedded_sizes, means.float(), label_means)
+    gates = (booster.forest.get(), booster.threshold, booster.sharpness)
+    constant = b.add_soft_forest(source, *gates, share * booster.leaves, out)
+    b.add_constant(constant + share * booster.bias, out)
+
+
+def _monotone(b: Builder, member: Monotone, table: Table, share: float, out: Span) -> None:
+    weight, bias, bends = member.effective()
+    hidden = b.tree_linear(member.forest.get(), weight)
+    b.add_constant(bias, hidden)
+    _add_member(b, member.network, table, 1.0, hidden)
+    _, up, down = hidden.split(out.width, BENDS // 2, BENDS // 2)
+    b.clamp(0, math.inf, up)
+    b.clamp(-math.inf, 0, down)
+    weight = share * torch.cat([torch.eye(out.width, dtype=bends.dtype), bends])
+    b.dense(hidden, weight, bends.new_zeros(out.width), out, add=True)
+
+
+_MEMBERS: dict[type, Callable[[Builder, Any, Table, float, Span], None]] = {
+    DeepTLFNetwork: _deeptlf,
+    NeuroTreeNetwork: _neurotree,
+    SoftBooster: _booster,
+    Monotone: _monotone,
+}
