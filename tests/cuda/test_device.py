@@ -11,8 +11,9 @@ from tests.ops import samples
 every = pytest.mark.parametrize("name", samples.TRAINED)
 IN_TRITON = ("leaf_weights", "neurotree")
 
-# Enough for every multiprocessor to take the tallest tiles. A rehearsal interprets the kernels.
-ROWS, TREES = (20_001, 64) if torch.cuda.is_available() else (65, 2)
+# Enough for every multiprocessor to take the tallest tiles. A rehearsal interprets Triton.
+ROWS = 20_001
+SOFT_ROWS, TREES = (ROWS, 64) if torch.cuda.is_available() else (65, 2)
 
 
 def large(name, n_trees=120):
@@ -23,8 +24,8 @@ def large(name, n_trees=120):
         "encode": lambda: [x, forest],
         "unpack": lambda: [dk.encode(x, forest), forest.n_nodes],
         "tree_linear": lambda: samples.tree_linear_args(x, forest, 256),
-        "leaf_weights": lambda: [torch.rand(ROWS, 9, 15)],
-        "neurotree": lambda: samples.neurotree_args(ROWS, 28, TREES, 4, 1),
+        "leaf_weights": lambda: [torch.rand(SOFT_ROWS, 9, 15)],
+        "neurotree": lambda: samples.neurotree_args(SOFT_ROWS, 28, TREES, 4, 1),
         "soft_forest": lambda: samples.soft_forest_args(x, forest, 1),
         "leaf_index": lambda: [x, forest],
         "hard_forest": lambda: [x, forest, torch.randn(forest.n_leaves, 3), torch.randn(3)],
@@ -52,7 +53,7 @@ def test_sums_of_many_products(gpu, features, outputs, depth, oblivious, precisi
     With few trees, one spoilt product is far outside the tolerance.
     """
     dtype = getattr(torch, precision.replace("tf32", "float32"))
-    args = samples.neurotree_args(ROWS, features, min(TREES, 5), depth, outputs, oblivious)
+    args = samples.neurotree_args(SOFT_ROWS, features, min(TREES, 5), depth, outputs, oblivious)
     args = samples.prepared("neurotree", args, gpu, dtype)
     wide = samples.prepared("neurotree", args, gpu, torch.float64)
     first = samples.results("neurotree", args)
@@ -84,7 +85,7 @@ def test_encode_matches_in_any_amount_of_shared_memory(gpu, features):
 
 @pytest.mark.parametrize("depth", [4, 6])
 def test_wide_neurotree_matches(gpu, depth):
-    samples.assert_matches_twin("neurotree", samples.neurotree_args(ROWS, 90, 5, depth, 40), gpu)
+    samples.assert_matches_twin("neurotree", samples.neurotree_args(SOFT_ROWS, 90, 5, depth, 40), gpu)
 
 
 @pytest.mark.gpu
