@@ -40,6 +40,7 @@ def gpu():
 
 @pytest.fixture
 def triton_device():
+    """The GPU if there is one, and otherwise the CPU, where Triton is interpreted."""
     return "cuda" if GPUS else "cpu"
 
 

@@ -85,7 +85,9 @@ def test_encode_matches_in_any_amount_of_shared_memory(gpu, features):
 
 @pytest.mark.parametrize("depth", [4, 6])
 def test_wide_neurotree_matches(gpu, depth):
-    samples.assert_matches_twin("neurotree", samples.neurotree_args(SOFT_ROWS, 90, 5, depth, 40), gpu)
+    samples.assert_matches_twin(
+        "neurotree", samples.neurotree_args(SOFT_ROWS, 90, 5, depth, 40), gpu
+    )
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -35,10 +36,13 @@ def devices(model):
 
 
 @pytest.mark.parametrize("name", STORED["predictions"])
-def test_a_stored_model_predicts_and_has_the_gradients_of_the_cpu(gpu, name):
-    """These hold forests that XGBoost grew, and the Hybrids have a member of every family."""
+def test_a_stored_model_predicts_and_has_the_gradients_of_the_cpu(triton_device, name):
+    """These hold forests that XGBoost grew, and the Hybrids have a member of every family.
+
+    It also runs without a GPU, so that it cannot fall behind the estimators unseen.
+    """
     model, on_cpu = dk.load(FIXTURES / name), dk.load(FIXTURES / name, "cpu")
-    assert devices(model) == {gpu}
+    assert devices(model) == {triton_device}
     rows = pd.DataFrame(STORED["rows"])[model.feature_names_in_]
     assert_allclose(scores(model, rows), STORED["predictions"][name], rtol=1e-4, atol=1e-4)
 
@@ -48,7 +52,7 @@ def test_a_stored_model_predicts_and_has_the_gradients_of_the_cpu(gpu, name):
         found = torch.autograd.grad(total, list(module.parameters()), materialize_grads=True)
         return torch.cat([gradient.flatten().cpu() for gradient in found])
 
-    ours, expected = gradients(model, gpu), gradients(on_cpu, "cpu")
+    ours, expected = gradients(model, triton_device), gradients(on_cpu, "cpu")
     assert (ours - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
@@ -78,3 +82,23 @@ def test_fit_dataset_resumes(gpu, family, tmp_path):
         model.fit_dataset(source, "y", sample_rows=200, checkpoint_dir=tmp_path / "checkpoints")
     assert devices(model) == {gpu}
     assert model.score(source, y) > 0.6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["NeuroTree", "DeepTLF on a given forest"])
+def test_more_steps_wait_for_the_gpu_no_more_often(family):
+    model, X, y = problem(family)
+    model.set_params(max_epochs=2).fit(X, y)
+
+    def waits(batch_size):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                model.set_params(batch_size=batch_size).fit(X, y)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    # Some 80 steps against 4. Copying the table to the GPU is itself a wait.
+    assert 0 < waits(8) < waits(200) + 20

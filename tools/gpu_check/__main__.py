@@ -35,14 +35,16 @@ def sanitizer(tool: str, *options: str) -> list[str]:
     # Without PyTorch's cache each tensor is its own allocation, so an overrun leaves it.
     uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]
     flags = ["--error-exitcode", "1", "--report-api-errors", "no", "--tool", tool]
-    return [*uncached, "compute-sanitizer", *flags, *options]
+    # A worker may find every case taken, and so never use the GPU.
+    return [*uncached, "compute-sanitizer", "--require-cuda-init", "no", *flags, *options]
 
 
 def steps(workers: int, rehearsal: bool) -> list[Step]:
     """The deadlines add up to more than the total, since most steps should end before theirs."""
     planted = [PLANTED] * rehearsal
     interpreter = INTERPRETER if rehearsal else {}
-    racecheck = sanitizer("racecheck", "--kernel-name", "kns=deeptlf")
+    racecheck = [] if rehearsal else sanitizer("racecheck", "--kernel-name", "kns=deeptlf")
+    memcheck = [] if rehearsal else sanitizer("memcheck")
     return [
         Step("machine", ["machine"], 40, 40),
         Step("build", ["build"], 200, 200),
@@ -53,7 +55,7 @@ def steps(workers: int, rehearsal: bool) -> list[Step]:
         Step("fits", ["fits"], 70, 40),
         Step("tests", [OTHERS], 90, 60, workers),
         Step("racecheck", [f"{DEVICE} -k tall_tiles"], 50, 40, min(workers, 4), {}, racecheck),
-        Step("memcheck", [f"{DEVICE} -k matches"], 50, 40, workers, {}, sanitizer("memcheck")),
+        Step("memcheck", [f"{DEVICE} -k matches"], 50, 40, workers, {}, memcheck),
     ]
 
 

@@ -98,7 +98,7 @@ class Tests:
             if report.failed:
                 return _failure(report)
             if report.skipped:
-                return Outcome("skipped", report.longreprtext.split("Skipped: ")[-1].rstrip("')"))
+                return Outcome("skipped", report.longreprtext.split("Skipped: ")[-1].rstrip("'\")"))
         return Outcome()
 
 
