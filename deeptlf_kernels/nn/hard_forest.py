@@ -24,7 +24,9 @@ class HardForest(BoosterModule):
     Parameters
     ----------
     forest : Forest
+        It moves with the module and is part of its `state_dict`.
     leaves : Tensor of shape [n_leaves, P], or [n_leaves, 1] with `tree_output`
+        Each tree's leaves, breadth first.
     base : Tensor of shape [P]
         Where each sum starts.
     tree_output : integer Tensor of shape [n_trees], optional
@@ -73,7 +75,18 @@ class HardForest(BoosterModule):
     ) -> Self:
         """A fitted XGBoost, LightGBM, CatBoost or scikit-learn ensemble with constant leaves.
 
-        The arguments are those of `Forest.from_model`.
+        Parameters
+        ----------
+        model, n_rounds, missing
+            As for `Forest.from_model`.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> booster = xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0])
+        >>> dk.HardForest.from_model(booster, n_rounds=3).forest.n_trees
+        3
         """
         from ..forest.importers import import_model
 
@@ -89,7 +102,18 @@ class HardForest(BoosterModule):
     ) -> Self:
         """A file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
 
-        The arguments are those of `Forest.from_file`.
+        Parameters
+        ----------
+        path, n_rounds, missing
+            As for `Forest.from_file`.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0]).save_model("model.ubj")
+        >>> dk.HardForest.from_file("model.ubj")(x).shape
+        torch.Size([100, 1])
         """
         from ..forest.importers import import_file
 
@@ -126,9 +150,24 @@ class HardForest(BoosterModule):
     def predict(self, X: Any) -> np.ndarray | list[np.ndarray]:
         """The prediction with the objective's link applied, as a booster's own `predict` gives it.
 
-        X is what `to_tensor` takes. The result is `[B]` for one output, and `[B, P]` for more.
-        Classes get probabilities, in the booster's order; of two classes, a booster gives only the
-        second's. A scikit-learn classifier of several targets gets a list.
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame
+            As for `to_tensor`.
+
+        Returns
+        -------
+        Array of shape [B] for one output, and [B, P] for more
+            Classes get probabilities, in the booster's order; of two classes, a booster gives only
+            the second's. A scikit-learn classifier of several targets gets a list.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> booster = xgboost.XGBClassifier(n_estimators=5).fit(x, x[:, :3].argmax(1))
+        >>> dk.HardForest.from_model(booster).predict(x.numpy()).shape
+        (100, 3)
         """
         margin = self._require_source().margin
         return margin.shaped(margin.link.inverse(self._margin(self.to_tensor(X))).numpy(force=True))

@@ -11,10 +11,28 @@ from .rows import shaped_like
 
 
 class TreeLinear(ForestModule):
-    """A linear layer on the bits of `forest`, taking the raw rows `x[B, F]`.
+    """A linear layer on the bits of a forest, from the raw `x[..., F]` to `[..., out_features]`.
 
     `weight` is `[n_nodes, out_features]`, the transpose of `torch.nn.Linear`'s, and starts as that
-    one does. The forest moves with the module and is part of its `state_dict`.
+    one does. No gradient flows to `x`.
+
+    Parameters
+    ----------
+    forest : Forest
+        It moves with the module and is part of its `state_dict`.
+    out_features : int
+        The size of the last dimension.
+    bias : bool
+        Whether the layer has one.
+    device, dtype : optional
+        Those of the parameters. By default, the forest's device and PyTorch's default dtype.
+
+    Examples
+    --------
+    >>> import torch, deeptlf_kernels as dk
+    >>> forest = dk.Forest.from_arrays([0, 1], [0.5, 0.5], default_left=[True, True])
+    >>> dk.TreeLinear(forest, 16)(torch.randn(100, 2)).shape
+    torch.Size([100, 16])
     """
 
     def __init__(
@@ -39,6 +57,7 @@ class TreeLinear(ForestModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw new weights."""
         bound = max(len(self.weight), 1) ** -0.5
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -bound, bound)
@@ -48,7 +67,17 @@ class TreeLinear(ForestModule):
         return shaped_like(tree_linear(rows, forest, self.weight, self.bias), x)
 
     def freeze(self) -> torch.nn.Module:
-        """An inference module on a copy of the current weights, with its tables prebuilt."""
+        """An inference module on a copy of the current weights, which is much faster on few rows.
+
+        It has the `state_dict` of this layer, and builds its tables once and not at each call.
+
+        Examples
+        --------
+        >>> import torch, deeptlf_kernels as dk
+        >>> layer = dk.TreeLinear(dk.Forest.from_arrays([0], [0.5], default_left=[True]), 16)
+        >>> torch.allclose(layer.freeze()(torch.ones(1)), layer(torch.ones(1)))
+        True
+        """
         return FrozenTreeLinear(self.forest.get(), self.weight, self.bias).eval()
 
     def extra_repr(self) -> str:

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -47,6 +49,45 @@ def test_neurotree_learns_xor(device, oblivious):
         (layer(x) - y).square().mean().backward()
         optimizer.step()
     assert (layer(x).sign() == y).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("oblivious", [False, True])
+@pytest.mark.parametrize(("n_trees", "depth"), [(64, 4), (8, 1), (200, 2), (4, 9)])
+def test_a_new_neurotree_keeps_the_spread_that_a_linear_layer_does(n_trees, depth, oblivious):
+    torch.manual_seed(0)
+    out = dk.NeuroTree(16, 64, n_trees, depth, oblivious)(torch.randn(500, 16))
+    assert 0.45 < out.std(0).mean() < 0.7 and out.mean(0).abs().mean() < 0.3
+
+
+@pytest.mark.parametrize(("widths", "rate"), [((4, 1), 1e-2), ((4, 8, 8, 8, 1), 1e-3)])
+def test_neurotrees_train_as_their_docstring_says(widths, rate):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(dk.NeuroTree(*sizes) for sizes in pairwise(widths)))
+    x = torch.randn(301, 64, 4)
+    y, optimizer = x[..., :1] * x[..., 1:2], torch.optim.Adam(model.parameters(), rate)
+    for rows, target in zip(x[:-10], y, strict=False):
+        optimizer.zero_grad()
+        (model(rows) - target).square().mean().backward()
+        optimizer.step()
+    assert (model(x[-10:]) - y[-10:]).square().mean() < 0.15 * y.var()
+
+
+@pytest.mark.parametrize("oblivious", [False, True])
+def test_leaf_probabilities_give_the_output(device, oblivious):
+    layer, x = dk.NeuroTree(3, 2, 5, 3, oblivious).to(device), torch.randn(4, 6, 3, device=device)
+    shares = layer.leaf_probabilities(x)
+    torch.testing.assert_close(torch.einsum("abtl,tlp->abp", shares, layer.leaves) / 5, layer(x))
+    torch.testing.assert_close(shares.sum(-1), x.new_ones(4, 6, 5))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_feature_weights_are_scaled_derivatives(mode):
+    layer, x = dk.NeuroTree(3, 2, 5, 3), torch.randn(40, 3) * torch.tensor([1, 0.1, 2])
+    slopes = torch.func.jacrev(lambda x: dk.reference.neurotree(x, *layer.parameters()).sum(0))(x)
+    expected = slopes.square().mean((0, 1)).sqrt() * x.std(0)
+    with mode():
+        torch.testing.assert_close(layer.feature_weights(x.clone()), expected / expected.sum())
+    assert layer.weight.grad is None
 
 
 @pytest.mark.parametrize(
