@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from .adamw import PlainAdamW
 
 
 class Stepper:
@@ -35,7 +38,8 @@ class Stepper:
             # The fused kernel does the decay in the same pass over memory.
             rest = [p for p in self.parameters if all(p is not q for q in self.decayed)]
             groups = [{"params": self.decayed, "weight_decay": weight_decay}, {"params": rest}]
-            self.optimizers = [kind(groups, weight_decay=0.0, fused=True, **options)]
+            make: Any = PlainAdamW if len(options) == 1 else partial(kind, fused=True)
+            self.optimizers: list[Any] = [make(groups, weight_decay=0.0, **options)]
         elif kind is torch.optim.Muon:
             # Muon takes matrices only, and is meant to leave the rest to AdamW.
             matrices = [p for p in self.parameters if p.dim() == 2]

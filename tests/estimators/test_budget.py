@@ -1,6 +1,8 @@
 """`time_limit` and `callback`. Time here is a count of looks at the clock, so no test is timed."""
 
 import itertools
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,6 +58,23 @@ def test_an_ample_limit_changes_nothing_and_a_tiny_one_says_so(kind):
     assert_array_equal(limited.predict(X), quick(kind).fit(X, Y).predict(X))
     with pytest.raises(ValueError, match="time_limit=1e-06 is too short for any model"):
         quick(kind, time_limit=1e-6).fit(X, Y)
+
+
+def test_a_first_fit_does_not_wait_for_the_compiler_to_be_imported():
+    code = (
+        "import sys, numpy, deeptlf_kernels as dk; X = numpy.eye(40, 3); "
+        "dk.HybridRegressor(max_epochs=1, n_networks=1, device='cpu').fit(X, X[:, 0]); "
+        "sys.exit('torch._dynamo' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_default_optimizer_takes_the_steps_of_pytorchs_own():
+    ours, theirs = (
+        quick(dk.DeepTLFRegressor, optimizer_params=given).fit(X, Y).predict(X)
+        for given in (None, {"eps": 1e-8})
+    )
+    assert_array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("kind", ALL_REGRESSORS)
