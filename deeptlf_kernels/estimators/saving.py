@@ -74,6 +74,8 @@ def parameters(model: BaseEstimator, deep: bool = False) -> dict[str, Any]:
         params["random_state"] = None
     if isinstance(params["cv"], list | tuple):  # as long as the table
         params["cv"] = _name_of(params["cv"])
+    if hasattr(params["monotonic_cst"], "items"):  # a Series would lose its names
+        params["monotonic_cst"] = dict(params["monotonic_cst"].items())
     return {name: to_json(value, _name_of) for name, value in params.items()}
 
 

@@ -59,6 +59,7 @@ class TableModel(BaseEstimator):
     # With metadata routing on, these arrive unasked: no search is right without them.
     __metadata_request__fit: ClassVar = {"offset": True, "groups": True}
     __metadata_request__score: ClassVar = {"offset": True}
+    __metadata_request__predict: ClassVar = {"offset": True}
 
     n_networks: int = 5
     """Networks to average, each stopped on other rows. In the Hybrid, folds."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -33,6 +34,9 @@ class Classifier(ClassifierMixin, TableModel):
         The classes, in the order of the columns of `predict_proba`. For a multi-label y, the
         numbers of its columns.
     """
+
+    __metadata_request__predict_proba: ClassVar = {"offset": True}
+    __metadata_request__decision_function: ClassVar = {"offset": True}
 
     class_weight: Mapping[Any, float] | str | None = None
     """A dict from class to weight, or "balanced"."""
@@ -92,7 +96,7 @@ class Regressor(RegressorMixin, TableModel):
     loss: str | Callable[[Tensor, Tensor], Tensor] = "squared_error"
     """Or "absolute_error"; "quantile"; "gaussian", which also predicts a spread; with a log link,
     "poisson", "gamma" or "tweedie"; or a function `loss(prediction, y)` of two tensors in the
-    shape and units of y, which returns a value for each row."""
+    shape and units of y, which returns a finite value for each row, whatever the prediction."""
     quantiles: float | Sequence[float] = (0.1, 0.5, 0.9)
     """The rising levels of `loss="quantile"`, each between 0 and 1."""
     tweedie_power: float = 1.5
@@ -135,6 +139,10 @@ class Regressor(RegressorMixin, TableModel):
         return tags
 
     def _task(self, y: Any, weight: Any) -> Task:
+        if self.loss != "quantile" and not np.array_equal(self.quantiles, Regressor.quantiles):
+            warnings.warn("quantiles has no effect without loss='quantile'", stacklevel=3)
+        if isinstance(self.loss, type):
+            raise ValueError(f"loss must be a function, got the class {self.loss.__name__} itself")
         if callable(self.loss):
             return Task.regression(y, weight, Loss("own", own=OwnLoss(self.loss)))
         name = arguments.choice("loss, if not a function,", self.loss, REGRESSION_LOSSES)

@@ -124,6 +124,9 @@ def _facts(
     }
     if held:
         facts["eval_set"] = str(digest(0, held[0].numpy(), *held[1]))
+    if own := design.target.loss.own:
+        # All lambdas have one name, so a function is known by what it makes of the sample.
+        facts["loss"] = " ".join(f"{value:.4g}" for value in (own.unit, *design.target.center))
     if lineup.frozen:
         facts["estimator"] = model_file.checksum("", lineup.frozen.state())
     return {name: model_file.checksum(fact, {}) for name, fact in facts.items()}

@@ -199,5 +199,6 @@ class _Mean:
 def _diverged(how: str) -> ValueError:
     return ValueError(
         f"training diverged: the loss {how}. Lower learning_rate, and check that any offset is on "
-        "the link scale (the log of an exposure, for example)."
+        "the link scale (the log of an exposure, for example), and that a loss of your own is "
+        "finite for every prediction."
     )

@@ -27,7 +27,11 @@ class OwnLoss:
     def __call__(self, margin: Tensor, y: Tensor) -> Tensor:
         shape = (len(y), *self.row_shape)
         prediction = (margin * margin.new_tensor(self.scale)).view(shape)
-        values = self.function(prediction, y.reshape(shape))
+        try:
+            values = self.function(prediction, y.reshape(shape))
+        except (TypeError, RuntimeError) as error:
+            error.add_note("loss(prediction, y) gets two tensors, and must use torch operations.")
+            raise
         if not isinstance(values, Tensor) or values.shape not in (shape, shape[:1]):
             got = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise ValueError(

@@ -12,7 +12,7 @@ from sklearn.metrics import r2_score
 import deeptlf_kernels as dk
 from deeptlf_kernels.fitting import committee
 
-from .common import quick, scores, table
+from .common import quick, reloaded, scores, table
 
 SIGNS = {"size": 1, "count": -1, "day": 1}
 GRIDS = {
@@ -111,6 +111,11 @@ def test_columns_of_one_value_or_none_may_be_constrained():
 def test_bad_constraints(value, message):
     with pytest.raises(ValueError, match=message):
         quick(dk.NeuroTreeRegressor, monotonic_cst=value).fit(*table(50))
+
+
+def test_a_series_of_signs_is_saved_with_its_names(tmp_path):
+    model = quick(dk.NeuroTreeRegressor, monotonic_cst=pd.Series(SIGNS)).fit(*table(50))
+    assert reloaded(model, tmp_path).monotonic_cst == SIGNS
 
 
 def test_three_classes_are_refused():

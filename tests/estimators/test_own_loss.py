@@ -52,10 +52,29 @@ def test_in_a_stream(tmp_path):
     assert r2_score(100 * signal - 300, model.predict(X)) > 0.8
 
 
+def test_a_checkpoint_tells_one_lambda_from_another(tmp_path):
+    X, signal = table(100)
+    X.assign(y=signal).to_parquet(tmp_path / "rows.parquet")
+
+    def fit(gap):
+        model = quick(dk.NeuroTreeRegressor, loss=lambda p, y: (p - y - gap) ** 2)
+        return model.fit_dataset(tmp_path / "rows.parquet", "y", checkpoint_dir=tmp_path).predict(X)
+
+    assert_array_equal(fit(0), fit(0))
+    with pytest.raises(ValueError, match=r"made with other data .*loss"):
+        fit(1)
+
+
+def test_a_loss_in_numpy_is_told_to_use_torch():
+    with pytest.raises(RuntimeError, match="must use torch operations"):
+        quick(dk.NeuroTreeRegressor, loss=lambda p, y: np.abs(p - y)).fit(*table(30))
+
+
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
         (torch.nn.MSELoss(), "a value for each row.*reduction='none'"),
+        (torch.nn.MSELoss, "got the class MSELoss itself"),
         (lambda p, y: 1.0, "but returned float"),
         (lambda p, y: (p > y).float(), "must have a gradient"),
         (lambda p, y: p * torch.nan, "not finite"),

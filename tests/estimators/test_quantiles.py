@@ -54,6 +54,11 @@ def test_bad_levels(levels):
         quick(dk.HybridRegressor, loss="quantile", quantiles=levels).fit(*table(30))
 
 
+def test_levels_without_the_loss_are_pointed_out():
+    with pytest.warns(UserWarning, match="quantiles has no effect without loss='quantile'"):
+        quick(dk.NeuroTreeRegressor, quantiles=0.9).fit(*table(30))
+
+
 def test_several_targets_are_refused():
     with pytest.raises(ValueError, match="takes one target, but y has 2"):
         quick(dk.HybridRegressor, loss="quantile").fit(table(30)[0], np.ones((30, 2)))

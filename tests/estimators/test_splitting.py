@@ -11,6 +11,7 @@ from sklearn.model_selection import (
     TimeSeriesSplit,
     cross_validate,
 )
+from sklearn.pipeline import make_pipeline
 
 import deeptlf_kernels as dk
 from deeptlf_kernels.fitting import committee
@@ -110,6 +111,15 @@ def test_cross_validation_routes_the_offset_and_the_groups(folds):
     assert expected > 0.98 and len(set(folds[0].table.splitting.groups)) == 30
     with pytest.warns(UserWarning, match="fitted with an offset, but is scored without"):
         cross_validate(model, X, y, params={"offset": offset}, cv=2)
+
+
+def test_a_pipeline_routes_the_offset_to_each_prediction():
+    X, signal = table(100)
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(quick(dk.NeuroTreeClassifier)).fit(X, signal > 0, offset=signal)
+        for name in ("predict", "predict_proba", "decision_function"):
+            found, expected = (getattr(m, name)(X, offset=signal) for m in (pipeline, pipeline[0]))
+            assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize(
