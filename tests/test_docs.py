@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -19,11 +17,6 @@ CODE = {
 @pytest.mark.parametrize("page", CODE)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rng = np.random.default_rng(0)
-    # Generated policies stand in for the public table.
-    policies = pd.DataFrame({"IDpol": range(300), "Exposure": rng.uniform(0.1, 1, 300)})
-    policies["Area"] = rng.choice(list("ABC"), 300)
-    policies.assign(ClaimNb=rng.poisson(policies.Exposure)).to_parquet("fremtpl2.parquet")
     exec(CODE[page], {})
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from examples import own_module, quick_start
+from examples import claims, own_module, quick_start
 
 
 def test_quick_start():
@@ -12,6 +12,26 @@ def test_quick_start():
 def test_own_module():
     booster, trained = own_module.main(steps=100)
     assert trained < booster
+
+
+def test_claims(tmp_path):
+    """Generated policies stand in for the public table. Their rate dips as the record worsens."""
+    rng = np.random.default_rng(0)
+    policies = pd.DataFrame(
+        {name: rng.integers(50, 150, 1500) for name in claims.NUMBERS}
+        | {name: rng.choice(list("ABC"), 1500) for name in claims.LABELS}
+    ).sample(3000, replace=True, random_state=0)
+    policies["Exposure"] = rng.uniform(0.1, 1, 3000)
+    record = policies.BonusMalus / 50 - policies.BonusMalus.between(90, 100)
+    policies["ClaimNb"] = rng.poisson(policies.Exposure * np.exp(record - 2))
+
+    found = claims.main(policies, tmp_path, n_networks=1, max_epochs=8, n_trees=10)
+    assert found["test deviance"] < 0.9 * found["test deviance of one rate"]
+    assert found["test deviance"] < 1.02 * found["test deviance of XGBoost"]
+    assert found["training balance"] == pytest.approx(1, abs=1e-3)
+    assert found["share of rates that ever fall"] == 0
+    written = {path.name for path in tmp_path.iterdir()}
+    assert written == {"claims.safetensors", "calibration.png", "reasons.png"}
 
 
 def test_text_and_table():
