@@ -22,5 +22,6 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 def test_links_between_pages_lead_somewhere():
     for page, text in PAGES.items():
-        for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
