@@ -1,21 +1,21 @@
-"""Five-fold accuracy and time of the estimators and their rivals.
+"""Accuracy and time of the estimators and their rivals, as docs/accuracy.md shows them.
 
-    python -m benchmarks.accuracy --data DIR
+    python -m benchmarks.accuracy --data DIR [--page docs/accuracy.md]
 
-Each (table, model, fold) is saved as it ends, and a second run does only what is missing.
-docs/accuracy.md describes DIR.
+Each fit has one thread, and is saved as it ends. A second run does only what is missing.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
+import multiprocessing
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +23,26 @@ from sklearn import metrics
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 from threadpoolctl import threadpool_limits
 
+from benchmarks import accuracy_report
 from benchmarks.accuracy_models import MODELS, VARIANTS
-from benchmarks.accuracy_rivals import RIVALS, Predictor, Problem
-from benchmarks.datasets import Dataset, load
-from deeptlf_kernels import cpu_backend
+from benchmarks.accuracy_rivals import OPTIONAL, RIVALS, Predictor, Problem, installed
+from benchmarks.datasets import Dataset, catalogue, load
+from benchmarks.measure import hardware, peak_bytes
 
-TABLES = "boston titanic california avocado credit_default cell2cell higgs mslr lambdarank"
+FITS = RIVALS | OPTIONAL | MODELS | VARIANTS
 RESULTS = Path(__file__).parent / "results" / "accuracy.json"
 FOLDS = 5
+# One fold of these says too little. Of the others, only the first is run unless more are asked for.
+_SMALL = ("boston", "titanic", "lambdarank")
+
+
+class Job(NamedTuple):
+    table: str
+    model: str
+    fold: int
+
+    def __str__(self) -> str:
+        return f"{self.table}/{self.model}/{self.fold}"
 
 
 def gini(y: np.ndarray, prediction: np.ndarray, exposure: np.ndarray) -> float:
@@ -60,28 +72,23 @@ def split(data: Dataset, fold: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def evaluate(
-    fit: Callable[[Problem], Predictor], data: Dataset, fold: int, threads: int
+    fit: Callable[[Problem], Predictor], data: Dataset, train: np.ndarray, test: np.ndarray
 ) -> dict[str, float]:
-    train, test = split(data, fold)
+    """Fit to some rows and score on others, on one thread."""
     X = data.X.drop(columns=data.text)
     classify = data.task in ("binary", "multiclass")
     y = np.unique(data.y, return_inverse=True)[1] if classify else np.asarray(data.y, float)
     exposure = None if data.exposure is None else np.asarray(data.exposure)
     problem = Problem(
-        X.iloc[train],
-        y[train],
-        classify,
-        None if exposure is None else exposure[train],
-        threads,
+        X.iloc[train], y[train], classify, None if exposure is None else exposure[train]
     )
-    result: dict[str, float] = {"threads": threads}
+    result: dict[str, float] = {}
 
     def timed(step: str, call: Callable[[Any], Any], argument: Any) -> Any:
-        wall, cpu = time.perf_counter(), time.process_time()
-        value = call(argument)
-        result[f"{step}_wall_s"] = round(time.perf_counter() - wall, 3)
-        result[f"{step}_cpu_s"] = round(time.process_time() - cpu, 3)
-        return value
+        values, start = [], time.process_time()
+        result[f"{step}_gb"] = peak_bytes(lambda: values.append(call(argument)), "cpu") / 1e9
+        result[f"{step}_s"] = time.process_time() - start
+        return values[0]
 
     def scores(prediction: np.ndarray) -> dict[str, float]:
         truth = y[test]
@@ -96,71 +103,83 @@ def evaluate(
             return loss | {"gini": gini(truth, prediction, np.ones(len(truth)))}
         return loss | {"ndcg": ndcg(truth, prediction, np.asarray(data.group)[test])}
 
-    predictor = timed("fit", fit, problem)
-    return result | scores(timed("predict", predictor, X.iloc[test]))
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
+        prediction = timed("predict", timed("fit", fit, problem), X.iloc[test])
+    return {name: round(float(value), 7) for name, value in (result | scores(prediction)).items()}
+
+
+def workers(count: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _warm_up)
+
+
+def _warm_up() -> None:
+    """Imports are no part of a fit's time."""
+    torch.set_num_threads(1)
+    x = np.arange(40.0)
+    MODELS["hybrid"](Problem(x[:, None], x, False, None), n_networks=1, max_epochs=1)
+
+
+def _run(directory: Path, job: Job) -> dict[str, Any]:
+    data = load(directory, job.table)
+    result = evaluate(FITS[job.model], data, *split(data, job.fold))
+    return result | {"machine": hardware("cpu")}
+
+
+def jobs(tables: Sequence[str], models: Sequence[str] | None, folds: int | None) -> Iterator[Job]:
+    for table in tables:
+        for model in models or filter(installed, accuracy_report.models_for(table)):
+            for fold in range(folds or (FOLDS if table in _SMALL else 1)):
+                yield Job(table, model, fold)
+
+
+def record(directory: Path, wanted: Sequence[Job], path: Path, processes: int) -> None:
+    results = read(path)
+    with workers(processes) as pool:
+        started = {
+            pool.submit(_run, directory, job): job for job in wanted if str(job) not in results
+        }
+        try:
+            for future in as_completed(started):
+                result = results[str(started[future])] = future.result()
+                _write(path, results)
+                print(f"{started[future]}: {result['loss']:.5g} in {result['fit_s']:.1f} s")
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def read(path: Path) -> dict[str, dict[str, Any]]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def record(path: Path, key: str, result: dict[str, float]) -> None:
-    rounded = {name: round(float(value), 7) for name, value in result.items()}
-    # Read again, so that two runs on different models can share the file.
-    results = sorted({**read(path), key: {"backend": cpu_backend(), **rounded}}.items())
-    lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in results)
+def _write(path: Path, results: dict[str, dict[str, Any]]) -> None:
+    lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(results.items()))
     partial = path.with_suffix(".partial")
     partial.write_text("{\n" + lines + "\n}\n")
     partial.replace(path)
 
 
-def report(
-    results: dict[str, dict[str, Any]], tables: list[str], models: list[str], n_folds: int
-) -> None:
-    """Print a Markdown table for each measure. A cell with too few folds shows their count."""
-    measures = {"loss": "#.4g", "gini": ".3f", "ndcg": ".3f"}
-    measures |= {"fit_cpu_s": ".1f", "predict_cpu_s": ".2f"}
-    print(f"Times are those recorded with {cpu_backend()}, as on this machine.")
-    for measure, style in measures.items():
-        cells = {}
-        for table, model in itertools.product(tables, models):
-            folds = [results.get(f"{table}/{model}/{fold}", {}) for fold in range(n_folds)]
-            if measure.endswith("_s"):
-                folds = [fold for fold in folds if fold.get("backend") == cpu_backend()]
-            if values := [fold[measure] for fold in folds if measure in fold]:
-                count = f" ({len(values)})" if len(values) < n_folds else ""
-                cells[table, model] = format(np.mean(values), style) + count
-        shown = [table for table in tables if any(key[0] == table for key in cells)]
-        if shown:
-            print(f"\n| {measure} | {' | '.join(shown)} |\n|---|{'---:|' * len(shown)}")
-        for model in models:
-            if any(key[1] == model for key in cells):
-                print(f"| {model} | {' | '.join(cells.get((t, model), '') for t in shown)} |")
-
-
-def main() -> None:
-    fits = RIVALS | MODELS | VARIANTS
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="the folder of tables; omit to only report")
-    parser.add_argument("--tables", nargs="+", default=TABLES.split())
-    parser.add_argument("--models", nargs="+", default=[*RIVALS, *MODELS], choices=list(fits))
-    parser.add_argument("--folds", type=int, default=FOLDS, choices=range(1, FOLDS + 1))
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--results", type=Path, default=RESULTS)
-    args = parser.parse_args()
+    parser.add_argument("--tables", nargs="+")
+    parser.add_argument("--models", nargs="+", choices=list(FITS))
+    parser.add_argument("--folds", type=int, choices=range(1, FOLDS + 1))
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the plot goes beside it")
+    parser.add_argument("--page", type=Path, help="a page whose marked tables are rewritten")
+    args = parser.parse_args(arguments)
 
-    torch.set_num_threads(args.threads)
-    warnings.filterwarnings("ignore", "column .* holds numbers as text")
-    for table in args.tables if args.data else []:
-        data = load(args.data, table)
-        for model, fold in itertools.product(args.models, range(args.folds)):
-            key = f"{table}/{model}/{fold}"
-            if key not in read(args.results):
-                with threadpool_limits(args.threads):
-                    result = evaluate(fits[model], data, fold, args.threads)
-                record(args.results, key, result)
-                print(f"{key}: loss {result['loss']:.5g}, {result['fit_cpu_s']} s", flush=True)
-    report(read(args.results), args.tables, args.models, args.folds)
+    if args.data:
+        # The longest fits come first, so that the processes end together.
+        usual = [name for name in accuracy_report.TABLES[::-1] if name in catalogue(args.data)]
+        wanted = list(jobs(args.tables or usual, args.models, args.folds))
+        record(args.data, wanted, args.results, args.processes)
+    figures = accuracy_report.Figures(read(args.results))
+    sections = accuracy_report.sections(figures)
+    print("\n\n".join(sections.values()))
+    accuracy_report.plot(figures, args.results.with_suffix(".png"))
+    if args.page:
+        accuracy_report.fill(args.page, sections)
 
 
 if __name__ == "__main__":

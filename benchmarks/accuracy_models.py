@@ -13,7 +13,7 @@ from benchmarks.accuracy_rivals import Predictor, Problem
 
 
 def _fit(classifier: type, regressor: type, problem: Problem, **settings: Any) -> Any:
-    settings |= {"random_state": 0, "device": "cpu"}
+    settings = {"random_state": 0, "device": "cpu"} | settings
     if problem.classify:
         return classifier(**settings).fit(problem.X, problem.y).predict_proba
     if problem.exposure is None:
@@ -35,7 +35,7 @@ def deeptlf_paper(problem: Problem) -> Predictor:
     booster = xgb.XGBClassifier if problem.classify else xgb.XGBRegressor
     return deeptlf(
         problem,
-        estimator=booster(n_estimators=23, max_depth=4, learning_rate=0.5, n_jobs=problem.threads),
+        estimator=booster(n_estimators=23, max_depth=4, learning_rate=0.5, n_jobs=1),
         unique=False,
         normalize=False,
         use_columns=False,
@@ -50,12 +50,13 @@ def deeptlf_paper(problem: Problem) -> Predictor:
     )
 
 
-MODELS: dict[str, Callable[[Problem], Predictor]] = {
+MODELS: dict[str, Callable[..., Predictor]] = {
     "mlp": partial(deeptlf, n_trees=0),
     "deeptlf_paper": deeptlf_paper,
     "deeptlf": deeptlf,
     "neurotree": neurotree,
     "hybrid": hybrid,
+    "hybrid_single": partial(hybrid, n_networks=1),
 }
 _FAMILIES = dk.HybridRegressor().members
 # These run only when they are named.

@@ -6,6 +6,7 @@ Every rival reads the raw table through `Numbers`, and the time that this takes 
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,6 @@ class Problem(NamedTuple):
     y: np.ndarray
     classify: bool
     exposure: np.ndarray | None
-    threads: int
 
 
 # Raw rows to class probabilities, or to means (per unit of exposure).
@@ -61,13 +61,13 @@ class _Prepared:
         predict = model.predict_proba if self.classify else model.predict
         return lambda X: predict(convert(self.reader.transform(X)))
 
-    def xgboost(self, threads: int, **settings: Any) -> Any:
+    def xgboost(self, **settings: Any) -> Any:
         import xgboost as xgb
 
         return (xgb.XGBClassifier if self.classify else xgb.XGBRegressor)(
             enable_categorical=True,
             feature_types=["c" if n else "q" for n in self.reader.n_labels],
-            n_jobs=threads,
+            n_jobs=1,
             random_state=0,
             **({"objective": "count:poisson"} if self.counts else {}),
             **settings,
@@ -83,7 +83,7 @@ class _Prepared:
 
 def xgboost(problem: Problem) -> Predictor:
     data = _Prepared(problem)
-    return data.predictor(_stopped_xgboost(data, data.train, data.valid, problem.threads))
+    return data.predictor(_stopped_xgboost(data, data.train, data.valid))
 
 
 def xgboost_bagged(problem: Problem) -> Predictor:
@@ -91,7 +91,7 @@ def xgboost_bagged(problem: Problem) -> Predictor:
     data = _Prepared(problem)
     folds = (StratifiedKFold if data.classify else KFold)(5, shuffle=True, random_state=0)
     splits = folds.split(data.x, data.y)
-    models = [_stopped_xgboost(data, train, valid, problem.threads) for train, valid in splits]
+    models = [_stopped_xgboost(data, train, valid) for train, valid in splits]
 
     def predict(X: pd.DataFrame) -> np.ndarray:
         x = data.reader.transform(X)
@@ -100,9 +100,8 @@ def xgboost_bagged(problem: Problem) -> Predictor:
     return predict
 
 
-def _stopped_xgboost(data: _Prepared, train: np.ndarray, valid: np.ndarray, threads: int) -> Any:
+def _stopped_xgboost(data: _Prepared, train: np.ndarray, valid: np.ndarray) -> Any:
     model = data.xgboost(
-        threads,
         n_estimators=ROUNDS,
         early_stopping_rounds=PATIENCE,
         learning_rate=0.03,
@@ -129,7 +128,7 @@ def lightgbm(problem: Problem) -> Predictor:
         n_estimators=ROUNDS,
         learning_rate=0.03,
         colsample_bytree=0.8,
-        n_jobs=problem.threads,
+        n_jobs=1,
         random_state=0,
         verbose=-1,
     )
@@ -166,7 +165,7 @@ def catboost(problem: Problem) -> Predictor:
         iterations=ROUNDS,
         learning_rate=0.06,
         early_stopping_rounds=PATIENCE,
-        thread_count=problem.threads,
+        thread_count=1,
         random_seed=0,
         verbose=False,
         allow_writing_files=False,
@@ -176,9 +175,33 @@ def catboost(problem: Problem) -> Predictor:
     return data.predictor(model, frame)
 
 
+def realmlp(problem: Problem) -> Predictor:
+    """Holzmüller et al. (2024), with its tuned defaults. It takes neither gaps nor an exposure."""
+    import pytabkit
+
+    data = _Prepared(problem)
+    if data.counts:
+        raise ValueError("RealMLP has no Poisson loss")
+    impute = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
+    impute.fit(data.x)
+
+    def frame(x: np.ndarray) -> pd.DataFrame:
+        filled = pd.DataFrame(impute.transform(x))
+        return filled.astype(dict.fromkeys(data.categories, "category")).rename(columns=str)
+
+    shared = {"device": "cpu", "n_threads": 1, "random_state": 0}
+    # By default it would stop on accuracy and smooth its targets, which both spoil a log loss.
+    model = (
+        pytabkit.RealMLP_TD_Classifier(val_metric_name="cross_entropy", use_ls=False, **shared)
+        if data.classify
+        else pytabkit.RealMLP_TD_Regressor(**shared)
+    )
+    return data.predictor(model.fit(frame(data.x), data.y), frame)
+
+
 def random_forest(problem: Problem) -> Predictor:
     data = _Prepared(problem)
-    shared = {"n_estimators": 100, "n_jobs": problem.threads, "random_state": 0}
+    shared = {"n_estimators": 100, "n_jobs": 1, "random_state": 0}
     model = (
         RandomForestClassifier(min_samples_leaf=3, **shared)
         if data.classify
@@ -205,7 +228,7 @@ def leaves_linear(problem: Problem) -> Predictor:
     """He et al. (2014): a linear model on the one-hot leaves of a booster."""
     data = _Prepared(problem)
     train, valid = data.train, data.valid
-    booster = data.xgboost(problem.threads, n_estimators=100, max_depth=4, learning_rate=0.1)
+    booster = data.xgboost(n_estimators=100, max_depth=4, learning_rate=0.1)
     booster.fit(data.x[train], data.y[train], sample_weight=data.weight[train])
     one_hot = OneHotEncoder(handle_unknown="ignore")
     leaves = one_hot.fit_transform(booster.apply(data.x))
@@ -234,3 +257,8 @@ RIVALS: dict[str, Callable[[Problem], Predictor]] = {
     "xgboost_bagged": xgboost_bagged,
     "leaves_linear": leaves_linear,
 }
+OPTIONAL: dict[str, Callable[[Problem], Predictor]] = {"realmlp": realmlp}
+
+
+def installed(model: str) -> bool:
+    return model != "realmlp" or find_spec("pytabkit") is not None

@@ -1,7 +1,7 @@
 """Reads the benchmark tables: a folder of Parquet files, described by its datasets.json."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,10 @@ class Dataset:
     group: pd.Series | None  # the query of each row, for ranking
     exposure: pd.Series | None
     text: list[str]  # the columns of X that hold free text
+
+    def take(self, rows: np.ndarray) -> "Dataset":
+        parts = {name: getattr(self, name) for name in ("X", "y", "group", "exposure")}
+        return replace(self, **{k: v.iloc[rows] for k, v in parts.items() if v is not None})
 
 
 def catalogue(directory: Path | str) -> dict[str, dict[str, Any]]:

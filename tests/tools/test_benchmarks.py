@@ -1,13 +1,15 @@
 """The kernels' benchmarks run, on their smallest shapes. No time is judged."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import gpu, kernels, reading, sweep, workloads
+from benchmarks import accuracy, datasets, defaults, gpu, kernels, reading, sweep, workloads
+from tests.estimators.common import table
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +57,35 @@ def test_reading_prints_a_row_for_each_shape(monkeypatch, capsys):
     monkeypatch.setattr(reading, "SHAPES", [(2, 1, 3)])
     reading.main(["--seconds", "0"])
     assert capsys.readouterr().out.splitlines()[-1].startswith("| 2 | 1 | 3 | ")
+
+
+@pytest.fixture
+def tables(tmp_path):
+    X, y = table(100)
+    X.assign(y=y, exposure=1.0, claims=(y > 0) * 2).to_parquet(tmp_path / "rows.parquet")
+    entry = {"file": "rows.parquet", "task": "regression", "target": "claims", "drop": ["y", "day"]}
+    (tmp_path / "datasets.json").write_text(json.dumps({"adult": entry | {"exposure": "exposure"}}))
+    return tmp_path
+
+
+def test_accuracy_resumes_and_fills_its_page(tables, monkeypatch):
+    monkeypatch.setattr(accuracy, "workers", lambda _: ThreadPoolExecutor(1))
+    page, results = tables / "page.md", tables / "results.json"
+    page.write_text("Before\n<!-- loss -->\nstale\n<!-- end -->\nAfter\n")
+    command = ["--data", str(tables), "--results", str(results), "--page", str(page), "--models"]
+    accuracy.main([*command, "xgboost"])
+    first = accuracy.read(results)
+    accuracy.main([*command, "xgboost", "lightgbm"])
+    second = accuracy.read(results)
+    assert first.items() < second.items()
+    losses = (second[f"adult/{model}/0"]["loss"] for model in ("xgboost", "lightgbm"))
+    assert (
+        "| adult | {:#.4g} | {:#.4g} |\n\n<!-- end -->\nAfter".format(*losses) in page.read_text()
+    )
+    assert "stale" not in page.read_text()
+
+
+def test_a_setting_is_scored_without_the_test_rows(tables):
+    data = datasets.load(tables, "adult")
+    parts = [*defaults.validation_split(data), accuracy.split(data, 0)[1]]
+    assert sorted(row for part in parts for row in part) == list(range(100))
