@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import arguments
 from ..fitting import ensembles, priors
 from ..fitting.booster import Grown
+from ..fitting.cloning import AroundEnsemble
 from ..fitting.committee import Lineup
 from ..fitting.design import Design, Plan
 from ..fitting.families import DeepTLF, Growth
@@ -27,7 +28,7 @@ from .tasks import Classifier, Regressor
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class DeepTLFModel(StreamingModel):
+class DeepTLFModel(AroundEnsemble, StreamingModel):
     """What the two DeepTLF estimators share.
 
     Attributes
@@ -47,16 +48,17 @@ class DeepTLFModel(StreamingModel):
     unique: bool = True
     """One bit for each distinct test."""
     normalize: bool = True
-    """Centre the bits, and scale them by their gain."""
+    """Centre the bits, and scale them by their gain. With `unique`, the default forest also loses
+    the weaker half of its tests, down to 256."""
     use_columns: bool = True
     """The first layer also reads the normalised columns."""
     hidden_sizes: Sequence[int] = (128, 128)
     """Widths of the hidden layers."""
     activation: str = "relu"
     """Or "swish"."""
-    dropout: float = 0.15
+    dropout: float = 0.1
     """The share of the first two layers' units that a training step drops."""
-    learning_rate: float = 2e-3
+    learning_rate: float = 3e-3
     weight_decay: float = 0.05
 
     @property

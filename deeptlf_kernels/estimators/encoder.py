@@ -15,8 +15,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
+from ..fitting.cloning import AroundEnsemble, unfitted
 from ..fitting.default_booster import fit_default
-from ..fitting.ensembles import unfitted
 from ..forest import source_input
 from ..forest.containers import as_table
 from ..forest.importers import ModelFile, import_model
@@ -31,7 +31,7 @@ CHUNK_BYTES = 1 << 23
 _SCRATCH = 32
 
 
-class TreeDrivenEncoder(TransformerMixin, BaseEstimator):
+class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     """Encode each row as one bit per inner node of a tree ensemble: 0 for left, 1 for right.
 
     Parameters

@@ -1,4 +1,4 @@
-"""Hybrid estimators: a softened booster and networks on each fold, weighted out of fold."""
+"""Hybrid estimators: boosters and networks on each fold, weighted out of fold."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .. import arguments
 from ..fitting.committee import Lineup
 from ..fitting.design import Plan
 from ..fitting.families import hybrid_families
+from ..tables.targets import Task
 from .docstrings import documented
 from .table_model import TableModel
 from .tasks import Classifier, Regressor
@@ -28,11 +29,11 @@ class HybridModel(TableModel):
         The weight of each family that was kept, on the link scale. Their sum need not be 1.
     """
 
-    _ROW_VISITS = 1_000_000
+    _ROW_VISITS = 500_000
 
     members: Sequence[str] = FAMILIES
-    """The families to train on each fold."""
-    learning_rate: float = 2e-3
+    """The families to try. One that adds nothing to the others trains on no further folds."""
+    learning_rate: float = 3e-3
     weight_decay: float = 0.05
 
     @property
@@ -44,12 +45,12 @@ class HybridModel(TableModel):
             total[architecture.family] = total.get(architecture.family, 0) + share
         return total
 
-    def _lineup(self, plan: Plan) -> Lineup:
+    def _lineup(self, plan: Plan, task: Task) -> Lineup:
         if not isinstance(self.members, list | tuple) or not self.members:
             raise ValueError(f"members must be a tuple of some of {FAMILIES}, got {self.members!r}")
         for name in self.members:
             arguments.choice("each of members", name, FAMILIES)
-        families = hybrid_families(plan.recipe, plan.embedding_size)
+        families = hybrid_families(plan.recipe, plan.embedding_size, task.width)
         return Lineup([f for f in families if f.architecture.family in self.members], blended=True)
 
 
@@ -58,7 +59,7 @@ class HybridModel(TableModel):
 class HybridClassifier(HybridModel, Classifier):
     """The library's most accurate model of a raw table, for two or more classes.
 
-    A softened booster and three kinds of network are trained on each fold, and weighted by their
+    Boosters and three kinds of network are trained on each fold, and weighted by their
     predictions for the rows that they never saw.
 
     Examples
@@ -77,7 +78,7 @@ class HybridClassifier(HybridModel, Classifier):
 class HybridRegressor(HybridModel, Regressor):
     """The library's most accurate model of a raw table, for one or more targets.
 
-    A softened booster and three kinds of network are trained on each fold, and weighted by their
+    Boosters and three kinds of network are trained on each fold, and weighted by their
     predictions for the rows that they never saw.
 
     Examples

@@ -8,6 +8,7 @@ from ..fitting.committee import Lineup
 from ..fitting.design import Plan
 from ..fitting.families import NeuroTree
 from ..networks.neurotree import NeuroTreeArchitecture
+from ..tables.targets import Task
 from .docstrings import documented
 from .streaming import StreamingModel
 from .tasks import Classifier, Regressor
@@ -17,7 +18,7 @@ from .tasks import Classifier, Regressor
 class NeuroTreeModel(StreamingModel):
     """What the two NeuroTree estimators share."""
 
-    _ROW_VISITS = 1_000_000
+    _ROW_VISITS = 400_000
 
     n_trees: int = 128
     """Trees in a layer."""
@@ -31,10 +32,10 @@ class NeuroTreeModel(StreamingModel):
     """The width between stacked layers."""
     gate_activation: str = "tanh"
     """Applied to the gates' weights. Or "identity" or "hardtanh"."""
-    learning_rate: float = 0.01
+    learning_rate: float = 0.02
     weight_decay: float = 0.1
 
-    def _lineup(self, plan: Plan) -> Lineup:
+    def _lineup(self, plan: Plan, task: Task) -> Lineup:
         architecture = NeuroTreeArchitecture(
             n_trees=self.n_trees,
             depth=self.depth,

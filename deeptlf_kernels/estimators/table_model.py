@@ -35,7 +35,7 @@ from ..training.threads import Threads
 from . import explaining, saving, settings
 
 # `patience="auto"` waits for both. A small table's epoch is too few steps to judge by.
-_PATIENCE_STEPS, _PATIENCE_EPOCHS = 150, 4
+_PATIENCE_STEPS, _PATIENCE_EPOCHS, _LENIENCE = 50, 2, 0.25
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -55,7 +55,7 @@ class TableModel(BaseEstimator):
     """
 
     # `max_epochs="auto"` lets a network see about this many rows, which bounds a fit's time.
-    _ROW_VISITS = 1_500_000
+    _ROW_VISITS = 700_000
     # With metadata routing on, these arrive unasked: no search is right without them.
     __metadata_request__fit: ClassVar = {"offset": True, "groups": True}
     __metadata_request__score: ClassVar = {"offset": True}
@@ -64,9 +64,11 @@ class TableModel(BaseEstimator):
     n_networks: int = 5
     """Networks to average, each stopped on other rows. In the Hybrid, folds."""
     max_epochs: int | str = "auto"
-    """The most passes over the rows. "auto" is 20 to 200, and fewer the more rows there are."""
+    """The most passes over the rows. "auto" is 20 to 100, fewer the more rows there are, and also
+    lowers the learning rate to zero over the second half of them."""
     patience: int | str = "auto"
-    """Epochs without gain before stopping. "auto" is 150 steps, and at least 4 epochs."""
+    """Epochs without gain before stopping. "auto" is 50 steps or 2 epochs, whichever is more, and
+    then a quarter of the epochs that the best weights took."""
     validation_fraction: float = 0.2
     """The share of the rows that stops each network, stratified by class. With 0, or fewer than
     5 such rows, every epoch runs."""
@@ -80,7 +82,7 @@ class TableModel(BaseEstimator):
     fixed multiple of it, and of `weight_decay`."""
     weight_decay: float = 0.0
     """Decoupled from the gradient, as in AdamW, whatever the optimizer."""
-    weight_averaging: float = 2.0
+    weight_averaging: float = 1.0
     """The memory, in epochs, of a moving average of the weights; 0 for none."""
     optimizer: str | Callable[..., torch.optim.Optimizer] = "AdamW"
     """Any optimizer class, or its name in `torch.optim`. LBFGS gets a line search by default."""
@@ -220,14 +222,14 @@ class TableModel(BaseEstimator):
     def _task(self, y: Any, weight: Any) -> Task:
         raise NotImplementedError
 
-    def _lineup(self, plan: Plan) -> Lineup:
+    def _lineup(self, plan: Plan, task: Task) -> Lineup:
         raise NotImplementedError
 
     def _design(
         self, X: Any, task: Task, outcome: Outcome, plan: Plan, rng: np.random.Generator
     ) -> tuple[Design, Tensor, Lineup]:
         """How rows reach the networks, X as a tensor, and the families to train."""
-        lineup = self._lineup(plan)
+        lineup = self._lineup(plan, task)
         schema, x = self._read_table(X, outcome)
         return Design.fit(schema, x, task, outcome, plan), x, lineup
 
@@ -248,7 +250,7 @@ class TableModel(BaseEstimator):
         if isinstance(self.cv, Integral):
             fraction = 1 / arguments.whole("cv, if a number,", self.cv, 2)
         batch_size = _or_auto("batch_size", self.batch_size, _batch_size(n_rows))
-        epochs = int(np.clip(self._ROW_VISITS // n_rows, 20, 200))
+        epochs = int(np.clip(self._ROW_VISITS // n_rows, 20, 100))
         steps = math.ceil(n_rows * (1 - fraction) / batch_size)
         patience = max(math.ceil(_PATIENCE_STEPS / steps), _PATIENCE_EPOCHS)
         recipe = Recipe(
@@ -260,6 +262,8 @@ class TableModel(BaseEstimator):
             learning_rate=arguments.real("learning_rate", self.learning_rate, 0),
             weight_decay=arguments.real("weight_decay", self.weight_decay, 0),
             optimizer_params=self.optimizer_params or {},
+            annealed=self.max_epochs == "auto",
+            lenience=_LENIENCE if self.patience == "auto" else 0,
         )
         return Plan(
             recipe=recipe,

@@ -17,26 +17,50 @@ from ..training.losses import Objective
 _LEAST_WEIGHT = 0.03
 # A family of no weight and this many times the best family's loss trains on no more folds.
 _HOPELESS = 1.5
+# So does one that is likely to lower the blend's loss by less than this share.
+_LEAST_GAIN = 0.003
 # The pull towards equal weights, as a number of rows.
 _PRIOR_ROWS = 10
 
 
 def contenders(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
-    """Which families are worth more training. Tables that train longest part them most clearly."""
-    losses = torch.stack([objective.mean(output, rows) for output in outputs.unbind(2)])
-    if not objective.loss.starts_at_zero:
-        losses = (2 * (losses - losses.min())).exp()  # as variances
-    close = (losses <= _HOPELESS * losses.min()).numpy(force=True)
-    return close if close.all() else close | (blend(objective, outputs, rows) > 0)
+    """Which families are worth more training. Of two that do one job, the later is given up."""
+    outputs, rows = outputs.cpu().double(), _on_cpu(rows)
+
+    def relative(losses: Tensor) -> np.ndarray:
+        if objective.loss.starts_at_zero:
+            return ((losses + 1e-12) / (losses[0] + 1e-12)).numpy()
+        return (2 * (losses - losses[0])).exp().numpy()  # as variances
+
+    def blended(kept: np.ndarray) -> Tensor:
+        weights = torch.from_numpy(blend(objective, outputs[:, :, kept], rows))
+        return objective.mean(outputs[:, :, kept] @ weights, rows)
+
+    alone = relative(torch.stack([objective.mean(each, rows) for each in outputs.unbind(2)]))
+    kept = ~(alone > _HOPELESS * alone.min())
+    if not kept.all():
+        kept |= blend(objective, outputs, rows) > 0
+
+    # The root of a gain is known to about one over the root of the rows.
+    weight = rows.weight.double()
+    doubt = float(weight.square().sum().sqrt() / weight.sum())
+    if doubt >= _LEAST_GAIN**0.5:
+        return kept
+    loss = blended(kept)
+    for family in np.flatnonzero(kept)[::-1]:
+        if (others := kept & (np.arange(len(kept)) != family)).any():
+            without = blended(others)
+            if relative(torch.stack([loss, without]))[1] - 1 < (_LEAST_GAIN**0.5 - doubt) ** 2:
+                kept, loss = others, without
+    return kept
 
 
 def blend(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
     """The non-negative weights of least loss.
 
-    Their sum is free, since members that were stopped early or softened are a little timid.
+    Their sum is free, since members that were stopped early are a little timid.
     """
-    rows = Batch((), *(tensor.cpu() for tensor in rows[1:]))
-    outputs = outputs.cpu().double()
+    outputs, rows = outputs.cpu().double(), _on_cpu(rows)
     equal = np.full(outputs.shape[2], 1 / outputs.shape[2])
     # A likelihood has its own unit; the other losses are measured against their size.
     size = float(objective.mean(outputs.mean(2), rows)) + 1e-12
@@ -53,6 +77,11 @@ def blend(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
         return minimize(penalized, equal * kept, jac=True, bounds=bounds, method="L-BFGS-B").x
 
     weights = solve(np.ones(len(equal)))
-    weights = solve(weights >= _LEAST_WEIGHT)
+    if ((weights > 0) & (weights < _LEAST_WEIGHT)).any():
+        weights = solve(weights >= _LEAST_WEIGHT)
     # With nothing to learn from, every weight may fall to zero, but a model needs a member.
     return weights if weights.any() else equal * _LEAST_WEIGHT
+
+
+def _on_cpu(rows: Batch) -> Batch:
+    return Batch((), *(tensor.cpu() for tensor in rows[1:]))

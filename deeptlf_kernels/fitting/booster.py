@@ -20,7 +20,7 @@ from .interrupts import safe_interrupts
 MAX_SET_LABELS = 64
 _SHARED = {"subsample": 0.8, "colsample_bynode": 0.5, "reg_lambda": 10}
 # Rounds between looks at the validation loss, and looks without gain before stopping.
-_STRIDE, _PATIENCE = 10, 5
+_STRIDE, _PATIENCE = 10, 3
 # Of the time that is left. What is then done with the trees takes longer than growing them.
 _TIME_SHARE = 1 / 3
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ def fit_committee(
 def _groups(folds: Sequence[Fold], lineup: Lineup, plan: Plan) -> Iterator[list[Member]]:
     """Members that can train at the same time. Each group is trained before the next is made.
 
-    Rival families go a fold at a time, so that a hopeless one can be given up.
+    Rival families go a fold at a time, so that one that adds nothing can be given up.
     """
     families, numbers = lineup.families, itertools.count()
     members: list[Member] = []
@@ -80,7 +81,7 @@ def _groups(folds: Sequence[Fold], lineup: Lineup, plan: Plan) -> Iterator[list[
         ]
         yield group
         folds, members = folds[count:], members + group
-        if len(families) > 1 and (judged := _out_of_fold(members)):
+        if folds and len(families) > 1 and (judged := _out_of_fold(members)):
             kept = contenders(group[0].fold.table.objective, *judged)
             families = list(itertools.compress(families, kept))
             for member in members:
@@ -140,7 +141,10 @@ def _weights(members: Sequence[Member]) -> dict[Member, float]:
 
 
 def _equal(members: Sequence[Member]) -> dict[Member, float]:
-    return dict.fromkeys(members, 1 / len(members))
+    """The same weight for each name of a family, however many members have it."""
+    names = {member: member.family.architecture.family for member in members}
+    counts = Counter(names.values())
+    return {member: 1 / len(counts) / counts[name] for member, name in names.items()}
 
 
 def _result(table: Table, trained: Sequence[Member], weights: dict[Member, float]) -> Fitted:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Mapping
 from numbers import Real
@@ -10,7 +9,6 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
-from sklearn.base import clone
 from sklearn.ensemble import AdaBoostClassifier
 from sklearn.frozen import FrozenEstimator
 
@@ -20,6 +18,7 @@ from ..forest.ensemble import InputRules
 from ..forest.importers import import_model
 from ..tables.readers import SourceReader
 from ..tables.targets import Outcome, Task
+from .cloning import unfitted
 
 
 def is_frozen(estimator: Any) -> bool:
@@ -56,14 +55,6 @@ def _check_bare(forest: Forest, table: Any) -> None:
                 f"column {name!r} is categorical, and a Forest stores no labels: pass the codes "
                 "that it was trained on, or the model itself as FrozenEstimator(model)"
             )
-
-
-def unfitted(estimator: Any) -> Any:
-    """`clone`, which refuses a CatBoost model if any of its parameters is a list."""
-    if type(estimator).__module__.partition(".")[0] == "catboost":
-        kind, params = type(estimator), estimator.get_params()
-        return kind(params) if "params" in inspect.signature(kind).parameters else kind(**params)
-    return clone(estimator)
 
 
 def missing_of(estimator: Any) -> float | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..networks.booster import BoosterArchitecture, SoftBooster
+from ..networks.booster import BoosterArchitecture, HardBooster
 from ..networks.deeptlf import Bits, DeepTLFArchitecture, DeepTLFNetwork, DeepTLFSettings
 from ..networks.features import FeatureSettings
 from ..networks.neurotree import NeuroTreeArchitecture, NeuroTreeNetwork, NeuroTreeSettings
@@ -18,8 +18,8 @@ from . import priors
 from .booster import grow_forest
 from .constraints import blinded
 from .folds import Fold
+from .hybrid_booster import fit_booster
 from .label_means import label_means
-from .soft_booster import fit_soft_booster
 
 # Columns with learned curves: beside a forest's bits, and without them.
 _CURVED_WITH_BITS, _CURVED = 8, 12
@@ -98,29 +98,30 @@ class Booster:
     """It is whole from the start, and so has no recipe. `max_epochs` bounds its rounds."""
 
     max_epochs: int
+    sharp: bool = False
     architecture: BoosterArchitecture = field(default_factory=BoosterArchitecture)
     recipe: None = None
 
-    def start(self, fold: Fold, rng: np.random.Generator) -> SoftBooster:
+    def start(self, fold: Fold, rng: np.random.Generator) -> HardBooster:
         seed = int(rng.integers(2**31))
-        return fit_soft_booster(fold, fold.shared(label_means), self.max_epochs, seed)
+        return fit_booster(fold, fold.shared(label_means), self.sharp, self.max_epochs, seed)
 
 
 Family = Booster | DeepTLF | MLP | NeuroTree
 
 
-def hybrid_families(recipe: Recipe, embedding_size: int) -> list[Family]:
-    """`recipe` is that of the DeepTLF members."""
+def hybrid_families(recipe: Recipe, embedding_size: int, width: int) -> list[Family]:
+    """From cheap to dear. `recipe` is that of the DeepTLF members, and `width` that of a margin."""
 
     def scaled(rate: float, decay: float) -> Recipe:
         return recipe._replace(
             learning_rate=rate * recipe.learning_rate, weight_decay=decay * recipe.weight_decay
         )
 
-    deeptlf = DeepTLFArchitecture([128, 128], "relu", 0.15, embedding_size)
+    deeptlf = DeepTLFArchitecture([128, 128], "relu", 0.1, embedding_size)
     mlp = DeepTLFArchitecture([128, 128, 128], "swish", 0.1, embedding_size, family="mlp")
     neurotree = NeuroTreeArchitecture(
-        n_trees=128,
+        n_trees=64,
         depth=4,
         oblivious=False,
         n_layers=1,
@@ -130,9 +131,11 @@ def hybrid_families(recipe: Recipe, embedding_size: int) -> list[Family]:
     )
     return [
         Booster(recipe.max_epochs),
+        # A tree for each output makes a second booster too dear.
+        *([Booster(recipe.max_epochs, sharp=True)] if width == 1 else []),
         DeepTLF(deeptlf, recipe, Growth()),
-        MLP(mlp, scaled(rate=4, decay=4), Growth()),
-        NeuroTree(neurotree, scaled(rate=5, decay=2), Growth()),
+        MLP(mlp, scaled(rate=5, decay=3), Growth()),
+        NeuroTree(neurotree, scaled(rate=6, decay=1.5), Growth()),
     ]
 
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..forest import Forest
-from ..forest.trees import Trees, number_tests
+from ..forest.forest import from_trees
+from ..forest.trees import Trees, number_tests, selected
 from ..networks.columns import Normalizer
 from ..networks.deeptlf import Bits
 from ..ops import encode, unpack
@@ -23,6 +24,10 @@ from .booster import MAX_SET_LABELS, Grown
 _MEAN_ROWS = 8192
 _UNPACKED_BITS = 2**21
 _BIT_SCALE = 0.12
+# Neighbouring tests learn the same thing, so their steps add up. More bits share these bits' scale.
+_MOST_BITS = 4096
+# Of more distinct tests than this, up to half are left out: those that gained least.
+_LEAST_TESTS = 256
 # Without gains no bit stands out, so a small forest's are scaled up to this norm, or to 1 each.
 _LEAST_NORM = 6
 # The importance of a category whose many labels an embedding would soon overfit.
@@ -42,7 +47,11 @@ def bits(grown: Grown, x: Tensor, unique: bool, normalize: bool) -> Bits:
         # Any split gains something by chance, and the median split little more than that.
         root = np.sqrt(np.maximum(gain - np.median(gain) / 2, 1e-6))
         scales *= torch.from_numpy(root / root.mean())
-    return Bits(forest, _bit_means(forest, x), scales)
+        if unique:
+            keep = np.zeros(len(gain), bool)
+            keep[np.argsort(-gain, kind="stable")[: max(len(gain) // 2, _LEAST_TESTS)]] = True
+            forest, scales = from_trees(selected(_trees(forest), keep)), scales[keep]
+    return Bits(forest, _bit_means(forest, x), scales * min(_MOST_BITS / len(scales), 1))
 
 
 def _bit_means(forest: Forest, x: Tensor) -> Tensor:
@@ -74,5 +83,8 @@ def curved(normalizer: Normalizer, most: int, importance: Tensor | None = None) 
 
 def _gain_of_tests(grown: Grown) -> np.ndarray:
     """For each distinct test, the gain of all the nodes that make it."""
-    trees = Trees(*(getattr(grown.forest, name).numpy() for name in Trees._fields))
-    return np.bincount(number_tests(trees), grown.gain)
+    return np.bincount(number_tests(_trees(grown.forest)), grown.gain)
+
+
+def _trees(forest: Forest) -> Trees:
+    return Trees(*(getattr(forest, name).numpy() for name in Trees._fields))

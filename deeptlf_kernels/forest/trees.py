@@ -184,6 +184,11 @@ def distinct(trees: Trees) -> Trees:
     """Each distinct test once, in order of first use, without tree structure."""
     keep = np.zeros(len(trees.feature), bool)
     keep[np.unique(number_tests(trees), return_index=True)[1]] = True
+    return selected(trees, keep)
+
+
+def selected(trees: Trees, keep: np.ndarray) -> Trees:
+    """The tests of the nodes that the mask keeps, without tree structure."""
 
     def kept(array: np.ndarray, mask: np.ndarray) -> np.ndarray:
         return array[mask] if len(array) else array

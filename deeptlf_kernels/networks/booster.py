@@ -1,16 +1,15 @@
-"""A booster with fixed sigmoid gates, on the columns of x and then their label means."""
+"""A booster on the columns of x and then their label means."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..forest import Forest
 from ..nn.forest_buffers import ForestBuffers
-from ..ops import soft_forest
+from ..ops import hard_forest, soft_forest
 from .columns import Normalizer
 from .features import LabelMeans, Means
 from .weights import Stored
@@ -20,42 +19,54 @@ from .weights import Stored
 class BoosterArchitecture:
     family: str = "booster"
 
-    def load(self, stored: Stored, normalizer: Normalizer, n_outputs: int) -> SoftBooster:
-        forest = stored.forest("forest")
-        settings = BoosterSettings(
-            forest,
-            Means.read(stored, normalizer),
-            threshold=stored.reals("threshold", forest.n_nodes),
-            sharpness=stored.reals("sharpness", forest.n_nodes),
-            leaves=stored.reals("leaves", forest.n_leaves, n_outputs),
-            bias=stored.reals("bias", n_outputs),
-        )
-        return SoftBooster(settings)
+    def load(
+        self, stored: Stored, normalizer: Normalizer, n_outputs: int
+    ) -> HardBooster | SoftBooster:
+        forest, means = stored.forest("forest"), Means.read(stored, normalizer)
+        bias = stored.reals("bias", n_outputs)
+        if "sharpness" in stored:
+            gates = [stored.reals(name, forest.n_nodes) for name in ("threshold", "sharpness")]
+            leaves = stored.reals("leaves", forest.n_leaves, n_outputs)
+            return SoftBooster(forest, means, *gates, leaves, bias)
+        tree_output = stored.integers("tree_output", forest.n_trees)
+        if ((tree_output < 0) | (tree_output >= n_outputs)).any():
+            raise ValueError("a tree's output is out of range")
+        leaves = stored.reals("leaves", forest.n_leaves, 1)
+        return HardBooster(forest, means, leaves, bias, tree_output)
 
 
-class BoosterSettings(NamedTuple):
-    forest: Forest
-    means: Means
-    threshold: Tensor
-    sharpness: Tensor
-    leaves: Tensor
-    bias: Tensor
+class _Booster(torch.nn.Module):
+    """`tensors` are the buffers that a subclass lists, in its order."""
 
-
-class SoftBooster(torch.nn.Module):
-    threshold: Tensor
-    sharpness: Tensor
-    leaves: Tensor
-    bias: Tensor
-
-    def __init__(self, settings: BoosterSettings) -> None:
+    def __init__(self, forest: Forest, means: Means, *tensors: Tensor) -> None:
         super().__init__()
-        self.forest = ForestBuffers(settings.forest)
-        self.label_means = LabelMeans(settings.means)
-        for name in SoftBooster.__annotations__:
-            self.register_buffer(name, getattr(settings, name))
+        self.forest = ForestBuffers(forest)
+        self.label_means = LabelMeans(means)
+        for name, tensor in zip(type(self).__annotations__, tensors, strict=True):
+            self.register_buffer(name, tensor)
+
+    def columns(self, x: Tensor, codes: Tensor) -> Tensor:
+        return torch.cat([x, self.label_means(codes).to(x.dtype)], dim=1)
+
+
+class HardBooster(_Booster):
+    leaves: Tensor
+    bias: Tensor
+    tree_output: Tensor
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
-        x = torch.cat([x, self.label_means(codes).to(x.dtype)], dim=1)
-        forest = self.forest.get()
+        x, forest = self.columns(x, codes), self.forest.get()
+        return hard_forest(x, forest, self.leaves, self.bias, self.tree_output.int())
+
+
+class SoftBooster(_Booster):
+    """With fixed sigmoid gates, as in the Hybrids that 0.1.0 saved."""
+
+    threshold: Tensor
+    sharpness: Tensor
+    leaves: Tensor
+    bias: Tensor
+
+    def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
+        x, forest = self.columns(x, codes), self.forest.get()
         return soft_forest(x, forest, self.threshold, self.sharpness, self.leaves) + self.bias

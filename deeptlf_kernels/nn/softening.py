@@ -18,24 +18,21 @@ from ..forest.trees import ZERO_BAND
 SHARES = (0.24, 0.16, 0.11, 0.075, 0.05, 0.03, 0.018, 0.01, 0.005, 0.002, 0.0)
 # A gate's reach, in widths. It is 98% open there.
 _REACH = 4.0
-# The share of the rows on each side of a gate that measures how dense they are there.
-_WINDOW = 0.03
 
 
 class _Surroundings(NamedTuple):
-    """Each node's place in a sample. `distance` and `passed` are `[2 sides, shares, nodes]`."""
+    """Each node's place in a sample. `distance` is `[2 sides, shares, nodes]`."""
 
     centre: Tensor
     inside: Tensor  # whether there are values on both sides
     distance: Tensor  # to the value that lies a share of the rows away; 0 if nothing is known
-    passed: Tensor  # the share of the rows up to that value, with half of its ties
 
 
 def _surroundings(x: Tensor, forest: Forest, shares: Sequence[float]) -> _Surroundings:
     forest, x = forest.to("cpu"), x.cpu()
     centre = forest.threshold.double()
     inside = torch.zeros_like(centre, dtype=torch.bool)
-    distance, passed = centre.new_zeros(2, 2, len(shares), forest.n_nodes)
+    distance = centre.new_zeros(2, len(shares), forest.n_nodes)
     nodes = centre.isfinite().nonzero()[:, 0]
     nodes = nodes[forest.feature[nodes].argsort()]
     features, counts = forest.feature[nodes].unique_consecutive(return_counts=True)
@@ -53,9 +50,7 @@ def _surroundings(x: Tensor, forest: Forest, shares: Sequence[float]) -> _Surrou
         steps = (torch.tensor(shares)[:, None] * n).long()
         ends = values[torch.stack([below - 1 - steps, below + steps]).clamp(0, n - 1)]
         distance[:, :, own] = torch.stack([centre[own] - ends[0], ends[1] - centre[own]])
-        ranks = torch.searchsorted(values, ends) + torch.searchsorted(values, ends, right=True)
-        passed[:, :, own] = (ranks.double() / 2 - below).abs() / n
-    return _Surroundings(centre, inside, distance, passed)
+    return _Surroundings(centre, inside, distance)
 
 
 def gate_geometry(
@@ -65,7 +60,7 @@ def gate_geometry(
 
     These gates are to be trained, so none is wholly hard.
     """
-    centre, inside, distance, _ = _surroundings(x, forest, shares)
+    centre, inside, distance = _surroundings(x, forest, shares)
     threshold = forest.threshold.cpu().double()
     # Beyond the sample, only the side that has values counts.
     reach = torch.where(inside, distance.amin(0), distance.amax(0))
@@ -75,13 +70,3 @@ def gate_geometry(
     offset = (centre - threshold).where(inside, 0)
     for width in (reach / _REACH).clamp(1e-30, 1e30):
         yield width.float().to(x.device), offset.float().to(x.device)
-
-
-def gate_density(x: Tensor, forest: Forest) -> tuple[Tensor, Tensor]:
-    """Each node's centre, and the share of the rows per unit there, on the CPU.
-
-    Times a steepness, that is a sharpness. A test that only parts gaps from values stays hard.
-    """
-    centre, inside, distance, passed = _surroundings(x, forest, [_WINDOW])
-    density = (passed / distance).amax((0, 1)).where(inside, torch.inf)
-    return centre.float(), density.clamp(max=1e30).float()

@@ -99,7 +99,9 @@ def _is_plain(x: Tensor, leaves: Tensor, bias: Tensor | None) -> bool:
         and type(x) is type(leaves) is Tensor
         and x.is_cpu
         and leaves.dtype.itemsize >= 4
-        and not (leaves.requires_grad or (bias is not None and bias.requires_grad))
+        and not (
+            x.requires_grad or leaves.requires_grad or (bias is not None and bias.requires_grad)
+        )
         and not (
             torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
         )

@@ -35,6 +35,18 @@ class Recipe(NamedTuple):
     learning_rate: float
     weight_decay: float
     optimizer_params: Mapping[str, Any]
+    # Whether the learning rate falls in the second half of `max_epochs`, on a line to zero.
+    annealed: bool = False
+    # Further patience, as a share of the epochs that the best weights took. Late gains are rarer.
+    lenience: float = 0.0
+
+    def pace(self, done: int) -> float:
+        """The share of the learning rate for the epoch that follows so many."""
+        return min(2 * (1 - done / self.max_epochs), 1) if self.annealed else 1
+
+    def last_epoch(self, best_epoch: int) -> int:
+        """Unless a later one is better."""
+        return min(int(best_epoch * (1 + self.lenience)) + self.patience, self.max_epochs)
 
 
 class Epoch(NamedTuple):
@@ -87,7 +99,7 @@ class Trainer:
         if not self.epoch:
             self.start_loss = float(self._evaluate(self.network, witness).mean())
         try:
-            while self.epoch < recipe.max_epochs and self.epoch - self.best_epoch < recipe.patience:
+            while self.epoch < recipe.last_epoch(self.best_epoch):
                 train_loss = self._train_epoch(batches, late)
                 self.epoch += 1
                 if not np.isfinite(train_loss).all():
@@ -133,6 +145,7 @@ class Trainer:
         entropy = np.random.SeedSequence([self.seed, self.epoch, self.ranks.rank])
         self.generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
         recipe, count, running = self.recipe, len(batches), _Mean()
+        self.stepper.set_pace(recipe.pace(self.epoch))
         for i, batch in enumerate(batches):
             stop_if_asked()
             running.add(*self._step(batch, batches.mean_rows))

@@ -56,6 +56,18 @@ class Stepper:
         else:
             self.optimizers = [kind(self.parameters, **options)]
 
+        self.pace, self.rates = 1.0, [group.get("lr") for group in self._groups()]
+
+    def set_pace(self, pace: float) -> None:
+        """Take this share of the learning rate, and of the decay, from now on."""
+        self.pace = pace
+        for group, rate in zip(self._groups(), self.rates, strict=True):
+            if rate is not None:  # an optimizer may find its own
+                group["lr"] = pace * rate
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
     def step(self, backward: Callable[[], Tensor | None]) -> None:
         """`backward` makes the gradients and returns the objective. L-BFGS calls it repeatedly."""
         first, *others = self.optimizers
@@ -79,4 +91,4 @@ class Stepper:
         if self.decay:
             with torch.no_grad():
                 for parameter in self.decayed:
-                    parameter.mul_(1 - self.decay)
+                    parameter.mul_(1 - self.pace * self.decay)

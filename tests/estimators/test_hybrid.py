@@ -1,4 +1,4 @@
-"""What is the Hybrid's own: its blend, its softened booster and its label means."""
+"""What is the Hybrid's own: its blend, its boosters and its label means."""
 
 import numpy as np
 import pandas as pd
@@ -6,13 +6,13 @@ import pytest
 import torch
 from sklearn.metrics import log_loss
 
-from deeptlf_kernels import Forest, HybridClassifier, HybridRegressor, load
+from deeptlf_kernels import HybridClassifier, HybridRegressor, load
 from deeptlf_kernels.estimators.hybrid import FAMILIES
-from deeptlf_kernels.fitting import booster, priors, soft_booster
+from deeptlf_kernels.fitting import booster, committee, hybrid_booster, priors
 from deeptlf_kernels.fitting.blend import blend, contenders
 from deeptlf_kernels.fitting.members import Member
 from deeptlf_kernels.networks.columns import Normalizer
-from deeptlf_kernels.nn.softening import gate_density
+from deeptlf_kernels.networks.features import Means
 from deeptlf_kernels.training.batches import Batch
 from deeptlf_kernels.training.losses import Loss, Objective
 
@@ -51,27 +51,31 @@ def test_blend_keeps_a_member_when_all_mislead():
     assert blend(SQUARED, torch.stack([-y, -2 * y], dim=2), batch(y)).any()
 
 
-def test_only_a_family_that_is_both_poor_and_unweighted_is_given_up():
-    y, (error, other) = noise(4000, 1), 0.1 * noise(2, 4000, 1)
+def test_with_few_rows_only_a_family_that_is_both_poor_and_unweighted_is_given_up():
+    y, (error, other) = noise(300, 1), 0.1 * noise(2, 300, 1)
     best, close, poor_but_different, poor = error, 1.1 * error, 2 * other, 3 * error
     outputs = y[:, :, None] + torch.stack([best, close, poor_but_different, poor], dim=2)
     assert contenders(SQUARED, outputs, batch(y)).tolist() == [True, True, True, False]
 
 
-def test_a_hopeless_family_trains_on_one_fold_only(monkeypatch):
+def test_with_many_rows_the_later_of_two_families_that_do_one_job_is_given_up():
+    y, (error, other) = noise(4000, 1), 0.1 * noise(2, 4000, 1)
+    outputs = y[:, :, None] + torch.stack([error, 2 * other, error], dim=2)
+    assert contenders(SQUARED, outputs, batch(y)).tolist() == [True, True, False]
+
+
+def test_a_family_that_is_given_up_trains_on_no_further_fold(monkeypatch):
+    """The verdict is planted: a family of any error can earn a little weight by chance."""
     trained, start = [], Member.start
 
-    def spoiled(member):
+    def noted(member):
         trained.append(member.family.architecture.family)
-        network = start(member)
-        if trained[-1] == "mlp":
-            network.register_forward_hook(lambda n, _, output: output if n.training else output + 5)
-        return network
+        return start(member)
 
-    monkeypatch.setattr(Member, "start", spoiled)
-    X, y = table(300)
-    model = quick(HybridRegressor, members=("booster", "mlp"), n_networks=3).fit(X, y)
-    assert trained == ["booster", "mlp", "booster", "booster"]
+    monkeypatch.setattr(Member, "start", noted)
+    monkeypatch.setattr(committee, "contenders", lambda _, out, __: np.arange(out.shape[2]) < 2)
+    model = quick(HybridRegressor, members=("booster", "mlp"), n_networks=3).fit(*table(300))
+    assert trained == ["booster", "booster", "mlp", *["booster"] * 4]
     assert list(model.weights_) == ["booster"]
     assert model.score(*table(300, seed=1)) > 0.8
 
@@ -123,23 +127,24 @@ def test_the_booster_learns_many_classes_and_survives_a_file(tmp_path):
     np.testing.assert_array_equal(load(tmp_path / "model").predict_proba(X), model.predict_proba(X))
 
 
-def test_hard_gates_give_the_margin_of_xgboost():
+def test_a_booster_member_gives_the_margin_of_xgboost():
     x = noise(400, 3).round(decimals=1).masked_fill(noise(3, 400).T > 1.5, torch.nan)
     rows = batch(x.nan_to_num(2).prod(1, keepdim=True), x)
     model = booster.boost(rows, None, [0] * 3, SQUARED, 10, max_depth=4)
-    forest, leaves = soft_booster._leaves(model, 1)
-    threshold, density = gate_density(x, forest)
-    output = torch.ops.deeptlf.soft_forest(x, forest, threshold, 1e4 * density, leaves)
+    network = hybrid_booster.as_network(model, Means(torch.zeros(0, 1), torch.zeros(1, 0, 1)), 1)
+    output = network.eval()(x, x, torch.zeros(400, 0, dtype=torch.int64))
     expected = model.inplace_predict(x.numpy(), base_margin=np.zeros(400))
     np.testing.assert_allclose(output[:, 0], expected, atol=1e-5)
 
 
-def test_softness_goes_by_rank_whatever_the_unit():
-    x = np.linspace(0, 1, 1001, dtype=np.float32)[:, None] * np.float32([1, 1e6])
-    forest = Forest.from_arrays([0, 1], [0.5003, 0.5003e6], [True, True])
-    threshold, density = gate_density(torch.from_numpy(x), forest)
-    np.testing.assert_allclose(threshold, [0.5005, 0.5005e6], rtol=1e-5)
-    np.testing.assert_allclose(density, [1, 1e-6], rtol=0.01)
+def test_rare_values_that_settle_the_class_are_learned():
+    """As with capital gains in a census: mostly 0, and each other amount has its own class."""
+    rng = np.random.default_rng(0)
+    gain = np.where(rng.random(4000) < 0.1, rng.integers(1, 21, 4000), 0)
+    other = rng.normal(size=4000)
+    X, y = np.c_[gain, other], np.where(gain, gain % 2, other + rng.logistic(size=4000) > 0)
+    model = quick(HybridClassifier, members=["booster"], max_epochs=10).fit(X, y)
+    assert log_loss(y[gain > 0], model.predict_proba(X[gain > 0])) < 0.3
 
 
 @pytest.mark.parametrize("effect", [0, 1])

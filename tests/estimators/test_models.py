@@ -16,6 +16,7 @@ from sklearn.ensemble import (
     RandomForestRegressor,
 )
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import GridSearchCV
 
 from deeptlf_kernels import (
     DeepTLFClassifier,
@@ -219,9 +220,9 @@ def test_each_neurotree_option_learns_and_changes_the_model():
     X, y = table(400)
     options = [{"oblivious": True}, {"n_layers": 3}, {"embedding_size": 2}]
     options += [{"gate_activation": name} for name in ("identity", "tanh", "hardtanh")]
-    models = [
-        quick(NeuroTreeRegressor, max_epochs=15, learning_rate=0.05, **o).fit(X, y) for o in options
-    ]
+    # Only weights beyond 1 tell "hardtanh" from "identity".
+    settings = {"max_epochs": 15, "learning_rate": 0.15, "weight_decay": 0}
+    models = [quick(NeuroTreeRegressor, **settings, **each).fit(X, y) for each in options]
     results = [model.score(X, y) for model in models]
     assert min(results) > 0.75
     assert len(set(results)) == len(options)
@@ -241,6 +242,31 @@ def test_an_identifier_or_a_list_parameter_does_not_stop_an_ensemble(estimator):
     features = quick(DeepTLFRegressor, estimator=estimator).fit(X, y).forest_.feature
     assert 0 in features
     assert 2 not in features
+
+
+@pytest.mark.parametrize("kind", [DeepTLFRegressor, TreeDrivenEncoder])
+def test_clone_works_around_catboost_with_a_list_parameter(kind):
+    model = kind(CatBoostRegressor(depth=2, ignored_features=[1]), unique=True)
+    twin = clone(model).set_params(estimator__depth=3)
+    assert (twin.unique, twin.estimator.get_params()["ignored_features"]) == (True, [1])
+    assert [each.estimator.get_params()["depth"] for each in (model, twin)] == [2, 3]
+
+
+def test_a_search_tunes_catboost_inside_deeptlf():
+    options = {"ignored_features": [1], "verbose": 0, "allow_writing_files": False}
+    model = quick(DeepTLFRegressor, estimator=CatBoostRegressor(1, **options), max_epochs=1)
+    search = GridSearchCV(model, {"estimator__depth": [2]}, cv=2, error_score="raise")
+    assert search.fit(*table()).best_estimator_.forest_.n_nodes == 2
+
+
+@pytest.mark.parametrize("kind", REGRESSORS)
+def test_the_gradient_in_x_is_finite_on_ties_and_gaps(kind):
+    X, y = table()
+    model = quick(kind, validation_fraction=0).fit(X, y)
+    x = model.to_tensor(X).requires_grad_()
+    (gradient,) = torch.autograd.grad(model.module_(x).sum(), x)
+    assert gradient.isfinite().all()
+    assert gradient[:, 0].any()
 
 
 def test_an_ensembles_own_error_says_what_it_was_given():

@@ -13,7 +13,7 @@ X, SIGNAL = table(500)
 Y = np.stack([SIGNAL > 0, X["count"] > 3, SIGNAL < -1.3], axis=1).astype(int)
 
 
-@pytest.mark.parametrize("kind", [*CLASSIFIERS, dk.HybridClassifier])
+@pytest.mark.parametrize("kind", CLASSIFIERS)
 def test_each_label_is_learned_balanced_and_saved(kind, tmp_path):
     model = quick(kind, max_epochs=8).fit(X, Y)
     found = model.predict_proba(X)

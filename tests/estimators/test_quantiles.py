@@ -24,7 +24,7 @@ def test_quantiles_cover_new_rows_and_follow_the_spread(kind, tmp_path):
     width = found[:, 2] - found[:, 0]
     assert width[X["count"] == 5].mean() > 1.5 * width[X["count"] == 0].mean()
     assert model.score(X, y) > 0.15
-    assert_array_equal(reloaded(model, tmp_path).predict(X[:50]), found[:50])
+    assert_array_equal(reloaded(model, tmp_path).predict(X), found)
 
 
 def test_close_quantiles_never_cross():

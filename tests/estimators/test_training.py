@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from deeptlf_kernels import DeepTLFRegressor, Forest, HybridRegressor, NeuroTreeRegressor, load
 from deeptlf_kernels.fitting.folds import rotating_splits
 
-from .common import ESTIMATORS, REGRESSORS, problem, quick, scores, table
+from .common import ESTIMATORS, REGRESSORS, STREAMING_REGRESSORS, problem, quick, scores, table
 
 OPTIMIZERS = [
     kind
@@ -36,8 +36,9 @@ def interrupting(after):
     return Interrupting
 
 
-@pytest.mark.parametrize("kind", REGRESSORS)
+@pytest.mark.parametrize("kind", STREAMING_REGRESSORS)
 @pytest.mark.parametrize("averaging", [0, 2])
+@pytest.mark.usefixtures("unbalanced")
 def test_early_stopping_restores_the_best_epoch(kind, averaging):
     X, y = table(160)
     y = y + np.random.default_rng(0).normal(size=160)
@@ -48,17 +49,45 @@ def test_early_stopping_restores_the_best_epoch(kind, averaging):
     assert mean_squared_error(y[80:], model.predict(X[80:])) == pytest.approx(min(losses), 1e-5)
 
 
-@pytest.mark.parametrize(("batch_size", "patience"), [(32, 30), (4, 4)])
-def test_automatic_patience_is_150_steps_and_at_least_4_epochs(batch_size, patience):
+@pytest.mark.parametrize(("batch_size", "patience"), [(32, 10), (4, 2)])
+def test_automatic_patience_is_50_steps_and_at_least_2_epochs(batch_size, patience):
     model = quick(NeuroTreeRegressor, max_epochs=50, learning_rate=0, batch_size=batch_size)
     assert len(model.fit(*table(200)).history_) == 1 + patience
 
 
-@pytest.mark.parametrize(("visits", "epochs"), [(1, 20), (1000, 50), (10**9, 200)])
+@pytest.mark.parametrize(("visits", "epochs"), [(1, 20), (1000, 50), (10**9, 100)])
 def test_automatic_epochs_follow_the_rows(visits, epochs, monkeypatch):
     monkeypatch.setattr(NeuroTreeRegressor, "_ROW_VISITS", visits)
     model = quick(NeuroTreeRegressor, max_epochs="auto", validation_fraction=0)
     assert len(model.fit(*table(20)).history_) == epochs
+
+
+def test_automatic_patience_grows_with_the_best_epoch():
+    X, y = table(160)
+    y = y + np.random.default_rng(0).normal(size=160)
+    model = quick(NeuroTreeRegressor, max_epochs=300, batch_size=16, learning_rate=0.01)
+    losses = [
+        r["valid_loss"] for r in model.fit(X[:80], y[:80], eval_set=(X[80:], y[80:])).history_
+    ]
+    best = np.argmin(losses) + 1
+    assert best >= 4
+    assert len(losses) == best + best // 4 + 13
+
+
+@pytest.mark.parametrize("max_epochs", ["auto", 20])
+def test_the_rate_falls_over_the_second_half_of_automatic_epochs(max_epochs, monkeypatch):
+    monkeypatch.setattr(NeuroTreeRegressor, "_ROW_VISITS", 1)
+    rates = []
+
+    class Noting(torch.optim.SGD):
+        def step(self, closure):
+            rates.append(self.param_groups[0]["lr"])
+            return super().step(closure)
+
+    settings = {"optimizer": Noting, "learning_rate": 0.01, "validation_fraction": 0}
+    quick(NeuroTreeRegressor, max_epochs=max_epochs, **settings).fit(*table(20))
+    late = np.arange(10, 0, -1) / 1000 if max_epochs == "auto" else [0.01] * 10
+    assert_allclose(rates, [*[0.01] * 10, *late])
 
 
 def test_without_validation_every_epoch_runs():
@@ -135,7 +164,7 @@ def doubles_by_default():
         torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("kind", [*REGRESSORS, HybridRegressor])
+@pytest.mark.parametrize("kind", REGRESSORS)
 def test_float64_may_be_the_callers_default(kind, tmp_path):
     X, y = table()
     with doubles_by_default():
@@ -145,7 +174,7 @@ def test_float64_may_be_the_callers_default(kind, tmp_path):
     assert model.score(X, y) > 0.5
 
 
-@pytest.mark.parametrize("kind", [*REGRESSORS, HybridRegressor])
+@pytest.mark.parametrize("kind", REGRESSORS)
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
@@ -185,7 +214,7 @@ def test_divergence_is_an_error(kind, optimizer, fraction):
         model.predict(table()[0])
 
 
-@pytest.mark.parametrize("kind", REGRESSORS)
+@pytest.mark.parametrize("kind", STREAMING_REGRESSORS)
 def test_ctrl_c_keeps_the_best_weights_and_propagates(kind):
     X, y = table()
     model = quick(kind, optimizer=interrupting(14), batch_size=50, max_epochs=50, n_networks=3)
@@ -196,6 +225,7 @@ def test_ctrl_c_keeps_the_best_weights_and_propagates(kind):
     assert mean_squared_error(y, model.predict(X)) == pytest.approx(min(losses), 1e-5)
 
 
+@pytest.mark.usefixtures("unbalanced")
 def test_ctrl_c_keeps_finished_networks_or_the_earlier_fit():
     X, y = table()
     model = quick(NeuroTreeRegressor, optimizer="Adam", batch_size=200)

@@ -14,11 +14,19 @@ from sklearn.frozen import FrozenEstimator
 
 from deeptlf_kernels import DeepTLFRegressor, HybridClassifier, HybridRegressor, NeuroTreeRegressor
 from deeptlf_kernels.estimators import hybrid
-from deeptlf_kernels.fitting import committee, soft_booster
+from deeptlf_kernels.fitting import committee, hybrid_booster
 from deeptlf_kernels.fitting.families import Growth, hybrid_families
 from deeptlf_kernels.storage.model_file import FORMAT_VERSION
 
-from .common import CLASSIFIERS, FIXTURES, REGRESSORS, problem, quick, scores, table
+from .common import (
+    FIXTURES,
+    STREAMING_CLASSIFIERS,
+    STREAMING_REGRESSORS,
+    problem,
+    quick,
+    scores,
+    table,
+)
 
 ROWS = {
     "size": [-1.25, 0.5, None, 40.0],
@@ -42,14 +50,16 @@ def small_hybrid(kind, X, y):
 
     with (
         mock.patch.object(hybrid, "hybrid_families", lambda *a: map(small, hybrid_families(*a))),
-        mock.patch.object(committee, "blend", lambda *_: np.array([0.4, 0.3, 0.2, 0.1])),
-        mock.patch.object(soft_booster, "_MAX_TREES", 12),
+        mock.patch.object(
+            committee, "blend", lambda _, out, __: np.linspace(0.3, 0.1, out.shape[2])
+        ),
+        mock.patch.object(hybrid_booster, "_MAX_TREES", 12),
     ):
         return quick(kind).fit(X, y)
 
 
 def models():
-    for kind in (*CLASSIFIERS, *REGRESSORS):
+    for kind in (*STREAMING_CLASSIFIERS, *STREAMING_REGRESSORS):
         yield kind.__name__, quick(kind, n_networks=2).fit(*problem(kind))
     X, y = table()
     yield "HybridClassifier", small_hybrid(HybridClassifier, X, np.digitize(y, [-0.5, 0.5]))

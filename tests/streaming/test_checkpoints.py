@@ -107,3 +107,11 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(source, tmp_path):
     file.write_bytes(before[:-1] + bytes([before[-1] ^ 1]))
     with pytest.raises(ValueError, match=r"network-0\.checkpoint is damaged"):
         resumable(source, folder, n_networks=1)
+
+
+def test_a_checkpoint_of_another_network_is_refused(source, tmp_path):
+    resumable(source, tmp_path / "run", n_networks=2)
+    first, second = sorted((tmp_path / "run").iterdir())
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(ValueError, match=r"network-1\.checkpoint is the checkpoint of network 0"):
+        resumable(source, tmp_path / "run", n_networks=2)

@@ -18,7 +18,7 @@ from deeptlf_kernels import DeepTLFRegressor, NeuroTreeClassifier, NeuroTreeRegr
 from deeptlf_kernels.tables import parquet
 from deeptlf_kernels.training import spill
 from deeptlf_kernels.training.batches import Batch
-from tests.estimators.common import CLASSIFIERS, REGRESSORS, problem, quick
+from tests.estimators.common import STREAMING_CLASSIFIERS, STREAMING_REGRESSORS, problem, quick
 
 from .common import frame, labelled, write
 
@@ -35,7 +35,7 @@ def path(tmp_path):
     return tmp_path / "rows.parquet"
 
 
-@pytest.mark.parametrize("kind", REGRESSORS)
+@pytest.mark.parametrize("kind", STREAMING_REGRESSORS)
 def test_a_file_sorted_by_its_target_trains_as_well_as_a_table(kind, path):
     rows, test = frame().sort_values("y"), frame(500, 1)
     model = quick(kind, max_epochs=5, batch_size=64)
@@ -45,7 +45,7 @@ def test_a_file_sorted_by_its_target_trains_as_well_as_a_table(kind, path):
     assert model.score(test, test.y) > max(in_memory - 0.03, 0.85)
 
 
-@pytest.mark.parametrize("kind", CLASSIFIERS)
+@pytest.mark.parametrize("kind", STREAMING_CLASSIFIERS)
 def test_late_classes_and_labels_are_learned(kind, path):
     rows, test = labelled(), labelled(500, 1)
     rows.loc[1985:, ["colour", "y"]] = ["gold", "golden"]
