@@ -187,6 +187,13 @@ class ForestBuffers(torch.nn.Module):
                 f"but the module was built for {self._here.forest.n_nodes}"
             )
             return
+        if _differ_by_rounding(forest, self.with_contents()):
+            error_msgs.append(
+                f"{prefix.rstrip('.')}: the stored thresholds differ from the module's only by "
+                "rounding, which would reroute tied rows. Leave a forest's entries out of any "
+                "average of state_dicts"
+            )
+            return
         assign = local_metadata.get("assign_to_params_buffers", False)
         device = (state["feature"] if assign else self.mark).device
         self._hold(forest, state.get("tree_output"), device)
@@ -204,6 +211,16 @@ def require_forest(forest: Any) -> Forest:
             f"forest must be a Forest, got {type(forest).__name__}: see Forest.from_model"
         )
     return forest
+
+
+def _differ_by_rounding(new: Forest, held: Forest | None) -> bool:
+    if held is None or not new.feature.equal(held.feature.cpu()):
+        return False
+    near, same = (
+        new.threshold.allclose(held.threshold.cpu(), rtol, atol=0, equal_nan=True)
+        for rtol in (1e-6, 0.0)
+    )
+    return near and not same
 
 
 def _signs(held: _Held) -> list[int]:

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .forest_buffers import ForestBuffers
+from .tracing import Opaque
 
 
-class ForestModule(torch.nn.Module):
+class ForestModule(Opaque):
     """A module with a `ForestBuffers` child, whose own buffers are constants, such as leaf values.
 
     Nothing could initialize such a buffer again, so it outlasts the meta device and `to_empty`.

@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from ..forest import Forest
 from ..forest.ensemble import Ensemble
@@ -141,9 +142,15 @@ class HardForest(BoosterModule):
         held: Any = self._buffers
         trees: Any = self._modules["trees"]
         rows, forest = trees.meet(x)
-        return hard_forest(rows, forest, held["leaves"], held["base"], trees.outputs(rows.device))
+        try:
+            leaves, base = held["leaves"], held["base"]
+        except KeyError:  # one was made a parameter, pruned or parametrized
+            leaves, base = self.leaves, self.base
+        return hard_forest(rows, forest, leaves, base, trees.outputs(rows.device))
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return self._as_leaf(x)
         margin = self._margin(x)
         return shaped_like(margin if margin.dtype == self.dtype else margin.to(self.dtype), x)
 

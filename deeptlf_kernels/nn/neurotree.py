@@ -1,10 +1,12 @@
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from ..ops.checks import MAX_DEPTH
 from ..ops.leaf_weights import leaf_weights
 from ..ops.neurotree import neurotree
 from .rows import as_rows, shaped_like
+from .tracing import Opaque
 
 # A new layer's output has this share of its input's spread, as a new `torch.nn.Linear`'s has.
 _SPREAD = 3**-0.5
@@ -13,7 +15,7 @@ _SPREAD = 3**-0.5
 _OF_A_ROW, _OF_THE_MEAN = 0.592, 0.508
 
 
-class NeuroTree(torch.nn.Module):
+class NeuroTree(Opaque):
     """The mean of `n_trees` soft trees, from `[..., in_features]` to `[..., out_features]`.
 
     A new layer suits inputs of about zero mean and unit variance, and its output varies as much as
@@ -88,6 +90,8 @@ class NeuroTree(torch.nn.Module):
         self.leaves.sub_(self.leaves.mean(1, keepdim=True))
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return self._as_leaf(x)
         return shaped_like(neurotree(as_rows(x), self.weight, self.bias, self.leaves), x)
 
     def leaf_probabilities(self, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from ..forest import Forest
 from ..forest.ensemble import Ensemble
@@ -263,6 +264,8 @@ class SoftForest(BoosterModule):
 
     def forward(self, x: Tensor, hard: bool = False) -> Tensor:
         """With `hard`, a row reaches one leaf of each tree, and only leaves have gradients."""
+        if isinstance(x, Proxy):
+            return self._as_leaf(x, hard=hard)
         rows, forest = self.forest.meet(x)
         values = self._leaves(), self._widened(self.base), self.forest.outputs(rows.device)
         if hard:

@@ -2,6 +2,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from ..forest import Forest
 from ..ops.tree_linear import build_table, tree_linear
@@ -63,6 +64,8 @@ class TreeLinear(ForestModule):
             torch.nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return self._as_leaf(x)
         rows, forest = self.forest.meet(x)
         return shaped_like(tree_linear(rows, forest, self.weight, self.bias), x)
 
@@ -122,6 +125,8 @@ class FrozenTreeLinear(ForestModule):
         self._build()
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return self._as_leaf(x)
         rows, forest = self.forest.meet(x)
         if not torch.compiler.is_compiling() and not self._table_is_current():
             return shaped_like(tree_linear(rows, forest, self.weight, self.bias), x)

@@ -106,6 +106,7 @@ def _is_plain(x: Tensor, leaves: Tensor, bias: Tensor | None) -> bool:
             torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
         )
         and forward_ad._current_level < 0
+        and not torch._C._is_tracing()
     )
 
 

@@ -72,7 +72,7 @@ def _is_small(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None) ->
     """Whether it is one dense block, for which an autograd function costs more than the work."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
         return False
-    if type(forest) is not Forest or not isinstance(weight, Tensor):
+    if type(forest) is not Forest or not isinstance(weight, Tensor) or torch._C._is_tracing():
         return False
     if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
         return False

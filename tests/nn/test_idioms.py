@@ -9,7 +9,8 @@ import pytest
 import safetensors.torch
 import torch
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
-from torch.func import functional_call
+from torch.func import functional_call, grad, stack_module_state, vmap
+from torch.nn.utils import parametrize, prune
 from torch.optim import swa_utils
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -29,6 +30,12 @@ from tests.nn.modules import (
 @pytest.fixture
 def x(device):
     return torch.randn(24, 7, device=device)
+
+
+def nudged(module):
+    for parameter in module.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return module
 
 
 def through_torch(thing, **options):
@@ -209,6 +216,103 @@ def test_functional_call_refuses_another_forest(make):
 
 
 @every
+def test_vmap_over_rows(make, x):
+    module = make().to(x.device)
+    assert_close(vmap(module)(x), module(x))
+    assert_close(vmap(module)(x.view(4, 6, 7)), module(x).view(4, 6, 3))
+
+
+@every
+def test_an_ensemble_side_by_side(make, x):
+    members = [nudged(make()).to(x.device) for _ in range(3)]
+    tensors, base = stack_module_state(members), copy.deepcopy(members[0]).to("meta")
+    for dim, inputs in ((None, [x] * 3), (0, x.view(3, 8, 7))):
+        call = vmap(lambda tensors, x: functional_call(base, tensors, x), (0, dim))
+        expected = torch.stack([member(rows) for member, rows in zip(members, inputs, strict=True)])
+        assert_close(call(tensors, x if dim is None else inputs), expected)
+
+
+@every
+def test_per_sample_gradients(make, x):
+    model = torch.nn.Sequential(make(), torch.nn.Linear(3, 1)).to(x.device)
+    parameters = dict(model.named_parameters())
+    each = vmap(grad(lambda p, row: functional_call(model, p, row).sin().sum()), (None, 0))
+    expected = torch.autograd.grad(model(x[5]).sin().sum(), [*parameters.values()])
+    assert_close([g[5] for g in each(parameters, x).values()], expected, rtol=1e-4, atol=1e-4)
+
+
+@every
+@pytest.mark.parametrize(
+    "zeroed",
+    [
+        lambda module, name: prune.random_unstructured(module, name, 1.0),
+        lambda module, name: parametrize.register_parametrization(
+            module, name, torch.nn.Threshold(torch.inf, 0)
+        ),
+    ],
+    ids=["prune", "parametrize"],
+)
+def test_pruning_and_parametrizations(make, x, zeroed):
+    module = nudged(make()).to(x.device)
+    plain = copy.deepcopy(module)
+    for name, parameter in plain.named_parameters():
+        parameter.data.zero_()
+        zeroed(module, name)
+    assert_close(module(x), plain(x))
+
+
+@every
+def test_shared_memory_and_type(make):
+    module, x = make(), torch.randn(9, 7)
+    expected = module(x)
+    assert_close(module.share_memory()(x), expected)
+    assert_close(module.type(torch.float64)(x.double()).float(), expected)
+
+
+@every
+def test_between_other_layers_under_autocast(make, x):
+    layers = torch.nn.Linear(7, 7), make(), torch.nn.ReLU(inplace=True), torch.nn.Linear(3, 1)
+    model = torch.nn.Sequential(*layers).to(x.device)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        model(x).sum().backward()
+    assert all(p.grad.isfinite().all() for p in model[1:].parameters())
+
+
+@every_with_forest
+def test_an_average_of_state_dicts_moves_no_threshold(make):
+    module = make()
+    state = module.state_dict()
+    for tensor in state.values():
+        if tensor.is_floating_point():
+            tensor.copy_(sum(tensor / 7 for _ in range(7)))
+    with pytest.raises(RuntimeError, match="only by rounding"):
+        module.load_state_dict(state)
+    assert_holds(module)
+
+
+@every
+@pytest.mark.parametrize("wrap", [torch.nn.Sequential, lambda module: module], ids=["in", "root"])
+def test_fx(make, x, wrap):
+    module = wrap(make()).to(x.device)
+    names, traced = [*module.state_dict()], torch.fx.symbolic_trace(module)
+    assert_close(traced(x), module(x))
+    assert [*module.state_dict()] == names
+    assert [*map(id, traced.parameters())] == [*map(id, module.parameters())]
+
+
+@every
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+def test_torchscript_traces_and_does_not_script(make):
+    module, x, file = make(), torch.randn(300, 7), io.BytesIO()
+    torch.jit.save(torch.jit.trace(module, x[:4]), file)
+    traced = torch.jit.load(io.BytesIO(file.getvalue()))
+    for rows in (x, x[:1], x):
+        assert_close(traced(rows), module(rows))
+    with pytest.raises(RuntimeError, match=r"use torch\.export"):
+        torch.jit.script(torch.nn.Sequential(module))
+
+
+@every
 def test_made_in_inference_mode(make, x):
     with torch.inference_mode():
         module = make().to(x.device)
@@ -262,3 +366,17 @@ def test_inductor_trains_all_modules_in_one_graph(device):
 
     forms = loss, torch.compile(loss, fullgraph=True)
     assert_close(*(torch.autograd.grad(f(x), [*layers.parameters()]) for f in forms))
+
+
+def test_aot_inductor_packages_all_modules(device, tmp_path):
+    class Everything(torch.nn.ModuleList):
+        def forward(self, x):
+            return torch.cat([layer(x) for layer in self], 1)
+
+    module, x = Everything(make() for make in MAKERS.values()).to(device), torch.randn(300, 7)
+    x, rows = x.to(device), torch.export.Dim("rows")
+    program = torch.export.export(module, (x[:4],), dynamic_shapes=({0: rows},))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2")
+    loaded = torch._inductor.aoti_load_package(path)
+    for batch in (x, x[:1], x):
+        assert_close(loaded(batch), module(batch))

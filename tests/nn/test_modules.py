@@ -5,7 +5,7 @@ import torch
 
 import deeptlf_kernels as dk
 from tests.forests import KINDS, probing_rows, random_forest
-from tests.nn.modules import FOREST, soft_forest
+from tests.nn.modules import FOREST, leaf_table, soft_forest
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -24,6 +24,13 @@ def test_a_frozen_layer_follows_writes_to_its_weight():
     frozen = layer.freeze()
     frozen.weight.mul_(2)
     torch.testing.assert_close(frozen(x), 2 * layer(x))
+
+
+def test_the_leaves_of_a_hard_forest_can_be_made_a_parameter():
+    module, x = dk.HardForest(FOREST, *leaf_table(FOREST)), torch.randn(9, 7)
+    module.leaves = torch.nn.Parameter(module.leaves)
+    module(x).sum().backward()
+    assert module.leaves.grad.sum(0).tolist() == [9 * FOREST.n_trees] * 3
 
 
 def test_the_state_holds_trees_and_no_plan():
