@@ -59,6 +59,8 @@ PANDAS = {
             "floats": [0.1, 2.0, 3.5],
             "booleans": [True, False, True],
             "dates": MOMENTS,
+            "nanoseconds": list(pd.DatetimeIndex(MOMENTS).as_unit("ns")),
+            "zoned dates": list(pd.DatetimeIndex(MOMENTS, tz="Asia/Kolkata")),
         }.items()
     },
 }
