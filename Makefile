@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test lint compile-check triton-check triton-oldest triton-newest package-check gpu-check
+.PHONY: demo test lint compile-check triton-check triton-oldest triton-newest lowest-check \
+	package-check gpu-check
 
 demo: .venv/built
 	$(BIN)/python -m benchmarks.demo
@@ -30,6 +31,16 @@ triton-oldest triton-newest: .venv/dev
 	$(BIN)/python -m pip install -q --no-deps --no-compile --upgrade --target .venv/$@ $(RELEASE)
 	PYTHONPATH=.venv/$@ $(BIN)/python -m tools.compile_check --scope sample --jobs 1
 	PYTHONPATH=.venv/$@ $(BIN)/python -m pytest -q -p no:cacheprovider tests/triton -m every_triton
+
+# A sample, with the lowest releases that pyproject.toml admits in place of those installed.
+# The companions are releases that still run on that NumPy.
+lowest-check: COMPANIONS := pandas==2.1.4 pytz tzdata ml_dtypes==0.5.0
+lowest-check: .venv/dev
+	rm -rf .venv/lowest
+	pins=$$($(BIN)/python -m tools.lowest) && $(BIN)/python -m pip install -q --no-deps \
+		--no-compile --only-binary :all: --target .venv/lowest $$pins $(COMPANIONS)
+	PYTHONPATH=$(CURDIR)/.venv/lowest $(BIN)/python -m pytest -q -n 2 --dist worksteal \
+		@tests/lowest.txt
 
 package-check: .venv/dev
 	bash tools/packaging/check.sh
