@@ -4,7 +4,8 @@ The table is generated. Every way starts from the same float32 array, and return
 """
 
 import tempfile
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from . import measure
 from .kernels import arguments, start
 
 TRAINING_ROWS, BATCH_ROWS, COLUMNS = 4096, 2048, 28
+RIVAL = "XGBoost, inplace_predict"
 Predict = Callable[[np.ndarray], Any]
 
 
@@ -39,18 +41,25 @@ def in_onnx_runtime(model: Any, threads: int) -> Predict:
     return lambda x: session.run(None, {"x": x})[0]
 
 
-def main() -> None:
+def describe(model: Any) -> str:
+    """What a Hybrid keeps depends on the table, and so does its time."""
+    kinds = Counter(type(member).__name__ for member in model.module_.members)
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = arguments(__doc__, seconds=0.5)
     parser.add_argument("--networks", type=int, default=5, help="n_networks of each estimator")
     parser.add_argument("--epochs", type=int, default=5, help="max_epochs of each estimator")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.device != "cpu":
         parser.error("this benchmark runs on the CPU only")
     start(args)
     X, y = generated(TRAINING_ROWS, 0)
     batch = generated(BATCH_ROWS, 1)[0]
     booster = xgboost.XGBClassifier(n_estimators=200, max_depth=5, n_jobs=args.threads).fit(X, y)
-    ways: dict[str, Predict] = {"XGBoost, inplace_predict": booster.get_booster().inplace_predict}
+    ways: dict[str, Predict] = {RIVAL: booster.get_booster().inplace_predict}
+    members = []
     for kind in (dk.DeepTLFClassifier, dk.NeuroTreeClassifier, dk.HybridClassifier):
         if args.only not in (name := kind.__name__.removesuffix("Classifier")):
             continue
@@ -59,15 +68,18 @@ def main() -> None:
         ways[f"{name}, ONNX Runtime"] = exported = in_onnx_runtime(model, args.threads)
         # The array is its own `to_tensor`, or this would fail.
         np.testing.assert_allclose(exported(batch), model.predict_proba(batch), rtol=0, atol=1e-4)
+        members.append(f"{name}: {describe(model)}.")
 
     one, many = (
         measure.seconds({k: partial(f, x) for k, f in ways.items()}, "cpu", args.seconds)
         for x in (batch[:1], batch)
     )
-    print(f"| Model and way | One row, µs | Rows a second, {BATCH_ROWS:,} at a time |")
-    print("|---|--:|--:|")
+    print(*members, "", sep="\n")
+    print(f"| Model and way | One row, µs | × XGBoost | {BATCH_ROWS:,} rows, ms | × XGBoost |")
+    print("|---|--:|--:|--:|--:|")
     for name in ways:
-        print(f"| {name} | {1e6 * one[name]:,.0f} | {BATCH_ROWS / many[name]:,.0f} |")
+        alone = f"{1e6 * one[name]:,.0f} | {one[name] / one[RIVAL]:.2f}"
+        print(f"| {name} | {alone} | {1e3 * many[name]:,.1f} | {many[name] / many[RIVAL]:.1f} |")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import accuracy, datasets, defaults, gpu, kernels, reading, sweep, workloads
+from benchmarks import accuracy, datasets, defaults, deploy, gpu, kernels, reading, sweep, workloads
 from tests.estimators.common import table
 
 
@@ -89,3 +89,14 @@ def test_a_setting_is_scored_without_the_test_rows(tables):
     data = datasets.load(tables, "adult")
     parts = [*defaults.validation_split(data), accuracy.split(data, 0)[1]]
     assert sorted(row for part in parts for row in part) == list(range(100))
+
+
+def test_deploy_prints_each_way_beside_xgboost(monkeypatch, capsys):
+    monkeypatch.setattr(deploy, "TRAINING_ROWS", 100)
+    monkeypatch.setattr(deploy, "BATCH_ROWS", 8)
+    deploy.main(["--only", "NeuroTree", "--networks", "1", "--epochs", "1", "--seconds", "0"])
+    rival, native, exported = (
+        row.split(" | ") for row in capsys.readouterr().out.splitlines()[-3:]
+    )
+    assert (rival[0], rival[2]) == ("| XGBoost, inplace_predict", "1.00")
+    assert (native[0], exported[0]) == ("| NeuroTree, predict_proba", "| NeuroTree, ONNX Runtime")
