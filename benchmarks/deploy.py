@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for x in (batch[:1], batch)
     )
     print(*members, "", sep="\n")
-    print(f"| Model and way | One row, µs | × XGBoost | {BATCH_ROWS:,} rows, ms | × XGBoost |")
+    print(f"| Model and way | One row, µs | Ratio | {BATCH_ROWS:,} rows, ms | Ratio |")
     print("|---|--:|--:|--:|--:|")
     for name in ways:
         alone = f"{1e6 * one[name]:,.0f} | {one[name] / one[RIVAL]:.2f}"

@@ -3,9 +3,7 @@ from numpy.typing import NDArray
 has_cuda: bool
 
 class Program:
-    def __init__(
-        self, steps: tuple, doubles: bool, columns: int, row_size: int, result: tuple
-    ) -> None: ...
+    def __init__(self, steps: tuple, doubles: bool, columns: int, outputs: int) -> None: ...
     def __call__(self, x: NDArray) -> NDArray: ...
 
 def breadth_first(

@@ -2,7 +2,7 @@
 // deeptlf_kernels/inference/builder.py makes them, and answers for their sizes and indices.
 #pragma once
 
-#include "core/forest.h"
+#include "core/soft_forest.h"
 
 namespace deeptlf {
 
@@ -48,6 +48,12 @@ enum class StepKind {
   // out += the trees in `index`, [count, 2]: the end of each one's `nodes`, and its output. Each of
   // the `size` `gates` has a threshold in `bias` and a positive sharpness in `weight`.
   kSoftForest,
+  // out += hard_forest(in), with a value for each leaf in `weight` and each tree's output in
+  // `index`
+  kHardForest,
+  // result += out. It ends a pass over the rows, which takes up to `size` of them at a time. The
+  // strides of that pass's live buffers add up to `count` at most.
+  kFinish,
 };
 
 enum class Activation { kNone, kRelu, kSwish };
@@ -74,16 +80,16 @@ struct Step {
   const int32_t* index;
   const Gate* gates;
   ForestView forest;
+  TreesView trees;
 };
 
 struct ProgramParams {
   Matrix x;
   Dtype dtype;
-  const Step* steps;
+  const Step* steps;  // the last is a kFinish
   int64_t n_steps;
-  int64_t row_size;  // the most that the strides of live buffers add up to
-  Span result;
-  double* out;  // [rows, result.width]
+  int64_t outputs;
+  double* result;  // [rows, outputs]
 };
 
 }  // namespace deeptlf

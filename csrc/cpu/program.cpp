@@ -1,13 +1,16 @@
 // Runs a prepared model (core/program.h). A block of rows goes through every step while its buffers
 // stay in the L2 cache. Threads divide the rows, so no sum is shared.
+#include <algorithm>
+
 #include "cpu/gated_forest.h"
 #include "cpu/layers.h"
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
-// A block is a whole number of each step's tiles, unless its rows are too long for that.
-constexpr int64_t kBlockRows = 192, kBlockBytes = 4 << 20;
+// A block of very long rows has fewer of them than its pass asks for.
+constexpr int64_t kBlockBytes = 4 << 20;
+constexpr Threads kThisThread{1, nullptr};
 
 // Calls body(row, value) down a column of x.
 template <class F>
@@ -63,7 +66,24 @@ void look_up(const Step& step, const Matrix& x, Rows<T> out) {
 }
 
 template <class T>
-void run_step(const Step& step, const Matrix& x, Rows<T> in, Rows<T> out) {
+void add_hard_forest(const Step& step, const Matrix& x, Rows<T> out) {
+  const Scratch<T> sums(out.count * out.width);
+  hard_forest({.x = x,
+               .forest = step.forest,
+               .trees = step.trees,
+               .dtype = out.matrix().dtype,
+               .outputs = out.width,
+               .leaves = step.weight,
+               .tree_output = step.index,
+               .out = sums.data()},
+              kThisThread);
+  for (int64_t r = 0; r < out.count; ++r) {
+    for (int64_t o = 0; o < out.width; ++o) out[r][o] += sums.data()[r * out.width + o];
+  }
+}
+
+template <class T>
+void run_step(const Step& step, const Matrix& x, Rows<T> in, Rows<T> out, double* result) {
   const T *weight = static_cast<const T*>(step.weight), *bias = static_cast<const T*>(step.bias);
   auto each = [&](int64_t width, auto value) {
     for (int64_t r = 0; r < out.count; ++r) {
@@ -73,9 +93,11 @@ void run_step(const Step& step, const Matrix& x, Rows<T> in, Rows<T> out) {
   switch (step.kind) {
     case StepKind::kZero:
       return void(memset(out.data, 0, out.count * out.stride * sizeof(T)));
-    case StepKind::kCopy:
-      if (!in.stride) return each(out.width, [&](int64_t r, int64_t j) { return x.read<T>(r, j); });
-      return each(out.width, [&](int64_t r, int64_t j) { return in[r][j]; });
+    case StepKind::kCopy: {
+      if (in.stride) return each(out.width, [&](int64_t r, int64_t j) { return in[r][j]; });
+      const KeepDenormals keep;
+      return each(out.width, [&](int64_t r, int64_t j) { return x.read<T>(r, j); });
+    }
     case StepKind::kAdd:
       return each(out.width, [&](int64_t r, int64_t j) { return out[r][j] + in[r][j] * *weight; });
     case StepKind::kScores:
@@ -100,21 +122,26 @@ void run_step(const Step& step, const Matrix& x, Rows<T> in, Rows<T> out) {
                           .outputs = out.stride,
                           .table = const_cast<T*>(weight),
                           .out = out.data},
-                         {1, nullptr});
+                         kThisThread);
     }
     case StepKind::kSoftTrees:
       return add_soft_trees(step, in, out);
     case StepKind::kSoftForest:
       return GatedForest<T>(step, in.stride ? in.matrix() : x, out).run();
+    case StepKind::kHardForest:
+      return add_hard_forest(step, in.stride ? in.matrix() : x, out);
+    case StepKind::kFinish:
+      for (int64_t r = 0; r < out.count; ++r) {
+        for (int64_t o = 0; o < out.width; ++o) *result++ += out[r][o];
+      }
   }
 }
 
 template <class T>
-void run_rows(const ProgramParams& p, Range range) {
-  const FlushDenormals flush;
-  const int64_t block = lesser(lesser(kBlockRows, range.end - range.begin),
-                               ceil_div(kBlockBytes, p.row_size * sizeof(T)));
-  const Scratch<T> buffers(block * p.row_size);
+void run_pass(const ProgramParams& p, const Step* begin, const Step* finish, Range range) {
+  const int64_t block = lesser(lesser(finish->size, range.end - range.begin),
+                               ceil_div(kBlockBytes, finish->count * sizeof(T)));
+  const Scratch<T> buffers(block * finish->count);
   for (int64_t first = range.begin; first < range.end; first += block) {
     Matrix x = p.x;
     x.rows = lesser(block, range.end - first);
@@ -123,14 +150,19 @@ void run_rows(const ProgramParams& p, Range range) {
     auto rows = [&](const Span& s) {
       return Rows<T>{buffers.data() + s.start * block + s.first, s.stride, s.width, x.rows};
     };
-    for (const Step* step = p.steps; step < p.steps + p.n_steps; ++step) {
-      run_step(*step, x, rows(step->in), rows(step->out));
+    for (const Step* step = begin; step <= finish; ++step) {
+      run_step(*step, x, rows(step->in), rows(step->out), p.result + first * p.outputs);
     }
-    const Rows<T> result = rows(p.result);
-    for (int64_t r = 0; r < x.rows; ++r) {
-      for (int64_t o = 0; o < result.width; ++o)
-        p.out[(first + r) * result.width + o] = result[r][o];
-    }
+  }
+}
+
+void run_rows(const ProgramParams& p, Range range) {
+  const FlushDenormals flush;
+  std::fill(p.result + range.begin * p.outputs, p.result + range.end * p.outputs, 0);
+  for (const Step *begin = p.steps, *step = begin; step < p.steps + p.n_steps; ++step) {
+    if (step->kind != StepKind::kFinish) continue;
+    (p.dtype == Dtype::kFloat64 ? run_pass<double> : run_pass<float>)(p, begin, step, range);
+    begin = step + 1;
   }
 }
 
@@ -138,9 +170,8 @@ void run_rows(const ProgramParams& p, Range range) {
 
 void program(const ProgramParams& p, const Threads& threads) {
   // Each thread reads all the weights, which only some dozens of rows repay.
-  parallel_ranges(threads, p.x.rows, 32, 50.0 * p.n_steps, [&](Range range) {
-    p.dtype == Dtype::kFloat64 ? run_rows<double>(p, range) : run_rows<float>(p, range);
-  });
+  parallel_ranges(threads, p.x.rows, 32, 50.0 * p.n_steps,
+                  [&](Range range) { run_rows(p, range); });
 }
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

@@ -36,40 +36,43 @@ Tensor borrowed(const py::array& array) {
                                   torch::stable::Device(torch::headeronly::DeviceType::CPU), type);
 }
 
-ForestView view_of(const py::object& forest) {
+Step step_of(const py::handle& s) {
+  Step step{StepKind(s.attr("kind").cast<int>()),
+            span_of(s.attr("source")),
+            span_of(s.attr("out")),
+            s.attr("size").cast<int64_t>(),
+            s.attr("number").cast<int64_t>(),
+            data_of(s.attr("weight")),
+            data_of(s.attr("bias")),
+            data_of(s.attr("nodes")),
+            data_of<int32_t>(s.attr("indices")),
+            data_of<Gate>(s.attr("gates"))};
   ForestTensors fields;
-  for (const py::handle field : forest) fields.push_back(borrowed(field.cast<py::array>()));
-  return fields.empty() ? ForestView{} : forest_of(fields, fields[0]);
+  for (const py::handle field : s.attr("forest"))
+    fields.push_back(borrowed(field.cast<py::array>()));
+  if (!fields.empty()) step.forest = forest_of(fields, fields[0]);
+  if (step.kind == StepKind::kHardForest) step.trees = trees_of(fields, fields.at(0));
+  return step;
 }
 
 class Program {
  public:
-  Program(const py::tuple& steps, bool doubles, int64_t columns, int64_t row_size,
-          const py::tuple& result)
+  Program(const py::tuple& steps, bool doubles, int64_t columns, int64_t outputs)
       : owner_(steps),
         columns_(columns),
-        params_{.dtype = doubles ? Dtype::kFloat64 : Dtype::kFloat32,
-                .row_size = row_size,
-                .result = span_of(result)} {
-    for (const py::handle s : steps) {
-      steps_.push_back({StepKind(s.attr("kind").cast<int>()), span_of(s.attr("source")),
-                        span_of(s.attr("out")), s.attr("size").cast<int64_t>(),
-                        s.attr("number").cast<int64_t>(), data_of(s.attr("weight")),
-                        data_of(s.attr("bias")), data_of(s.attr("nodes")),
-                        data_of<int32_t>(s.attr("indices")), data_of<Gate>(s.attr("gates")),
-                        view_of(s.attr("forest"))});
-    }
+        params_{.dtype = doubles ? Dtype::kFloat64 : Dtype::kFloat32, .outputs = outputs} {
+    for (const py::handle step : steps) steps_.push_back(step_of(step));
   }
 
   template <class T>
   py::array_t<double> run(const py::array_t<T, py::array::c_style>& x) const {
     if (x.ndim() != 2 || x.shape(1) < columns_) fail("x must have shape [rows, ", columns_, "]");
-    py::array_t<double> out({int64_t(x.shape(0)), params_.result.width});
+    py::array_t<double> out({int64_t(x.shape(0)), params_.outputs});
     ProgramParams p = params_;
     p.x = {x.data(),   sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64,
            x.shape(0), x.shape(1),
            x.shape(1), 1};
-    p.steps = steps_.data(), p.n_steps = steps_.size(), p.out = out.mutable_data();
+    p.steps = steps_.data(), p.n_steps = steps_.size(), p.result = out.mutable_data();
     if (p.x.rows) {
       const py::gil_scoped_release unlocked;
       run_on_cpu(cpu::active().program, p);
@@ -88,7 +91,7 @@ class Program {
 
 void add_program(py::module_& module) {
   py::class_<Program>(module, "Program")
-      .def(py::init<const py::tuple&, bool, int64_t, int64_t, const py::tuple&>())
+      .def(py::init<const py::tuple&, bool, int64_t, int64_t>())
       .def("__call__", &Program::run<float>)
       .def("__call__", &Program::run<double>);
 }

@@ -21,7 +21,8 @@ from .gated_forest import gated_forest
 _LINE_BYTES = 64
 Kind = IntEnum(
     "Kind",
-    "ZERO COPY ADD SCORES FLAGS LOOK_UP WAVES DENSE CLAMP TREE_LINEAR SOFT_TREES SOFT_FOREST",
+    "ZERO COPY ADD SCORES FLAGS LOOK_UP WAVES DENSE CLAMP TREE_LINEAR SOFT_TREES SOFT_FOREST "
+    "HARD_FOREST FINISH",
     start=0,
 )
 Activation = IntEnum("Activation", "NONE RELU SWISH", start=0)
@@ -70,19 +71,27 @@ class Builder:
     `zeros`, `dense` and `tree_linear` write whole buffers, with the padding.
     """
 
-    def __init__(self, n_columns: int, dtype: torch.dtype) -> None:
+    def __init__(self, n_columns: int, n_outputs: int, dtype: torch.dtype) -> None:
         self.x, self.dtype, self.line = Span(width=n_columns), dtype, _LINE_BYTES // dtype.itemsize
         self.steps: list[Step] = []
-        self._used = self.row_size = 0
+        self.n_outputs = n_outputs
+        self._used = self._row_size = 0
 
-    def program(self, result: Span) -> _C.Program:
+    def program(self) -> _C.Program:
         doubles = self.dtype == torch.float64
-        return _C.Program(tuple(self.steps), doubles, self.x.width, self.row_size, result)
+        return _C.Program(tuple(self.steps), doubles, self.x.width, self.n_outputs)
+
+    @contextmanager
+    def one_pass(self, block_rows: int) -> Iterator[Span]:
+        """All rows take the steps inside, a block at a time, and the span joins the result."""
+        self._used = self._row_size = 0
+        yield (out := self.zeros(self.n_outputs))
+        self._add(Kind.FINISH, out, size=block_rows, number=self._row_size)
 
     def buffer(self, width: int) -> Span:
         span = Span(self._used, self._padded(max(width, 1)), 0, width)
         self._used += span.stride
-        self.row_size = max(self.row_size, self._used)
+        self._row_size = max(self._row_size, self._used)
         return span
 
     @contextmanager
@@ -229,6 +238,19 @@ class Builder:
             forest=self._forest(source, forest),
         )
         return gated.constant
+
+    def add_hard_forest(
+        self, source: Span, forest: Forest, leaves: Tensor, tree_output: Tensor, out: Span
+    ) -> None:
+        require(forest.n_trees > 0)
+        self._add(
+            Kind.HARD_FOREST,
+            out,
+            source=source,
+            weight=self._array(leaves, (forest.n_leaves, 1)),
+            indices=self._indices(forest.n_trees, out, tree_output),
+            forest=self._forest(source, forest),
+        )
 
     def _add(self, kind: Kind, out: Span, **fields: object) -> None:
         if out.width:

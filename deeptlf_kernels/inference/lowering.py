@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..networks.booster import SoftBooster
+from ..networks.booster import HardBooster, SoftBooster
 from ..networks.columns import Normalizer
 from ..networks.committee import Committee
 from ..networks.deeptlf import DeepTLFNetwork
@@ -26,11 +26,9 @@ from .builder import Activation, Builder, NoProgram, Span, require
 
 M = TypeVar("M")
 _ACTIVATIONS: dict[Any, Activation] = {F.relu: Activation.RELU, F.silu: Activation.SWISH}
-# Float32 is good to about a millionth of a unit of the output. With a larger unit than this, that
-# might show in the fourth decimal of a prediction.
-_LARGEST_FLOAT32_UNIT = 10
-# The sharpness of a booster's gates on a column with a monotonic constraint.
-_CONSTRAINED = 1e30
+# Rows in a block. A network's is a whole number of each step's tiles, and stays in the L2 cache.
+# `hard_forest` lays its trees out anew for each block, which takes as long as some hundred rows.
+_NETWORK_ROWS, _FOREST_ROWS = 192, 8192
 
 
 class Columns(NamedTuple):
@@ -60,21 +58,21 @@ class Table(NamedTuple):
     dense: Columns
 
 
-def precision(committee: Committee, unit: float) -> torch.dtype:
-    """Rounding keeps a network's monotonic constraints, but not a softened booster's."""
-    boosters = (part for part in committee.modules() if isinstance(part, SoftBooster))
-    constrained = any((booster.sharpness >= _CONSTRAINED).any() for booster in boosters)
-    return torch.float64 if constrained or unit > _LARGEST_FLOAT32_UNIT else torch.float32
-
-
-def lower(b: Builder, committee: Committee, n_outputs: int) -> Span:
-    """The steps of the committee, and where they leave its output."""
-    table = _normalize(b, _exactly(Normalizer, _exactly(Committee, committee).normalizer))
-    out = b.zeros(n_outputs)
+def lower(b: Builder, committee: Committee) -> None:
+    normalizer = _exactly(Normalizer, _exactly(Committee, committee).normalizer)
     require(len(committee.members) == len(committee.weights))
-    for member, share in zip(committee.members, committee.weights.tolist(), strict=True):
-        _add_member(b, member, table, share, out)
-    return out
+    members = list(zip(committee.members, committee.weights.tolist(), strict=True))
+    if networks := [pair for pair in members if type(pair[0]) is not HardBooster]:
+        with b.one_pass(_NETWORK_ROWS) as out:
+            table = _normalize(b, normalizer)
+            for member, share in networks:
+                _add_member(b, member, table, share, out)
+    for member, share in members:
+        if type(member) is HardBooster:
+            with b.one_pass(_FOREST_ROWS) as out:
+                source, forest = _with_means(b, member, normalizer), member.forest.get()
+                b.add_hard_forest(source, forest, share * member.leaves, member.tree_output, out)
+                b.add_constant(share * member.bias, out)
 
 
 def _exactly(kind: type[M], module: object) -> M:
@@ -181,13 +179,19 @@ def _add_trees(b: Builder, layer: Any, source: Columns, share: float, out: Span)
             b.add_soft_trees(logits, values, out)
 
 
-def _booster(b: Builder, booster: SoftBooster, table: Table, share: float, out: Span) -> None:
-    n, means, source = table.normalizer, _exactly(LabelMeans, booster.label_means).means, b.x
-    if len(n.embedded):
-        source = b.buffer(b.x.width + len(n.embedded) * means.shape[1])
-        own, label_means = source.split(b.x.width, source.width - b.x.width)
-        b.copy(b.x, own)
-        b.look_up(n.embedded, n.embedded_sizes, means.float(), label_means)
+def _with_means(b: Builder, booster: HardBooster | SoftBooster, n: Normalizer) -> Span:
+    means = _exactly(LabelMeans, booster.label_means).means
+    if not len(n.embedded):
+        return b.x
+    source = b.buffer(b.x.width + len(n.embedded) * means.shape[1])
+    own, label_means = source.split(b.x.width, source.width - b.x.width)
+    b.copy(b.x, own)
+    b.look_up(n.embedded, n.embedded_sizes, means.float(), label_means)
+    return source
+
+
+def _soft_booster(b: Builder, booster: SoftBooster, table: Table, share: float, out: Span) -> None:
+    source = _with_means(b, booster, table.normalizer)
     gates = (booster.forest.get(), booster.threshold, booster.sharpness)
     constant = b.add_soft_forest(source, *gates, share * booster.leaves, out)
     b.add_constant(constant + share * booster.bias, out)
@@ -208,6 +212,6 @@ def _monotone(b: Builder, member: Monotone, table: Table, share: float, out: Spa
 _MEMBERS: dict[type, Callable[[Builder, Any, Table, float, Span], None]] = {
     DeepTLFNetwork: _deeptlf,
     NeuroTreeNetwork: _neurotree,
-    SoftBooster: _booster,
+    SoftBooster: _soft_booster,
     Monotone: _monotone,
 }

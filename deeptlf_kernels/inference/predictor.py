@@ -15,11 +15,14 @@ from ..networks.committee import Committee
 from ..nn.forest_buffers import ForestBuffers
 from ..training.threads import full_precision
 from .builder import Builder, NoProgram
-from .lowering import lower, precision
+from .lowering import lower
 from .watching import Snapshot, is_held, own_memory
 
 # A program must agree with its module on a few rows, to this share of their largest output.
 _TRIAL_ROWS, _TRIAL_TOLERANCE = 8, 1e-3
+# Float32 is good to about a millionth of a unit of the output. With a larger unit than this, that
+# might show in the fourth decimal of a prediction.
+_LARGEST_FLOAT32_UNIT = 10
 
 
 class Predictor:
@@ -78,12 +81,14 @@ class Predictor:
 
     def _prepare(self, trial: Tensor) -> _C.Program | None:
         expected = self._forward(trial)
-        builder = Builder(trial.shape[1], precision(self._module, self.unit))
+        dtype = torch.float64 if self.unit > _LARGEST_FLOAT32_UNIT else torch.float32
+        builder = Builder(trial.shape[1], expected.shape[1], dtype)
         try:
             with torch.no_grad(), torch.device("cpu"), full_precision(trial.device):
-                program = builder.program(lower(builder, self._module, expected.shape[1]))
+                lower(builder, self._module)
         except NoProgram:
             return None
+        program = builder.program()
         # A `forward` may have been changed where no type shows it.
         error = (torch.from_numpy(program(trial.numpy())) - expected).abs().max()
         return program if error <= _TRIAL_TOLERANCE * expected.abs().max().clamp(min=0.1) else None

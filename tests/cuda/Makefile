@@ -16,6 +16,7 @@ ifneq ($(filter cuda-%,$(TARGET)),)
 OBJECTS += faults.o grid.o
 vpath %.cu $(CSRC)/cuda $(HERE)
 else
+OBJECTS += program.o
 vpath %.cpp $(CSRC)/cpu
 endif
 

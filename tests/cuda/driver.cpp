@@ -48,28 +48,29 @@ Matrix matrix(const std::string& name) {
           numbers[name + ".column_stride"]};
 }
 
-ForestView forest() {
-  return {.groups = arrays["groups"],
-          .slots = arrays["slots"],
-          .tests = arrays["tests"],
-          .sets = arrays["sets"],
-          .entry_start = arrays["entry_start"],
-          .entries = arrays["entries"],
-          .cuts = arrays["cuts"],
-          .missing = arrays["missing"],
-          .n_nodes = int32_t(numbers["n_nodes"]),
-          .n_features = int32_t(numbers["n_features"]),
-          .n_groups = arrays["groups"].count(16),
-          .n_cuts = arrays["cuts"].count(8),
-          .n_slots = arrays["slots"].count(),
-          .n_set_words = arrays["sets"].count(),
-          .n_entries = arrays["entries"].count(),
-          .keeps_float64 = bool(numbers["keeps_float64"])};
+ForestView forest(const std::string& prefix = "") {
+  return {.groups = arrays[prefix + "groups"],
+          .slots = arrays[prefix + "slots"],
+          .tests = arrays[prefix + "tests"],
+          .sets = arrays[prefix + "sets"],
+          .entry_start = arrays[prefix + "entry_start"],
+          .entries = arrays[prefix + "entries"],
+          .cuts = arrays[prefix + "cuts"],
+          .missing = arrays[prefix + "missing"],
+          .n_nodes = int32_t(numbers[prefix + "n_nodes"]),
+          .n_features = int32_t(numbers[prefix + "n_features"]),
+          .n_groups = arrays[prefix + "groups"].count(16),
+          .n_cuts = arrays[prefix + "cuts"].count(8),
+          .n_slots = arrays[prefix + "slots"].count(),
+          .n_set_words = arrays[prefix + "sets"].count(),
+          .n_entries = arrays[prefix + "entries"].count(),
+          .keeps_float64 = bool(numbers[prefix + "keeps_float64"])};
 }
 
-TreesView trees() {
-  return {arrays["tree_start"], arrays["links"], arrays["tree_start"].count() - 1,
-          int32_t(numbers["max_nodes"]), int32_t(numbers["max_depth"])};
+TreesView trees(const std::string& prefix = "") {
+  const Array& start = arrays[prefix + "tree_start"];
+  return {start, arrays[prefix + "links"], start.count() - 1,
+          int32_t(numbers[prefix + "max_nodes"]), int32_t(numbers[prefix + "max_depth"])};
 }
 
 #ifdef DEEPTLF_ISA
@@ -83,6 +84,26 @@ cpu::Threads context() {
 }
 
 int64_t soft_forest_workspace(const SoftForestParams&, bool) { return 0; }
+
+Span span(const std::string& name) {
+  return {numbers[name + ".start"], numbers[name + ".stride"], numbers[name + ".first"],
+          numbers[name + ".width"]};
+}
+
+// The names of step k begin with "k.".
+void run_program() {
+  std::vector<Step> steps;
+  for (int k = 0; k < numbers["n_steps"]; ++k) {
+    const std::string s = std::to_string(k) + ".";
+    steps.push_back({StepKind(numbers[s + "kind"]), span(s + "source"), span(s + "out"),
+                     numbers[s + "size"], numbers[s + "number"], arrays[s + "weight"],
+                     arrays[s + "bias"], arrays[s + "nodes"], arrays[s + "indices"],
+                     arrays[s + "gates"], forest(s), trees(s)});
+  }
+  backend::program({matrix("x"), Dtype(numbers["dtype"]), steps.data(), numbers["n_steps"],
+                    numbers["outputs"], arrays["out"]},
+                   context());
+}
 #else
 namespace backend = cuda;
 using cuda::soft_forest_workspace;
@@ -119,21 +140,20 @@ void run(const std::string& kernel) {
     if (!p.table) p.table = allocate("table", cells * (dtype == Dtype::kFloat64 ? 8 : 4));
     (backward ? backend::tree_linear_backward : backend::tree_linear)(p, where);
   } else if (kernel.starts_with("soft_forest")) {
-    SoftForestParams p{
-        .x = matrix("x"),
-        .grad = matrix("grad"),
-        .forest = forest(),
-        .trees = trees(),
-        .dtype = dtype,
-        .outputs = numbers["outputs"],
-        .threshold = arrays["threshold"],
-        .sharpness = arrays["sharpness"],
-        .leaves = arrays["leaves"],
-        .tree_output = arrays["tree_output"],
-        .out = arrays["out"],
-        .grad_threshold = arrays["grad_threshold"],
-        .grad_sharpness = arrays["grad_sharpness"],
-        .grad_leaves = arrays["grad_leaves"]};
+    SoftForestParams p{.x = matrix("x"),
+                       .grad = matrix("grad"),
+                       .forest = forest(),
+                       .trees = trees(),
+                       .dtype = dtype,
+                       .outputs = numbers["outputs"],
+                       .threshold = arrays["threshold"],
+                       .sharpness = arrays["sharpness"],
+                       .leaves = arrays["leaves"],
+                       .tree_output = arrays["tree_output"],
+                       .out = arrays["out"],
+                       .grad_threshold = arrays["grad_threshold"],
+                       .grad_sharpness = arrays["grad_sharpness"],
+                       .grad_leaves = arrays["grad_leaves"]};
     p.workspace = allocate("workspace", soft_forest_workspace(p, backward));
     (backward ? backend::soft_forest_backward : backend::soft_forest)(p, where);
   } else if (kernel.starts_with("hard_forest") || kernel == "leaf_index") {
@@ -151,7 +171,9 @@ void run(const std::string& kernel) {
     const auto sum = backward ? backend::hard_forest_backward : backend::hard_forest;
     (kernel == "leaf_index" ? backend::leaf_index : sum)(p, where);
   } else {
-#ifndef DEEPTLF_ISA
+#ifdef DEEPTLF_ISA
+    run_program();
+#else
     cuda::host::commit_fault(numbers["fault"], arrays["out"]);
 #endif
   }

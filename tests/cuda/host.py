@@ -6,7 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
+
+from deeptlf_kernels import Forest
 
 HERE = Path(__file__).parent
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -38,7 +41,7 @@ class Host:
     """`target` is cuda-address, cuda-thread or an instruction set."""
 
     def __init__(self, target):
-        self.program, self.process = build(target), None
+        self.driver, self.process = build(target), None
         self.reset()
 
     def reset(self):
@@ -73,7 +76,7 @@ class Host:
             self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
             options = {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0"}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
-            self.process = subprocess.Popen([self.program], env=os.environ | options, **pipes)
+            self.process = subprocess.Popen([self.driver], env=os.environ | options, **pipes)
         self.process.stdin.write(b"".join([*request, f"run {kernel} 0\n".encode()]))
         self.process.stdin.flush()
         while (line := self.process.stdout.readline()) != b"\n":
@@ -85,18 +88,8 @@ class Host:
                 assert self.process.stdout.readinto(_bytes(t)) == t.nbytes
 
     def on_forest(self, kernel, forest, results, matrices, arrays=(), **numbers):
-        self.call(
-            kernel,
-            results,
-            matrices,
-            {name: getattr(forest, name) for name in (*PLAN, "missing")} | dict(arrays),
-            n_nodes=forest.n_nodes,
-            n_features=forest.n_features,
-            keeps_float64=len(forest.bound64) > 0,
-            max_nodes=min(forest.extent.shape[0], forest.n_nodes),
-            max_depth=min(forest.extent.shape[1], forest.n_nodes),
-            **numbers,
-        )
+        own_arrays, own_numbers = _fields(forest)
+        self.call(kernel, results, matrices, own_arrays | dict(arrays), **own_numbers, **numbers)
 
     def encode(self, x, forest):
         out = unwritten(len(x), (forest.n_nodes + 31) // 32, dtype=torch.int32)
@@ -163,6 +156,42 @@ class Host:
         arrays = {"grad": grad, "tree_output": tree_output, "threshold": threshold}
         self.on_forest("hard_forest_backward", forest, results, {"x": x}, arrays, **_columns(grad))
         return results["out"]
+
+    def program(self, x, builder):
+        """The steps of an `inference.builder.Builder`, on the CPU alone."""
+        arrays, numbers = {}, {"n_steps": len(builder.steps), "outputs": builder.n_outputs}
+        for k, step in enumerate(builder.steps):
+            own_arrays, own_numbers = {}, {}
+            for name, value in step._asdict().items():
+                if isinstance(value, np.ndarray):
+                    own_arrays[name] = torch.from_numpy(np.frombuffer(value.tobytes(), "u1").copy())
+                elif isinstance(value, int):
+                    own_numbers[name] = int(value)
+                elif name in ("source", "out"):
+                    own_numbers |= _prefixed(name, value._asdict())
+                elif value:
+                    plan, sizes = _fields(Forest._make(map(torch.from_numpy, value)))
+                    own_arrays, own_numbers = own_arrays | plan, own_numbers | sizes
+            arrays |= _prefixed(k, own_arrays)
+            numbers |= _prefixed(k, own_numbers)
+        out = unwritten(len(x), builder.n_outputs, dtype=torch.float64)
+        dtype = DTYPES.index(builder.dtype)
+        self.call("program", {"out": out}, {"x": x}, arrays, dtype=dtype, **numbers)
+        return out
+
+
+def _prefixed(prefix, values):
+    return {f"{prefix}.{name}": value for name, value in values.items()}
+
+
+def _fields(forest):
+    return {name: getattr(forest, name) for name in (*PLAN, "missing")}, {
+        "n_nodes": forest.n_nodes,
+        "n_features": forest.n_features,
+        "keeps_float64": len(forest.bound64) > 0,
+        "max_nodes": min(forest.extent.shape[0], forest.n_nodes),
+        "max_depth": min(forest.extent.shape[1], forest.n_nodes),
+    }
 
 
 def _bytes(tensor):

@@ -12,7 +12,7 @@ import deeptlf_kernels as dk
 from deeptlf_kernels.fitting import committee
 from deeptlf_kernels.inference.builder import Builder
 from deeptlf_kernels.inference.lowering import lower
-from tests.estimators.common import quick, table
+from tests.estimators.common import FIXTURES, quick, table
 
 X, Y = table(150)
 CLASSES = np.digitize(Y, [-0.5, 0.5])
@@ -25,7 +25,7 @@ def frozen():
     return FrozenEstimator(booster.fit(NUMBERS, Y))
 
 
-CASES = {
+FITS = {
     "deeptlf": lambda: (dk.DeepTLFRegressor, X, Y, {"hidden_sizes": (70, 33), "n_networks": 2}),
     "swish": lambda: (dk.DeepTLFClassifier, X, CLASSES, {"activation": "swish", "n_trees": 0}),
     "linear": lambda: (dk.DeepTLFRegressor, X, Y, {"hidden_sizes": (), "n_networks": 2}),
@@ -38,13 +38,21 @@ CASES = {
     "hybrid": lambda: (dk.HybridClassifier, X, CLASSES, {}),
     "bare booster": lambda: (dk.HybridRegressor, np.ones((150, 1)), Y, {"members": ["booster"]}),
     "monotone": lambda: (dk.HybridRegressor, X, Y, {"monotonic_cst": SIGNS}),
+    "quantiles": lambda: (dk.HybridRegressor, X, Y, {"loss": "quantile"}),
+    "labels": lambda: (dk.HybridClassifier, NUMBERS[["size"]], Y[:, None] > [-1, 0, 1], {}),
 }
+# Only these have a booster with soft gates.
+RELEASED = ["v1-HybridClassifier", "v1-HybridRegressor"]
+CASES = [*FITS, *RELEASED]
 
 
 @functools.cache
 def fitted(name):
     """With every family in the blend, and no weight left at its first value."""
-    kind, features, y, settings = CASES[name]()
+    if name in RELEASED:
+        model = dk.load(FIXTURES / f"{name}.safetensors", "cpu")
+        return model, model.to_tensor(X)
+    kind, features, y, settings = FITS[name]()
     with mock.patch.object(committee, "blend", lambda _, o, __: np.full(o.shape[2], 0.3)):
         model = quick(kind, max_epochs=1, **settings).fit(features, y)
     generator = torch.Generator().manual_seed(0)
@@ -62,12 +70,12 @@ def rows(x, count):
 
 
 def lowered(name, dtype):
-    """The module, its table, a builder with its steps, and the span of their result."""
+    """The module, its table, and a builder with its steps."""
     model, x = fitted(name)
-    builder = Builder(x.shape[1], dtype)
+    builder = Builder(x.shape[1], model._fitted.target.n_outputs, dtype)
     with torch.no_grad():
-        result = lower(builder, model.module_, model._fitted.target.n_outputs)
-    return model.module_, x, builder, result
+        lower(builder, model.module_)
+    return model.module_, x, builder
 
 
 def assert_matches(found, module, x, dtype):

@@ -23,8 +23,8 @@ def instruction_sets():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_each_row_is_the_modules_whatever_its_batch(name, dtype, instruction_sets, set_threads):
-    module, table, builder, result = lowered(name, dtype)
-    program, x = builder.program(result), rows(table, 413)
+    module, table, builder = lowered(name, dtype)
+    program, x = builder.program(), rows(table, 413)
     for _ in instruction_sets:
         set_threads(1)
         whole = program(x)
@@ -45,6 +45,6 @@ def test_the_cases_take_every_step():
 
 
 def test_too_few_columns_are_refused():
-    _, table, builder, result = lowered("deeptlf", torch.float32)
+    _, table, builder = lowered("deeptlf", torch.float32)
     with pytest.raises(RuntimeError, match=r"shape \[rows, 6\]"):
-        builder.program(result)(table[:, :5].numpy())
+        builder.program()(table[:, :5].numpy())
