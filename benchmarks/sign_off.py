@@ -104,13 +104,13 @@ CHECKS: dict[str, Callable[[Path, str], Figures]] = {
 }
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("checks", nargs="*", help=f"by default all of {', '.join(CHECKS)}")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--out", type=Path, default=Path("build"))
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if unknown := set(args.checks) - set(CHECKS):
         parser.error(f"no such check: {', '.join(unknown)}")
     report = {}
