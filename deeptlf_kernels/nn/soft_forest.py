@@ -278,8 +278,8 @@ class SoftForest(BoosterModule):
     def harden(self) -> HardForest:
         """The trained model as a `HardForest`, whose output is that of `self(x, hard=True)`.
 
-        Leaves that were trained behind soft gates do not suit hard ones. So end the training with
-        some steps on `self(x, hard=True)`, which fit the leaves alone.
+        It keeps the booster's trees, with the trained thresholds and leaves. Some last steps on
+        `self(x, hard=True)` fit those leaves to hard gates, and win back part of what they cost.
 
         Examples
         --------

@@ -1,36 +1,66 @@
 """`torch.vmap` of an operator, as calls of it on tensors without the mapped dimension."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import _add_batch_dim, _unwrap_batched, current_level
+
+_BATCHED = torch.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
 
 
-def batching_rule(
-    op: Callable[..., Any], by_row: Sequence[int], by_output: Sequence[int] = ()
-) -> Callable[..., Any]:
-    """A rule for `torch.library.register_vmap`.
+def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) -> Callable[..., Any]:
+    """The operator's FuncTorchBatched kernel.
 
     `by_row` are the arguments whose first dimension is that of the result, and `by_output` those
-    whose last is. If only one kind is mapped, the members join that dimension, and make one call.
+    whose last is, unless there is a `tree_output`. If only one kind is mapped, the members join
+    that dimension, and make one call. `torch.library.register_vmap` would spend the time of
+    a thousand rows on walking a forest's tensors.
     """
+    names = [argument.name for argument in op._schema.arguments]
 
-    def rule(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+    def kernel(*batched: Any) -> Any:
+        level = current_level()
+        args, dims = _unwrapped(batched, level)
         mapped = {index for index, dim in enumerate(dims) if _is_mapped(dim)}
-        call = partial(_joined, op, info.batch_size, dims, args)
-        if mapped <= {*by_row}:
-            return call(by_row, last=False), 0
-        if mapped <= {*by_output}:
-            return call(by_output, last=True), 1
-        return _in_turn(op, info.batch_size, dims, args), 0
+        with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+            if not mapped:
+                return op(*batched)
+            size, named = _size(args, dims), dict(zip(names, args, strict=False))
+            if mapped <= {*by_row}:
+                out, dim = _joined(op, size, dims, args, by_row, last=False), 0
+            elif size and mapped <= {*by_output} and named.get("tree_output") is None:
+                out, dim = _joined(op, size, dims, args, by_output, last=True), 1
+            else:
+                out, dim = _in_turn(op, size, dims, args), 0
+        if isinstance(out, Tensor):
+            return _add_batch_dim(out, dim, level)
+        return tuple(_add_batch_dim(part, dim, level) for part in out)
 
-    return rule
+    return kernel
+
+
+def _unwrapped(arg: Any, level: int) -> tuple[Any, Any]:
+    """The argument without its wrapper of this level, and its mapped dimension, if it has one."""
+    if isinstance(arg, Tensor):
+        return _unwrap_batched(arg, level)
+    if isinstance(arg, list | tuple):
+        pairs = [_unwrapped(part, level) for part in arg]
+        return [value for value, _ in pairs], [dim for _, dim in pairs]
+    return arg, None
+
+
+def _size(arg: Any, dim: Any) -> int:
+    if not isinstance(dim, list):
+        return arg.shape[dim]
+    return next(_size(*pair) for pair in zip(arg, dim, strict=True) if _is_mapped(pair[1]))
 
 
 def _is_mapped(dim: int | list[int | None] | None) -> bool:
-    return any(map(_is_mapped, dim)) if isinstance(dim, list) else dim is not None
+    if isinstance(dim, list):
+        return dim.count(None) < len(dim) and any(map(_is_mapped, dim))
+    return dim is not None
 
 
 def _joined(

@@ -200,6 +200,7 @@ register(
     twin=_twin,
     with_grad=_HardForestFunction,
     differentiable=slice(2, 4),
+    by_output=(2, 3),
 )
 register(
     "_hard_forest_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor? tree_output, "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batching import batching_rule
+from .batching import batching_kernel
 from .derivatives import derived_by_twin, in_forward_mode, recorder
 
 LIBRARY = torch.library.Library("deeptlf", "FRAGMENT")
@@ -40,7 +40,7 @@ def register(
     `kernel` serves CPU and CUDA tensors, and `shape_rule` fake ones; both check the arguments.
     `with_grad` records first derivatives in the `differentiable` arguments. The `twin` serves all
     else: other devices, forward mode, and any derivative if there is no `with_grad`. It should take
-    rows in blocks, as `blocks.py` does. `by_row` and `by_output` are those of `batching_rule`.
+    rows in blocks, as `blocks.py` does. `by_row` and `by_output` are those of `batching_kernel`.
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.deeptlf, name).default
@@ -76,7 +76,7 @@ def register_batching(
     name: str, twin: Callable[..., Any], by_row: Sequence[int] = (0,), by_output: Sequence[int] = ()
 ) -> None:
     op = getattr(torch.ops.deeptlf, name).default
-    torch.library.register_vmap(op, batching_rule(op, by_row, by_output), lib=LIBRARY)
+    LIBRARY.impl(name, batching_kernel(op, by_row, by_output), "FuncTorchBatched")
     # `jacobian(vectorize=True)` has an older vmap, for which Python cannot write a rule.
     LIBRARY.impl(name, twin, "Batched")
 

@@ -146,6 +146,7 @@ register(
     kernel=_forward,
     twin=_twin,
     with_grad=_SoftForestFunction,
+    by_output=(4, 5),
 )
 register(
     "_soft_forest_backward(Tensor grad, Tensor x, Tensor[] forest, Tensor threshold, "

@@ -66,6 +66,16 @@ def test_vmap_of_nothing(name):
         assert out.shape == (0, *getattr(dk, name)(*members[0]).shape)
 
 
+@every
+def test_nested_vmaps(name):
+    for inner in choices(name):
+        args, dims, members = stacked(constants(name), inner)
+        op, twin = getattr(dk, name), getattr(dk.reference, name)
+        twice = torch.stack([args[0], args[0].flip(-1)])
+        found = vmap(lambda x, f=vmap(op, dims), rest=args[1:]: f(x, *rest))(twice)  # noqa: B008
+        assert_close(found[1], torch.stack([twin(x.flip(-1), *rest) for x, *rest in members]))
+
+
 def test_vmap_over_forests():
     forests = [dk.Forest.from_arrays([0, 1], [t, -t], [True, False]) for t in (0.5, 1.0)]
     x, both = torch.randn(9, 2), tree_map(lambda *fields: torch.stack(fields), *forests)
