@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from examples import claims, own_module, quick_start
+from examples import claims, own_module, quick_start, read_the_trees
 
 
 def test_quick_start():
@@ -32,6 +32,13 @@ def test_claims(tmp_path):
     assert found["share of rates that ever fall"] == 0
     written = {path.name for path in tmp_path.iterdir()}
     assert written == {"claims.safetensors", "calibration.png", "reasons.png"}
+
+
+def test_read_the_trees(tmp_path):
+    weights, rules = read_the_trees.main(tmp_path / "trees.png", steps=100)
+    assert set(weights.nlargest(2).index) <= {"bmi", "bp", "s5", "s1", "s3"}
+    assert (rules.booster != rules.trained).any()
+    assert (tmp_path / "trees.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_text_and_table():

@@ -8,7 +8,18 @@ import pytest
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import accuracy, datasets, defaults, deploy, gpu, kernels, reading, sweep, workloads
+from benchmarks import (
+    accuracy,
+    datasets,
+    defaults,
+    deploy,
+    gpu,
+    kernels,
+    modules,
+    reading,
+    sweep,
+    workloads,
+)
 from tests.estimators.common import table
 
 
@@ -100,3 +111,9 @@ def test_deploy_prints_each_way_beside_xgboost(monkeypatch, capsys):
     )
     assert (rival[0], rival[2]) == ("| XGBoost, inplace_predict", "1.00")
     assert (native[0], exported[0]) == ("| NeuroTree, predict_proba", "| NeuroTree, ONNX Runtime")
+
+
+def test_modules_prints_its_three_tables(capsys):
+    modules.main(["--steps", "2", "--seconds", "0", "--classes", "3"])
+    out = capsys.readouterr().out
+    assert out.count("--:|\n") == 3 and "| `HardForest` |" in out and "nan" not in out
