@@ -24,7 +24,13 @@ class Forest(NamedTuple):
     `feature` (int32), `threshold` (float32) and `default_left` (bool) have one entry per node. A
     row goes left when `x[feature] < threshold`; the threshold of a categorical node is NaN. Treat
     them as read-only: the kernels read a plan that is derived once, when the forest is built. The
-    other fields are private.
+    other fields are private. Make one with `from_model`, `from_file` or `from_arrays`.
+
+    Examples
+    --------
+    >>> import deeptlf_kernels as dk
+    >>> dk.Forest.from_arrays([0, 2], [0.5, 1.5], default_left=[True, False])
+    Forest(n_trees=2, n_nodes=2, n_features=3, device='cpu')
     """
 
     # The operators index these by position (csrc/torch/forest.h), so only ever append.
@@ -59,8 +65,21 @@ class Forest(NamedTuple):
     ) -> "Forest":
         """Flatten a fitted XGBoost, LightGBM, CatBoost or scikit-learn ensemble.
 
-        It stops where the model's own `predict` stops, or after `n_rounds`. `missing` overrides
-        the value that the model treats as missing, besides NaN.
+        Parameters
+        ----------
+        model
+            The fitted estimator, or its booster.
+        n_rounds : int, optional
+            How many rounds to read. By default, it stops where the model's own `predict` stops.
+        missing : float, optional
+            Overrides the value that the model treats as missing, besides NaN.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> dk.Forest.from_model(xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0])).n_trees
+        5
         """
         from .importers import import_model
 
@@ -74,7 +93,25 @@ class Forest(NamedTuple):
         n_rounds: int | None = None,
         missing: float | None = None,
     ) -> "Forest":
-        """Flatten a model file, up to the best iteration if it records one, or `n_rounds`."""
+        """Flatten a file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
+
+        Parameters
+        ----------
+        path : str or path
+            Its content, not its name, says which format it is.
+        n_rounds : int, optional
+            How many rounds to read. By default, up to the best iteration if the file records one.
+        missing : float, optional
+            A value that counts as missing, besides NaN. XGBoost's files do not record theirs.
+
+        Examples
+        --------
+        >>> import torch, xgboost, deeptlf_kernels as dk
+        >>> x = torch.randn(100, 4)
+        >>> xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0]).save_model("model.ubj")
+        >>> dk.Forest.from_file("model.ubj", n_rounds=3).n_trees
+        3
+        """
         from .importers import import_file
 
         return import_file(path, n_rounds=n_rounds, missing=missing).forest
@@ -90,8 +127,22 @@ class Forest(NamedTuple):
     ) -> "Forest":
         """Hand-made tests, each a one-split tree: left when `x[feature] < threshold`.
 
-        Thresholds, and float64 input, are rounded to float32. NaN goes left where `default_left`
-        is true. `n_features` is by default one more than the highest feature.
+        Parameters
+        ----------
+        feature : integers of shape [n_nodes]
+            The column that each test reads.
+        threshold : numbers of shape [n_nodes]
+            They are rounded to float32, as float64 input is.
+        default_left : booleans of shape [n_nodes]
+            Whether NaN goes left.
+        n_features : int, optional
+            By default, one more than the highest feature.
+
+        Examples
+        --------
+        >>> import deeptlf_kernels as dk
+        >>> dk.Forest.from_arrays([0], [0.5], [True], n_features=4).n_features
+        4
         """
         index = _vector("feature", feature, "iu", "integers")
         limit = _vector("threshold", threshold, "iuf", "real numbers")
@@ -124,7 +175,20 @@ class Forest(NamedTuple):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor]) -> "Forest":
-        """Validate and rebuild, on the CPU, the forest whose `state()` this is."""
+        """Validate and rebuild, on the CPU, the forest whose `state()` this is.
+
+        Parameters
+        ----------
+        state : mapping of str to Tensor
+            On any device that has contents.
+
+        Examples
+        --------
+        >>> import deeptlf_kernels as dk
+        >>> forest = dk.Forest.from_arrays([0, 0], [0.5, 0.5], default_left=[True, True])
+        >>> dk.Forest.from_state(forest.state()).n_nodes
+        2
+        """
         if any(tensor.is_meta for tensor in state.values()):
             raise ValueError("the stored forest is on the meta device, and so has no contents")
         if "version" in state and state["version"].dim():
@@ -141,7 +205,15 @@ class Forest(NamedTuple):
         return from_trees(Trees(*(state[name].numpy(force=True) for name in Trees._fields)))
 
     def state(self) -> dict[str, Tensor]:
-        """What to store: the trees and a format version, without the plan."""
+        """What to store: the trees and a format version, without the plan.
+
+        Examples
+        --------
+        >>> import deeptlf_kernels as dk
+        >>> forest = dk.Forest.from_arrays([0, 0], [0.5, 0.5], default_left=[True, True])
+        >>> forest.state()["threshold"]
+        tensor([0.5000, 0.5000])
+        """
         version = torch.tensor(FORMAT_VERSION, device=self.feature.device)
         return {"version": version} | {name: getattr(self, name) for name in Trees._fields}
 
@@ -162,13 +234,34 @@ class Forest(NamedTuple):
         return self.columns.shape[0]
 
     def to(self, device: torch.device | str | int) -> "Forest":
-        """The same forest on `device`. A forest has no dtype to change."""
+        """The same forest on another device.
+
+        Parameters
+        ----------
+        device : torch.device, str or int
+            A forest has no dtype to change.
+
+        Examples
+        --------
+        >>> import deeptlf_kernels as dk
+        >>> forest = dk.Forest.from_arrays([0, 0], [0.5, 0.5], default_left=[True, True])
+        >>> forest.to("meta").threshold.is_meta
+        True
+        """
         if isinstance(device, torch.dtype):
             raise TypeError(f"Forest.to takes a device, not {device}: a cast would move thresholds")
         return Forest(*(field.to(device=device) for field in self))
 
     def unique(self) -> "Forest":
-        """Each distinct test once, in order of first use. It keeps no trees: `n_trees` is 0."""
+        """Each distinct test once, in order of first use. It keeps no trees: `n_trees` is 0.
+
+        Examples
+        --------
+        >>> import deeptlf_kernels as dk
+        >>> forest = dk.Forest.from_arrays([0, 0], [0.5, 0.5], default_left=[True, True])
+        >>> forest.unique().n_nodes
+        1
+        """
         trees = Trees(*(getattr(self, name).numpy(force=True) for name in Trees._fields))
         return from_trees(distinct(trees)).to(self.feature.device)
 
