@@ -171,6 +171,7 @@ def test_inconsistent_lightgbm(saved, load, pattern, replacement, cause):
 def test_inconsistent_catboost(saved, load):
     for edit, cause in [
         (lambda tree: tree["splits"][0].update(float_feature_index=3), "feature.*out of range"),
+        (lambda tree: tree["splits"][0].update(split_type="Other"), "unknown type 'Other'"),
         (lambda tree: tree["leaf_values"].pop(), "leaf_values"),
         (lambda tree: tree.update(splits=tree["splits"] * 20), "depth 60"),
     ]:
@@ -238,6 +239,8 @@ def test_files_that_are_not_worth_reading(tmp_path):
         Forest.from_file(tmp_path)
     with pytest.raises(FileNotFoundError):
         Forest.from_file(tmp_path / "absent")
+    with pytest.raises(TypeError, match="path of a model file, got a bytes"):
+        Forest.from_file(b"tree")
 
 
 def with_vectors(data, vectors):

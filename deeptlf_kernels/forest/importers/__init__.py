@@ -41,6 +41,11 @@ class ModelFile:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> ModelFile:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(
+                f"from_file takes the path of a model file, got a {type(path).__name__}. For a "
+                "fitted model, call from_model."
+            )
         with _blamed_on(os.fspath(path)):
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):

@@ -110,7 +110,9 @@ def from_document(document: Any, options: Options) -> Ensemble:
         if split["split_type"] in ("OneHotFeature", "OnlineCtr"):
             return int(split["split_index"])
         if (kind := split["split_type"]) != "FloatFeature":
-            raise ValueError(f"a split has the type {kind!r}: {_REFUSAL}")
+            raise ValueError(
+                _REFUSAL if kind == "EstimatedFeature" else f"a split has the unknown type {kind!r}"
+            )
         test = (split["float_feature_index"], split["border"])
         if test not in index_of:
             raise ValueError(f"a split's feature or border is out of range: {test}")

@@ -49,7 +49,7 @@ class Features:
 
     def add(self, position: int, name: str) -> int:
         if not isinstance(position, int) or not 0 <= position < MAX_COLUMNS:
-            raise ValueError(f"a feature's position is out of range; the limit is {MAX_COLUMNS:,}")
+            raise ValueError(f"a feature's position is not an integer in [0, {MAX_COLUMNS:,})")
         if position in self.names:
             raise ValueError(f"two features have the position {position}")
         self.names[position] = name

@@ -100,7 +100,7 @@ def _sections(text: str) -> tuple[str, str]:
     # Before 2.2 nothing marks the end of the trees, and no parameters follow.
     body, *footer = re.split(r"\n(?=end of trees|feature importances:)", text, maxsplit=1)
     if not footer:
-        raise ValueError("it is truncated: 'end of trees' is missing")
+        raise ValueError("it is truncated or damaged: no line reads 'end of trees'")
     _, has_parameters, after = footer[0].partition("\nend of parameters")
     if has_parameters:
         return body, after.strip()
