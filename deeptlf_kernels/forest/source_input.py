@@ -16,7 +16,7 @@ import scipy.sparse
 import torch
 
 from . import derived, source_labels
-from .containers import as_table, is_category, is_gap, plain_numbers
+from .containers import as_table, is_category, is_gap, plain_numbers, series_values
 from .ensemble import LIGHTGBM, InputRules
 from .source_names import check_width, column_name, match_names
 from .trees import ZERO_BAND
@@ -208,7 +208,7 @@ def _series_numbers(
         values = series.fill_null(0).to_numpy().astype(dtype)
         values[series.is_null().to_numpy()] = np.nan
         return values
-    return _numbers(rules, j, series.to_numpy())
+    return _numbers(rules, j, series_values(series))
 
 
 def _numbers(rules: InputRules, j: int, values: np.ndarray) -> np.ndarray:

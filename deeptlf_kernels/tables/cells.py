@@ -110,18 +110,9 @@ def listed(names: Any) -> list[Any]:
 
 
 def _series_values(series: nw.Series[Any]) -> np.ndarray:
-    dtype = series.dtype
-    if dtype.is_nested():
-        raise _nested(str(series.name), dtype)
-    values = (series.cast(nw.Float64) if dtype in (nw.Int128, nw.UInt128) else series).to_numpy()
-    # Beside a gap, integers come as floats, which would merge long identifiers.
-    if values.dtype.kind == "f" and not dtype.is_float() and (np.abs(values) > 2**53).any():
-        return np.array(series.to_list(), dtype=object)
-    if values.dtype.kind in "fmM" or (dtype.is_integer() and values.dtype.kind in "iu"):
-        return values
-    # Arrow's dictionary columns fill their nulls with a real label on the way to NumPy.
-    gaps = series.is_null().to_numpy()
-    return np.where(gaps, np.array(None), values) if gaps.any() else values
+    if series.dtype.is_nested():
+        raise _nested(str(series.name), series.dtype)
+    return containers.series_values(series)
 
 
 def distinct(column: RawColumn) -> tuple[list[Any], np.ndarray]:

@@ -28,6 +28,8 @@ class Source:
             self.files, schema = parquet_files.of_paths(source)
         elif isinstance(source, ds.Dataset):
             self.files, schema = parquet_files.of_dataset(source), source.schema
+        elif isinstance(source, list | tuple) and not source:
+            raise ValueError(f"{name} is an empty list of files")
         else:
             raise TypeError(
                 f"{name} must be a Parquet file, a folder, a list of them or a pyarrow dataset, "
@@ -51,6 +53,10 @@ class Source:
 
     def chunks(self, columns: Sequence[str], ranks: Ranks = ALONE) -> Iterator[tuple[int, Any]]:
         """This rank's rows, as tables, each with the number of its first row."""
+        for first, table in self._plain_chunks(columns, ranks):
+            yield first, self._with_categories(table)
+
+    def _plain_chunks(self, columns: Sequence[str], ranks: Ranks) -> Iterator[tuple[int, Any]]:
         self.require(columns)
         schema = pa.schema({column: self.types[column] for column in columns})
         start, stop = (self.n_rows * r // ranks.size for r in (ranks.rank, ranks.rank + 1))
@@ -74,7 +80,8 @@ class Source:
         """All the rows, in at least one table."""
         yield from (table for _, table in self.chunks(columns))
         if not self.n_rows:
-            yield pa.schema({column: self.types[column] for column in columns}).empty_table()
+            schema = pa.schema({column: self.types[column] for column in columns})
+            yield self._with_categories(schema.empty_table())
 
     def sample(self, columns: Sequence[str], rows: np.ndarray, ranks: Ranks) -> Any:
         """The table of the sorted `rows`, on every rank."""
@@ -82,10 +89,14 @@ class Source:
         def share() -> list[Any]:
             return [
                 table.take(rows[within(rows, first, len(table))] - first)
-                for first, table in self.chunks(columns, ranks)
+                for first, table in self._plain_chunks(columns, ranks)
             ]
 
-        table = pa.concat_tables([t for part in ranks.gather(share) for t in part]).combine_chunks()
+        table = pa.concat_tables([t for part in ranks.gather(share) for t in part])
+        return self._with_categories(table.combine_chunks())
+
+    def _with_categories(self, table: Any) -> Any:
+        """A frozen ensemble tells labels from codes by the column's type."""
         arrays = [
             values.dictionary_encode() if name in self.categories else values
             for name, values in zip(table.column_names, table.columns, strict=True)
@@ -107,7 +118,8 @@ class Source:
 
         def share() -> dict[str, list[Any]]:
             found: dict[str, list[Any]] = {column: [] for column in labelled}
-            for first, table in self.chunks(list(dict.fromkeys([*complete, *labelled])), ranks):
+            columns = list(dict.fromkeys([*complete, *labelled]))
+            for first, table in self._plain_chunks(columns, ranks):
                 for column in complete:
                     if (gap := _first_gap(table[column])) >= 0:
                         raise ValueError(

@@ -117,7 +117,8 @@ def of_paths(source: Any) -> tuple[list[File], Any]:
     for path in map(os.fsdecode, source if listed else [source]):
         with naming(path):
             # With a schema, Arrow does not look for one in the first file.
-            fragments = ds.dataset(path, pa.schema([]), format=form).get_fragments()
+            dataset = ds.dataset(path, pa.schema([]), format=form, ignore_prefixes=["."])
+        fragments = [f for f in dataset.get_fragments() if not _is_bookkeeping(f.path, path)]
         files += [File(f, _keys(f.path, path, listed)) for f in fragments]
     schemas = {file.schema.remove_metadata(): None for file in files}
     # Polars keeps a partition's column in the files too.
@@ -129,6 +130,12 @@ def of_paths(source: Any) -> tuple[list[File], Any]:
         return files, pa.unify_schemas([*plain, pa.schema(keys)], promote_options="permissive")
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         raise ValueError(f"{source} cannot be read as one Parquet table: {error}") from None
+
+
+def _is_bookkeeping(file: str, root: str) -> bool:
+    """Writers leave such things as `_SUCCESS` and `_temporary/`, but `_year=2020/` holds rows."""
+    parts = Path(os.path.relpath(file, root)).parts
+    return any(part.startswith("_") and "=" not in part for part in parts)
 
 
 def _keys(file: str, root: str, listed: bool) -> dict[str, Any]:
@@ -155,7 +162,7 @@ def _typed_key(name: str, files: Sequence[File]) -> Any:
 
 def _as_stated(texts: Any, column: dict[str, Any]) -> Any:
     match kind := column.get("pandas_type", "categorical"):
-        case "categorical" | "date" | "datetime":
+        case "categorical" | "date" | "datetime" | "datetimetz":
             return _guessed(texts)
         case "decimal":
             return texts.cast(pa.decimal256(**column["metadata"]))

@@ -67,3 +67,10 @@ def test_result_shares_memory_only_when_asked():
     rules, X = InputRules("xgboost", 3), np.ones((2, 3), np.float32)
     assert not np.shares_memory(to_tensor(rules, X).numpy(), X)
     assert np.shares_memory(to_tensor(rules, X, copy=False).numpy(), X)
+
+
+@pytest.mark.parametrize("values", [[5, None, 7], [5.0, None, 7.0]])
+def test_a_gap_in_an_arrow_dictionary_stays_a_gap(values):
+    pa = pytest.importorskip("pyarrow")
+    table = pa.table({"a": pa.array(values).dictionary_encode()})
+    np.testing.assert_array_equal(to_tensor(InputRules("sklearn", 1), table)[:, 0], [5, np.nan, 7])

@@ -3,6 +3,7 @@
 import datetime as dt
 from decimal import Decimal
 
+import lightgbm
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -13,8 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from sklearn.frozen import FrozenEstimator
 
-from deeptlf_kernels import NeuroTreeRegressor
+from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
 from deeptlf_kernels.streaming.roles import assign_roles, draw
 from deeptlf_kernels.tables import cells
 from deeptlf_kernels.tables.parquet import Source
@@ -234,3 +236,26 @@ def test_a_list_of_files(tmp_path):
     expected = model.predict(ROWS.sort_values("b", ascending=False, kind="stable"))
     assert_array_equal(model.predict([str(files[0]), files[1].parent, files[2]]), expected)
     assert_array_equal(model.predict(files[:1]), expected[:13])
+
+
+def test_a_partition_may_start_with_an_underscore_and_bookkeeping_is_skipped(tmp_path):
+    ROWS.rename(columns={"b": "_b"}).to_parquet(tmp_path, partition_cols=["_b"])
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / "_temporary").mkdir()
+    ROWS.to_parquet(tmp_path / "_temporary" / "0.parquet")
+    source = Source(tmp_path)
+    assert (source.columns, source.n_rows) == (["a", "y", "_b"], 40)
+
+
+def test_a_zoned_target_in_a_partition_stays_a_date(tmp_path):
+    frame, source = written("pandas", "zoned", [0, 1, 2], tmp_path, partitioned=True)
+    assert sorted(whole(source)["c"].to_pylist()) == frame["c"].tolist()
+
+
+def test_a_frozen_ensemble_reads_a_category_of_integers(tmp_path):
+    X = ROWS[["a"]].assign(b=pd.Categorical(10 * ROWS.b + 5))
+    booster = lightgbm.LGBMRegressor(n_estimators=2, min_child_samples=2, verbose=-1).fit(X, ROWS.b)
+    X.assign(y=ROWS.b).to_parquet(tmp_path / "rows")
+    model = quick(DeepTLFRegressor, estimator=FrozenEstimator(booster), max_epochs=1)
+    model.fit_dataset(tmp_path / "rows", "y")
+    assert_array_equal(model.predict(tmp_path / "rows"), model.predict(X))
