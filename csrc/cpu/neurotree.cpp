@@ -13,25 +13,31 @@ constexpr int64_t kTile = 64;
 constexpr int64_t kBunchLeaves = 48;
 constexpr int64_t kBlockBytes = 384 * 1024;
 
-// One tree on one vector of rows. Gates and leaves are each a line of kTile values.
-template <class T, bool Oblivious, bool Backward>
+// One tree on one vector of rows. Gates and leaves are each a line of kTile values. With a `Single`
+// output a leaf's value is one number, which needs no line and no product.
+template <class T, bool Oblivious, bool Backward, bool Single>
 struct Tree {
   T *gates, *logit_grads, *leaves;  // a full tree's gradients replace its gates
+  const T* values;
   int64_t n_leaves;
 
   static int64_t line(int64_t node, int level) { return (Oblivious ? level : node - 1) * kTile; }
-  Vec<T> gate(int64_t node, int level) const { return load(gates + line(node, level)); }
 
-  Vec<T> leaf(int64_t node, Vec<T> reach) const {
+  DEEPTLF_INLINE Vec<T> gate(int64_t node, int level) const {
+    return load(gates + line(node, level));
+  }
+
+  DEEPTLF_INLINE Vec<T> leaf(int64_t node, Vec<T> reach) const {
     T* at = leaves + (node - n_leaves) * kTile;
-    const Vec<T> value = Backward ? load(at) : reach;
-    store(at, reach);
+    const Vec<T> value = Single ? splat(values[node - n_leaves]) : Backward ? load(at) : reach;
+    if (Backward || !Single) store(at, reach);
     return value;
   }
 
-  void gate_gradient(int64_t node, int level, Vec<T> gate, Vec<T> derivative) const {
+  DEEPTLF_INLINE void gate_gradient(int64_t node, int level, Vec<T> gate, Vec<T> derivative) const {
+    if (!Backward) return;
     T* at = logit_grads + line(node, level);
-    const Vec<T> grad = derivative * (gate * (1 - gate));
+    const Vec<T> grad = derivative * (gate - gate * gate);
     store(at, Oblivious ? load(at) + grad : grad);
   }
 };
@@ -117,15 +123,34 @@ class Worker {
                   by_row_width_);
   }
 
-  template <bool Oblivious>
-  void walk(int64_t lanes, int64_t trees, T* logit_grads) const {
-    for (int64_t i = 0; i < trees; ++i) {
-      for (int64_t r = 0; r < lanes; r += W) {
+  // Logits become gates, four vectors at a time where there are as many: their divisions overlap.
+  void open_gates(const T* bias, int64_t count, int64_t lanes) const {
+    T* line = gates_.data();
+    for (int64_t g = 0; g < count; ++g, line += kTile) {
+      const T shift = bias[g];
+      auto gate = [&](int64_t r)
+                      DEEPTLF_INLINE_LAMBDA { return sigmoid<T>(load(line + r) + shift); };
+      int64_t r = 0;
+      for (; r + 4 * W <= lanes; r += 4 * W) {
+        const Vec<T> four[] = {gate(r), gate(r + W), gate(r + 2 * W), gate(r + 3 * W)};
+        for (int i = 0; i < 4; ++i) store(line + r + i * W, four[i]);
+      }
+      for (; r < lanes; r += W) store(line + r, gate(r));
+    }
+  }
+
+  template <bool Oblivious, bool Single>
+  void walk(const Tile t, int64_t trees, const T* values, T* logit_grads) const {
+    for (int64_t i = 0; i < trees; ++i, values += leaves_) {
+      for (int64_t r = 0; r < t.lanes; r += W) {
         const int64_t gate = i * p_.gates * kTile + r;
-        const Tree<T, Oblivious, Backward> tree{gates_.data() + gate, logit_grads + gate,
-                                                reach_.data() + i * leaves_ * kTile + r, leaves_};
+        const Tree<T, Oblivious, Backward, Single> tree{gates_.data() + gate, logit_grads + gate,
+                                                        reach_.data() + i * leaves_ * kTile + r,
+                                                        values, leaves_};
         if constexpr (Backward) {
-          fold(tree, p_.depth, splat(T(1)));
+          fold(tree, p_.depth, Single ? load(t.grad.lines + r) : splat(T(1)));
+        } else if constexpr (Single) {
+          store(t.by_row + r, load(t.by_row + r) + fold(tree, p_.depth, Vec<T>{}));
         } else {
           descend(tree, p_.depth, splat(T(1)));
         }
@@ -143,21 +168,26 @@ class Worker {
     T* grads = Backward && oblivious_ ? gates + G * kTile : gates;
 
     multiply<T>({G, lanes, F, weight, F, 1, t.x, kTile, gates, kTile, false});
-    for (int64_t r = 0; r < lanes; r += W) {
-      for (int64_t g = 0; g < G; ++g) {
-        store(gates + g * kTile + r, sigmoid<T>(load(gates + g * kTile + r) + bias[g]));
-      }
-    }
-    if (Backward) {
+    open_gates(bias, G, lanes);
+    if (Backward && oblivious_) memset(grads, 0, G * kTile * sizeof(T));
+    auto walk_all = [&]<bool Single>() {
+      oblivious_ ? walk<true, Single>(t, trees, values, grads)
+                 : walk<false, Single>(t, trees, values, grads);
+    };
+    if (P == 1) {
+      if (!Backward && !more_trees) memset(t.by_row, 0, kTile * sizeof(T));
+      walk_all.template operator()<true>();
+      if (!Backward) return;
+      sum_lines<kTile>(reach, L, lanes, nullptr, sums_.leaves + leaf, 1, more_rows);
+    } else if (Backward) {
       multiply<T>({L, lanes, P, values, P, 1, t.grad.lines, kTile, reach, kTile, false});
-      if (oblivious_) memset(grads, 0, G * kTile * sizeof(T));
-    }
-    oblivious_ ? walk<true>(lanes, trees, grads) : walk<false>(lanes, trees, grads);
-    if (!Backward) {
+      walk_all.template operator()<false>();
+      t.grad.add_to_leaves(reach, L, sums_.leaves + leaf * P, more_rows);
+    } else {
+      walk_all.template operator()<false>();
       return multiply<T>({P, lanes, L, values, 1, P, reach, kTile, t.by_row, kTile, more_trees});
     }
 
-    t.grad.add_to_leaves(reach, L, sums_.leaves + leaf * P, more_rows);
     sum_lines<kTile>(grads, G, lanes, nullptr, sums_.bias + gate, 1, more_rows);
     multiply<T>({G, F, t.rows, grads, kTile, 1, t.x_rows, padded(F), sums_.weight + gate * F, F,
                  more_rows});

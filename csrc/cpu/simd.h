@@ -193,11 +193,10 @@ DEEPTLF_INLINE Vec<T> share_of_one(Vec<T> u) {
     return below / (below + times_power(even + odd * r));
   };
 #ifdef __AVX512F__
-  if constexpr (single) {  // these three take infinities and NaN as they come
-    constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
-    const Vec<T> n = _mm512_maskz_roundscale_ps(-1, u, kNearest);
-    return finish(_mm512_maskz_reduce_ps(-1, u, kNearest),
-                  [&](Vec<T> v) DEEPTLF_INLINE_LAMBDA { return _mm512_maskz_scalef_ps(-1, v, n); });
+  if constexpr (single) {  // these two take infinities and NaN as they come
+    const Vec<T> r = _mm512_maskz_reduce_ps(-1, u, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return finish(
+        r, [&](Vec<T> v) DEEPTLF_INLINE_LAMBDA { return _mm512_maskz_scalef_ps(-1, v, u - r); });
   }
 #endif
   // Adding `rounder` leaves n in the low bits, with the bias of an exponent.

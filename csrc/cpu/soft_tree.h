@@ -51,18 +51,26 @@ DEEPTLF_INLINE V fold_unrolled(const Tree& tree, int64_t node, int level, V reac
   }
 }
 
+template <class Tree, class V>
+V fold_deep(const Tree& shared, int levels, V reach, int64_t node, int level) {
+  const Tree tree = shared;  // a copy that no store can alias
+  return fold_node(tree, node, level, reach, [&](int64_t child, V share) {
+    return levels == 5 ? fold_unrolled<4>(tree, child, level + 1, share)
+                       : fold_deep(shared, levels - 1, share, child, level + 1);
+  });
+}
+
 // The backward pass. Here leaf() returns the leaf's value, and the result is their weighted sum.
 // Its derivative in a gate is the node's reach times the difference of its subtrees' values, which
 // goes to gate_gradient(node, level, gate, derivative). Nothing is divided, so gates may be 0 or 1.
 template <class Tree, class V>
-V fold(const Tree tree, int levels, V reach, int64_t node = 1, int level = 0) {
+DEEPTLF_INLINE V fold(const Tree& tree, int levels, V reach) {
+  constexpr int node = 1, level = 0;
   if (levels == 1) return fold_unrolled<1>(tree, node, level, reach);
   if (levels == 2) return fold_unrolled<2>(tree, node, level, reach);
   if (levels == 3) return fold_unrolled<3>(tree, node, level, reach);
   if (levels == 4) return fold_unrolled<4>(tree, node, level, reach);
-  return fold_node(tree, node, level, reach, [&](int64_t child, V share) {
-    return fold(tree, levels - 1, share, child, level + 1);
-  });
+  return fold_deep(tree, levels, reach, node, level);
 }
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA
