@@ -36,6 +36,10 @@ function(add_instruction_set name)
   target_link_libraries(_C PRIVATE ${name})
 endfunction()
 
+# Interleaves a node's sigmoids, whose chains are otherwise too long for the processor to overlap.
+set_source_files_properties(csrc/cpu/soft_forest.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
 # The baseline comes first, so the linker keeps its copy of any shared inline function.
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

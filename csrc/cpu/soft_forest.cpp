@@ -1,4 +1,4 @@
-// A row to a lane, and a tree at a time, so that trees may have any shape. A tile of 32 rows goes
+// A row to a lane, and a tree at a time, so that trees may have any shape. A tile of rows goes
 // down a tree in breadth-first order, leaving each place's reach in a line of the L1 cache. The
 // backward pass then comes up again, replacing each reach with the value of its subtree. A block of
 // tiles shares a tree's decoded nodes and the vectors in which their gradients gather.
@@ -9,8 +9,8 @@
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
-constexpr int64_t kTile = 32;
-constexpr int64_t kBlockBytes = 256 * 1024, kBlockTiles = 32;
+constexpr int64_t kTile = greater(32, 4 * kLanes<float>);
+constexpr int64_t kBlockBytes = 256 * 1024, kBlockTiles = 1024 / kTile;
 
 template <class T>
 struct Sums {
@@ -27,7 +27,7 @@ class Worker {
   struct Node {
     int64_t left, right, value, feature;
     int32_t set_start;
-    T threshold, sharpness, missing_gate;
+    T threshold, sharpness, exponent, missing_gate;
   };
 
   struct Tile {
@@ -49,7 +49,7 @@ class Worker {
         nodes_(p.trees.max_nodes),
         places_((2ll * p.trees.max_nodes + 1) * kTile),
         gates_(Backward * p.trees.max_nodes * kTile),
-        gathered_(Backward * 2ll * p.trees.max_nodes * W),
+        gathered_(Backward * (3ll * p.trees.max_nodes + 1) * W),
         tiles_(lesser(block_, ceil_div(p.x.rows, kTile)) * tile_size_) {}
 
   void run(Range rows, Range trees) const {
@@ -107,16 +107,23 @@ class Worker {
     const ForestView forest = p_.forest;
     for (int32_t i = 0; i < tree.n_nodes; ++i) {
       const SoftNode node = p_.trees.node(forest, tree, i);
+      const T sharpness = static_cast<const T*>(p_.sharpness)[tree.first_node + i];
       nodes_.data()[i] = {node.left * kTile,
                           node.right * kTile,
                           node.slot * kTile,
                           Backward ? forest.group(forest.slots[node.slot] >> 1).feature * kTile : 0,
                           node.set_start,
                           within_range(static_cast<const T*>(p_.threshold)[tree.first_node + i]),
-                          static_cast<const T*>(p_.sharpness)[tree.first_node + i],
+                          sharpness,
+                          within_range<T>(sharpness, 4) * kMinusLog2E<T>,
                           T(node.missing_right)};
     }
-    if (Backward) memset(gathered_.data(), 0, 2ll * tree.n_nodes * W * sizeof(T));
+    if (Backward) memset(gathered_.data(), 0, (3ll * tree.n_nodes + 1) * W * sizeof(T));
+    for (int64_t i = 0; !Backward && p_.width() == 1 && i <= tree.n_nodes; ++i) {
+      const Vec<T> value = splat(static_cast<const T*>(p_.leaves)[tree.first_leaf + i]);
+      for (int r = 0; r < kTile; r += W)
+        store(places_.data() + (tree.n_nodes + i) * kTile + r, value);
+    }
   }
 
   __attribute__((noinline)) Vec<T> listed_gate(int32_t set_start, const T* bins) const {
@@ -125,7 +132,26 @@ class Worker {
     return gate;
   }
 
-  // `Lanes` is kTile, or one vector for a short tile.
+  // Calls use(lane, gate) for each vector of a node's rows. `Lanes` is less than kTile for a short
+  // tile.
+  template <int Lanes, class F>
+  DEEPTLF_INLINE void each_gate(const Node& node, const T* values, F use) const {
+    values += node.value;
+    if (node.set_start >= 0) [[unlikely]] {
+      for (int r = 0; r < Lanes; r += W) use(r, listed_gate(node.set_start, values + r));
+      return;
+    }
+    Vec<T> gates[Lanes / W];
+    DEEPTLF_UNROLL
+    for (int r = 0; r < Lanes; r += W) {
+      const Vec<T> value = load(values + r);
+      const Vec<T> soft = share_of_one<T>(node.exponent * (value - node.threshold));
+      gates[r / W] = value == value ? soft : splat(node.missing_gate);
+    }
+    DEEPTLF_UNROLL
+    for (int r = 0; r < Lanes; r += W) use(r, gates[r / W]);
+  }
+
   template <int Lanes>
   void descend(const T* values, int64_t n_nodes) const {
     T *places = places_.data(), *gates = gates_.data();
@@ -133,24 +159,45 @@ class Worker {
     for (int r = 0; r < Lanes; r += W) store(places + r, splat(T(1)));
     for (int64_t i = 0; i < n_nodes; ++i) {
       const Node node = nodes[i];
-      auto share_out = [&](auto gate_at) DEEPTLF_INLINE_LAMBDA {
-        DEEPTLF_UNROLL
-        for (int r = 0; r < Lanes; r += W) {
-          const Vec<T> gate = gate_at(values + node.value + r);
-          const Vec<T> reach = load(places + i * kTile + r);
-          store(places + node.right + r, reach * gate);
-          store(places + node.left + r, reach - reach * gate);
-          if (Backward) store(gates + i * kTile + r, gate);
-        }
-      };
-      if (node.set_start >= 0) [[unlikely]] {
-        share_out([&](const T* bins) { return listed_gate(node.set_start, bins); });
-        continue;
-      }
-      share_out([&](const T* at) DEEPTLF_INLINE_LAMBDA {
-        const Vec<T> value = load(at), soft = sigmoid<T>(node.sharpness * (value - node.threshold));
-        return value == value ? soft : splat(node.missing_gate);
+      each_gate<Lanes>(node, values, [&](int r, Vec<T> gate) DEEPTLF_INLINE_LAMBDA {
+        const Vec<T> reach = load(places + i * kTile + r);
+        store(places + node.right + r, reach * gate);
+        store(places + node.left + r, reach - reach * gate);
+        if (Backward) store(gates + i * kTile + r, gate);
       });
+    }
+  }
+
+  // The forward pass of a tree with one output needs no reach: values are blended on the way up.
+  template <int Lanes>
+  void blend(const T* values, int64_t n_nodes, T* out) const {
+    T* places = places_.data();
+    const Node* nodes = nodes_.data();
+    for (int64_t i = n_nodes - 1; i >= 0; --i) {
+      const Node node = nodes[i];
+      each_gate<Lanes>(node, values, [&](int r, Vec<T> gate) DEEPTLF_INLINE_LAMBDA {
+        const Vec<T> left = load(places + node.left + r), right = load(places + node.right + r);
+        store(places + i * kTile + r, gate * right + (left - gate * left));
+      });
+    }
+    for (int r = 0; r < Lanes; r += W) store(out + r, load(out + r) + load(places + r));
+  }
+
+  // With one output, gathers each leaf's gradient and replaces its reach with its value.
+  template <int Lanes>
+  void turn(const T* values, const T* grad, int64_t n_nodes) const {
+    T *leaf = places_.data() + n_nodes * kTile, *sum = gathered_.data() + 2 * n_nodes * W;
+    Vec<T> grads[Lanes / W];
+    for (int r = 0; r < Lanes; r += W) grads[r / W] = load(grad + r);
+    for (int64_t i = 0; i <= n_nodes; ++i, leaf += kTile, sum += W) {
+      const T value = values[i];
+      Vec<T> total = load(sum);
+      DEEPTLF_UNROLL
+      for (int r = 0; r < Lanes; r += W) {
+        total += load(leaf + r) * grads[r / W];
+        store(leaf + r, value * grads[r / W]);
+      }
+      store(sum, total);
     }
   }
 
@@ -184,7 +231,9 @@ class Worker {
   }
 
   void step(const Tile& t, const TreeSpan& tree, int64_t output, bool more_rows) const {
-    t.rows <= W ? step<W>(t, tree, output, more_rows) : step<kTile>(t, tree, output, more_rows);
+    if (t.rows <= W) return step<W>(t, tree, output, more_rows);
+    if (t.rows <= kTile / 2) return step<kTile / 2>(t, tree, output, more_rows);
+    step<kTile>(t, tree, output, more_rows);
   }
 
   template <int Lanes>
@@ -192,14 +241,19 @@ class Worker {
     const int64_t P = p_.width(), L = tree.n_nodes + 1, leaf = tree.first_leaf;
     const T* values = static_cast<const T*>(p_.leaves) + leaf * P;
     T* leaves = places_.data() + tree.n_nodes * kTile;
-    descend<Lanes>(t.values, tree.n_nodes);
-    if (!Backward) {
+    if constexpr (!Backward) {
       T* out = t.by_row + output * kTile;
+      if (P == 1) return blend<Lanes>(t.values, tree.n_nodes, out);
+      descend<Lanes>(t.values, tree.n_nodes);
       return multiply<T>({P, Lanes, L, values, 1, P, leaves, kTile, out, kTile, true});
     }
-    const Grad grad{t.grad.lines + output * kTile, t.rows, P};
-    grad.add_to_leaves(leaves, L, sums_.leaves + leaf * P, more_rows);
-    multiply<T>({L, Lanes, P, values, P, 1, grad.lines, kTile, leaves, kTile, false});
+    descend<Lanes>(t.values, tree.n_nodes);
+    if (P == 1) {
+      turn<Lanes>(values, t.grad.lines + output * kTile, tree.n_nodes);
+    } else {
+      t.grad.add_to_leaves(leaves, L, sums_.leaves + leaf * P, more_rows);
+      multiply<T>({L, Lanes, P, values, P, 1, t.grad.lines, kTile, leaves, kTile, false});
+    }
     sums_.by_row ? ascend<Lanes, true>(t, tree.n_nodes) : ascend<Lanes, false>(t, tree.n_nodes);
   }
 
@@ -209,6 +263,8 @@ class Worker {
       sum_lines<W>(lines, tree.n_nodes, W, nullptr, out + tree.first_node, 1, more_rows);
       lines += int64_t(tree.n_nodes) * W;
     }
+    if (p_.width() > 1) return;
+    sum_lines<W>(lines, tree.n_nodes + 1, W, nullptr, sums_.leaves + tree.first_leaf, 1, more_rows);
   }
 
   const SoftForestParams p_;
