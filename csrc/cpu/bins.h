@@ -55,6 +55,35 @@ class Bins {
     return bins_.data() + (row & -kBinRows) * groups_ + group * kBinRows + (row & (kBinRows - 1));
   }
 
+  // Calls body(i, bin within the group) for the i-th of `rows`, which begin at a multiple of
+  // kBinRows.
+  template <class F>
+  DEEPTLF_INLINE void each_row(int32_t g, Range rows, const F& body) const {
+    const int32_t first_bin = p_.forest.group(g).first_bin;
+    for (int64_t row = rows.begin; row < rows.end; row += kBinRows) {
+      const int32_t* bin = at(row, g);
+      for (int64_t i = 0; i < lesser<int64_t>(kBinRows, rows.end - row); ++i) {
+        body(row - rows.begin + i, bin[i] - first_bin);
+      }
+    }
+  }
+
+  int64_t block() const { return block_; }
+
+  // False only if none of the block's first `rows` rows lacks the group's value.
+  bool may_have_gap(int64_t rows, int32_t g) const {
+    const int32_t gap = p_.forest.group(g).first_bin + kMissingBin;
+    const int64_t entries = p_.forest.first_entry(gap + 1) - p_.forest.first_entry(gap);
+    if (64 * entries < rows) return true;  // looking would cost more than it could save
+    Ints found{};
+    for (int64_t row = 0; row < rows; row += W) {
+      found |= (load(at(row, g)) == gap) & (lane_numbers<int32_t>() < int32_t(rows - row));
+    }
+    int32_t any = 0;
+    for (int i = 0; i < W; ++i) any |= found[i];
+    return any;
+  }
+
  private:
   // The heap fits in twice the group's bins.
   int32_t* heap(const Group& group) const { return heaps_.data() + 2ll * group.first_bin; }

@@ -2,16 +2,16 @@
 // read while it is in the L2 cache. Rows are binned a block at a time, once for all chunks.
 //
 // The backward pass adds the gradient into a histogram over one group's bins, in the L1 cache, and
-// folds it back to the nodes. Threads own whole (chunk, group) pairs, so no sum is shared.
+// folds it back to the nodes. Both passes are bound by the L2 cache's bandwidth. Threads own whole
+// (chunk, group) pairs, so no sum is shared.
 #include <numeric>
 
-#include "cpu/bins.h"
+#include "cpu/sorted_rows.h"
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
-constexpr int64_t kGradRows = 1024;  // a chunk of the gradient for these fits in the L2 cache
-constexpr int kPrefetchEntries = 8;
+constexpr int kPrefetchEntries = 16;
 
 // One row of a chunk of the table, in registers.
 template <class T, int Width>
@@ -58,11 +58,13 @@ struct Chunk {
     for (int i = 0; i < Width; i += 64 / sizeof(T)) __builtin_prefetch(row + column + i);
   }
 
-  void build(const T* weight, T* table) const {
+  // A group's gaps take up to half of its entries, so their row is left out unless has_gap(group).
+  template <class F>
+  void build(const T* weight, T* table, const F& has_gap) const {
     for (int32_t g = 0; g < forest.n_groups; ++g) {
       const Group group = forest.group(g);
       Row parent{};
-      for (int32_t i = 0; i < group.n_bins(); ++i) {
+      for (int32_t i = has_gap(g) ? kMissingBin : kBaseBin; i < group.n_bins(); ++i) {
         const int32_t bin = group.first_bin + i, end = forest.first_entry(bin + 1);
         Row sum = parent;
         for (int32_t e = forest.first_entry(bin); e < end; ++e) {
@@ -89,21 +91,30 @@ struct Chunk {
   }
 
   void count(const Bins& bins, int32_t g, Range rows, const T* grad, T* histogram) const {
-    const int32_t first_bin = forest.group(g).first_bin;
-    for (int64_t row = rows.begin; row < rows.end; row += kBinRows) {
-      const int32_t* bin = bins.at(row, g);
-      for (int64_t i = 0; i < lesser<int64_t>(kBinRows, rows.end - row); ++i, grad += Width) {
-        T* at = histogram + int64_t(bin[i] - first_bin) * Width;
-        Row::read(at).plus(Row::read(grad)).write(at);
+    bins.each_row(g, rows, [=](int64_t i, int32_t bin) DEEPTLF_INLINE_LAMBDA {
+      T* at = histogram + int64_t(bin) * Width;
+      Row::read(at).plus(Row::read(grad + i * Width)).write(at);
+    });
+  }
+
+  // The same sums as `count`, in the same order. No node goes right below its group's first cut.
+  void count(const SortedRows& sorted, const Group& group, const T* grad, T* histogram) const {
+    for (int32_t bin = 0; bin < group.n_bins(); ++bin, histogram += Width) {
+      if (bin == kBaseBin && !group.categorical()) continue;
+      Row sum = Row::read(histogram);
+      for (int i = sorted.start[bin], end = sorted.start[bin + 1]; i < end; ++i) {
+        sum = sum.plus(Row::read(grad + int64_t(sorted.row[i]) * Width));
       }
+      sum.write(histogram);
     }
   }
 
   // `build`, transposed. A numeric node has one entry among the cuts, which come first here, so
   // with `overwrite` its gradient needs no initial value.
-  void fold(const Group& group, const T* histogram, bool overwrite, T* grad_weight) const {
+  void fold(const Group& group, const T* histogram, bool has_gap, bool overwrite,
+            T* grad_weight) const {
     Row below{};
-    for (int32_t i = group.n_bins() - 1; i >= 0; --i) {
+    for (int32_t i = group.n_bins() - 1; i >= (has_gap ? kMissingBin : kBaseBin); --i) {
       Row sum = Row::read(histogram + int64_t(i) * Width);
       if (i >= kBaseBin) below = below.plus(sum);
       if (i == kBaseBin || (i > kBaseBin && !group.categorical())) sum = below;
@@ -135,7 +146,9 @@ void forward(const TreeLinearParams& p, const Threads& threads) {
       for (int64_t c = chunks.begin; c < chunks.end; ++c) {
         const Chunk<T, Width> chunk(p, c);
         T* table = p.weight ? own.data() : static_cast<T*>(p.table) + c * shape.chunk_size();
-        if (p.weight) chunk.build(static_cast<const T*>(p.weight), table);
+        if (p.weight)
+          chunk.build(static_cast<const T*>(p.weight), table,
+                      [&](int32_t g) { return bins.may_have_gap(rows, g); });
         chunk.look_up(table, bins, share(rows, task % row_parts, row_parts),
                       static_cast<const T*>(p.bias), static_cast<T*>(p.out) + first * p.outputs);
       }
@@ -152,7 +165,20 @@ void backward(const TreeLinearParams& p, const Threads& threads) {
   if (!numeric) memset(out, 0, p.forest.n_nodes * p.outputs * sizeof(T));
 
   const Bins bins(p);
+  // Sorting is worth its time only if several chunks share it.
+  const bool sorts = shape.chunks > 1;
+  const Scratch<SortedRows> sorted(sorts * ceil_div(bins.block(), kGradRows) * groups);
   bins.each_block(threads, [&](int64_t first, int64_t rows) {
+    const int64_t n_sorted = ceil_div(rows, kGradRows) * groups;
+    if (sorts)
+      parallel_ranges(threads, n_sorted, 1, 6.0 * lesser(rows, kGradRows), [&](Range range) {
+        for (int64_t i = range.begin; i < range.end; ++i) {
+          const int64_t row = i / groups * kGradRows, g = i % groups;
+          const Range part{row, lesser(row + kGradRows, rows)};
+          const Group group = p.forest.group(g);
+          if (SortedRows::repay(group, part)) sorted.data()[i].sort(bins, group, g, part);
+        }
+      });
     const double cycles = (rows + 4.0 * shape.bins / groups) * Width / 6;
     parallel_ranges(threads, shape.chunks * groups, 1, cycles, [&](Range pairs) {
       const Scratch<T> grad(lesser(rows, kGradRows) * Width), histograms(shape.chunk_size());
@@ -169,8 +195,14 @@ void backward(const TreeLinearParams& p, const Threads& threads) {
             T* histogram =
                 histograms.data() + (rows > kGradRows) * int64_t(group.first_bin) * Width;
             if (row == 0) memset(histogram, 0, sizeof(T) * group.n_bins() * Width);
-            chunk.count(bins, g, part, grad.data(), histogram);
-            if (part.end == rows) chunk.fold(group, histogram, numeric && first == 0, out);
+            if (sorts && SortedRows::repay(group, part)) {
+              chunk.count(sorted.data()[row / kGradRows * groups + g], group, grad.data(),
+                          histogram);
+            } else {
+              chunk.count(bins, g, part, grad.data(), histogram);
+            }
+            if (part.end == rows)
+              chunk.fold(group, histogram, bins.may_have_gap(rows, g), numeric && first == 0, out);
           }
         }
       }
@@ -199,7 +231,8 @@ void tree_table(const TreeLinearParams& p, const Threads& threads) {
     parallel_ranges(threads, shape.chunks, 1, shape.chunk_size(), [&](Range chunks) {
       for (int64_t c = chunks.begin; c < chunks.end; ++c) {
         Chunk<T, Width>(p, c).build(static_cast<const T*>(p.weight),
-                                    static_cast<T*>(p.table) + c * shape.chunk_size());
+                                    static_cast<T*>(p.table) + c * shape.chunk_size(),
+                                    [](int32_t) { return true; });
       }
     });
   });
