@@ -43,6 +43,28 @@ def test_several_blocks_of_rows(backend, path, kind, set_threads):
     )
 
 
+@pytest.mark.parametrize("path", ["table"], indirect=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_rows_and_outputs_are_summed_in_the_order_of_their_bins(
+    backend, path, kind, set_threads
+):
+    set_threads(3)
+    forest = random_forest(kind, n_trees=30)
+    # The last few rows do not repay sorting.
+    args = tree_linear_args(probing_rows(forest, 2 * 1024 + 21), forest, 70)
+    assert_matches_twin("tree_linear", args, backend)
+
+
+@pytest.mark.parametrize("path", ["table"], indirect=True)
+@pytest.mark.parametrize("gap", [None, 0, 16, 36])
+def test_a_lone_gap_is_not_overlooked(backend, path, gap):
+    forest = random_forest("numeric", n_trees=30)
+    x = torch.randn(37, forest.n_features)
+    if gap is not None:
+        x[gap] = torch.nan
+    assert_matches_twin("tree_linear", tree_linear_args(x, forest), backend)
+
+
 def test_no_bias_and_distinct_tests(backend, path):
     forest = random_forest("float64", n_trees=40).unique()
     args = tree_linear_args(probing_rows(forest, 99), forest)
