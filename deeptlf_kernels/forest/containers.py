@@ -97,12 +97,12 @@ def native_columns(frame: nw.DataFrame[Any]) -> list[Any]:
 def series_values(series: nw.Series[Any]) -> np.ndarray:
     """An array that keeps each cell's own type, with gaps as NaN, NaT or None."""
     dtype = series.dtype
-    if dtype == nw.Categorical and series.implementation.is_pyarrow():
-        # On the way to NumPy, a dictionary would fill its nulls with one of its values.
-        native = series.to_native()
-        plain = nw.from_native(native.cast(native.type.value_type), series_only=True)
-        return series_values(plain)
     values = (series.cast(nw.Float64) if dtype in (nw.Int128, nw.UInt128) else series).to_numpy()
+    # On the way to NumPy, an Arrow dictionary fills its nulls with one of its values.
+    filled = dtype == nw.Categorical and series.implementation.is_pyarrow()
+    if filled and values.dtype.kind in "fmM":
+        gap = np.array(np.nan if values.dtype.kind == "f" else "NaT", values.dtype)
+        return np.where(series.is_null().to_numpy(), gap, values)
     # Beside a gap, integers come as floats, which would merge long identifiers.
     if values.dtype.kind == "f" and not dtype.is_float() and (np.abs(values) > 2**53).any():
         return np.array(series.to_list(), dtype=object)

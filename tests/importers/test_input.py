@@ -74,3 +74,9 @@ def test_a_gap_in_an_arrow_dictionary_stays_a_gap(values):
     pa = pytest.importorskip("pyarrow")
     table = pa.table({"a": pa.array(values).dictionary_encode()})
     np.testing.assert_array_equal(to_tensor(InputRules("sklearn", 1), table)[:, 0], [5, np.nan, 7])
+
+
+def test_an_arrow_dictionary_of_string_views():
+    pa, pl = map(pytest.importorskip, ("pyarrow", "polars"))
+    table = pa.table(pl.DataFrame({"a": pl.Series(["5", None, "7"], dtype=pl.Categorical)}))
+    np.testing.assert_array_equal(to_tensor(InputRules("sklearn", 1), table)[:, 0], [5, np.nan, 7])
