@@ -1,7 +1,8 @@
-"""`make demo`: the estimators beside XGBoost, and the kernels beside plain PyTorch."""
+"""`make demo`: the estimators and `HardForest` beside XGBoost, and the kernels beside PyTorch."""
 
 import time
 
+import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
@@ -11,7 +12,11 @@ from xgboost import XGBClassifier
 import deeptlf_kernels as dk
 from deeptlf_kernels.estimators import settings
 
-from . import measure, workloads
+from . import boosters, measure, workloads
+
+
+def show(name: str, ours: float, theirs: float) -> None:
+    print(f"{name:22}{1e3 * ours:9.3f} ms{1e3 * theirs:9.3f} ms{theirs / ours:9.1f}x", flush=True)
 
 
 def main() -> None:
@@ -28,11 +33,19 @@ def main() -> None:
         accuracy, loss = model.score(X_test, y_test), log_loss(y_test, model.predict_proba(X_test))
         print(f"{type(model).__name__:22}{accuracy:9.3f}{loss:10.3f}{seconds:7.1f} s", flush=True)
 
+    where = f"{dk.cpu_backend()}, {torch.get_num_threads()} threads"
+    print(f"\nThat XGBoost model as a PyTorch module, with the same result ({where})\n")
+    print(f"{'':22}{'HardForest':>12}{'XGBoost':>12}{'speed-up':>10}")
+    for rows in (16_384, 1):
+        batch = np.resize(X.astype(np.float32), (rows, X.shape[1]))
+        times = boosters.compare("xgboost", booster, batch, {}, 0.3)
+        show(f"{rows:,} rows" if rows > 1 else "one row", *times.values())
+
     device = settings.device("auto").type
     forest = dk.Forest.from_model(booster).to(device)
     table = workloads.Table(torch.tensor(X, dtype=torch.float32, device=device), forest)
     rows, features = X.shape
-    where = f"{dk.cpu_backend()}, {torch.get_num_threads()} threads" if device == "cpu" else device
+    where = where if device == "cpu" else device
     print(f"\nKernels on all {rows:,} rows and XGBoost's {forest.n_nodes:,} nodes ({where})\n")
     print(f"{'':22}{'kernel':>12}{'PyTorch':>12}{'speed-up':>10}")
     for name, workload in {
@@ -45,8 +58,7 @@ def main() -> None:
     }.items():
         workload.calls = {form: workload.calls[form] for form in ("kernel", "eager")}
         workloads.check(workload)
-        ours, eager = measure.seconds(workload.calls, device, 0.3).values()
-        print(f"{name:22}{1e3 * ours:9.2f} ms{1e3 * eager:9.2f} ms{eager / ours:9.1f}x", flush=True)
+        show(name, *measure.seconds(workload.calls, device, 0.3).values())
     print("\n* forward and backward")
 
 

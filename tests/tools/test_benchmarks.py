@@ -4,12 +4,14 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks import (
     accuracy,
+    boosters,
     datasets,
     defaults,
     deploy,
@@ -45,6 +47,18 @@ def test_a_rival_that_disagrees_is_refused():
 def test_the_timed_fit_learns(family):
     figures = gpu.fit(family, "cpu", rows=500)
     assert figures["r2"] > 0.5 and figures["fit"] > 0
+
+
+@pytest.mark.parametrize("name", boosters.CASES)
+def test_each_booster_is_timed_beside_its_library_and_only_true_rivals(name):
+    case = boosters.CASES[name]._replace(options={"n_estimators": 3})
+    x = np.random.default_rng(0).standard_normal((60, 3), np.float32)
+    model = boosters.fit(case, x, x.argmax(1) if name == "classes" else x[:, 0] > 0)
+    true = {"true": getattr(model, "predict_proba", model.predict)}
+    times = boosters.compare(case.library, model, x, true, budget=0)
+    assert list(times) == ["HardForest", "library", "true"] and min(times.values()) > 0
+    with pytest.raises(AssertionError, match="wrong does not predict"):
+        boosters.compare(case.library, model, x, {"wrong": lambda rows: rows}, budget=0)
 
 
 def test_kernels_writes_measurements_and_no_verdict(tmp_path, capsys):
