@@ -1,9 +1,15 @@
+import ast
 import os
+import re
 import subprocess
 import sys
+from importlib.util import resolve_name
+from pathlib import Path
 
 import deeptlf_kernels as dk
 from deeptlf_kernels.__main__ import main
+
+ROOT = Path(__file__).parents[1]
 
 
 def python(*args, **environment):
@@ -45,3 +51,26 @@ def test_the_self_check_fails_on_a_mismatch(monkeypatch, capsys):
 def test_every_public_name_resolves():
     assert all(getattr(dk, name) for name in dk.__all__)
     assert set(dk.__all__) <= set(dir(dk))
+
+
+def imported_by(file):
+    """The full name of everything that a file imports, at any depth and for types alone too."""
+    package = ".".join(file.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_a_package_imports_only_those_above_it_in_the_manual():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    layers = re.findall(r"^  (\w+)/", page.split("\ndeeptlf_kernels/\n")[1], re.MULTILINE)
+    source = ROOT / "deeptlf_kernels"
+    assert set(layers) == {file.parent.name for file in source.glob("*/__init__.py")}
+    for place, layer in enumerate(layers):
+        allowed = {"_C", "arguments", "limits", *layers[: place + 1]}
+        for file in (source / layer).rglob("*.py"):
+            ours = [name for name in imported_by(file) if name.startswith("deeptlf_kernels.")]
+            assert [name for name in ours if name.split(".")[1] not in allowed] == [], file
