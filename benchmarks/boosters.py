@@ -10,7 +10,7 @@ import argparse
 import functools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ Predict = Callable[[np.ndarray], Any]
 
 # TL2cgen writes each node as a line of C, and more than this many take a compiler too long.
 MOST_COMPILED_NODES = 100_000
+FRESH_ROWS = 128
 
 
 class Case(NamedTuple):
@@ -155,23 +156,41 @@ RIVALS = [
 
 
 def compare(
-    library: str, model: Any, x: np.ndarray, rivals: dict[str, Predict], budget: float = 1.0
+    library: str,
+    model: Any,
+    batches: Sequence[np.ndarray],
+    rivals: dict[str, Predict],
+    budget: float = 1.0,
 ) -> dict[str, float]:
-    """Seconds for "HardForest", "library" and each rival on `x`, once their results are checked."""
-    module, rows = dk.HardForest.from_model(model), torch.from_numpy(x)
-    calls = {
-        "HardForest": functools.partial(module, rows),
-        "library": own(library, model, x, torch.get_num_threads()),
+    """Seconds a batch for "HardForest", "library" and each rival, whose results are checked."""
+    module, threads = dk.HardForest.from_model(model), torch.get_num_threads()
+    x = np.concatenate(batches)
+    margin = np.reshape(own(library, model, x, threads)(), (len(x), -1))  # type: ignore[call-overload]
+    np.testing.assert_allclose(module(torch.from_numpy(x)), margin, rtol=1e-6, atol=1e-6)
+    calls: dict[str, list[measure.Call]] = {
+        "HardForest": [functools.partial(module, torch.from_numpy(batch)) for batch in batches],
+        "library": [own(library, model, batch, threads) for batch in batches],
     }
-    margin = np.reshape(calls["library"](), (len(x), -1))  # type: ignore[call-overload]
-    np.testing.assert_allclose(module(rows), margin, rtol=1e-6, atol=1e-6)
     for name, predict in rivals.items():
         last = [np.reshape(f(x), (len(x), -1))[:, -1] for f in (predict, module.predict)]
         # Some round the thresholds, and so send a few rows another way.
         if np.mean(np.abs(last[0] - last[1]) > 1e-3) > 0.05:
             raise AssertionError(f"{name} does not predict what {library} does")
-        calls[name] = functools.partial(predict, x)
-    return measure.seconds(calls, "cpu", budget)
+        calls[name] = [functools.partial(predict, batch) for batch in batches]
+
+    def in_turn(each: list[measure.Call]) -> measure.Call:
+        return lambda: [call() for call in each]
+
+    times = measure.seconds({name: in_turn(each) for name, each in calls.items()}, "cpu", budget)
+    return {name: time / len(batches) for name, time in times.items()}
+
+
+def batchings(x: np.ndarray, rows: int) -> dict[str, list[np.ndarray]]:
+    """Batches of `rows` rows. A processor learns the branches of a few that are repeated."""
+    count = -(-FRESH_ROWS // rows)
+    batches = list(np.resize(x, (count, rows, x.shape[1])))
+    repeated = {f"{rows:,}, repeated": batches[:1]} if count > 1 else {}
+    return {f"{rows:,}": batches} | repeated
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -196,15 +215,14 @@ def main(argv: list[str] | None = None) -> None:
         model = fit(case, x, y)
         built = {name: make(case.library, model, x, args.threads) for name, _, make in rivals}
         predictors = {name: predict for name, predict in built.items() if predict}
-        for rows in args.rows:
-            batch = np.resize(x, (rows, x.shape[1]))
-            times = compare(case.library, model, batch, predictors, args.budget)
+        for rows, batches in (pair for n in args.rows for pair in batchings(x, n).items()):
+            times = compare(case.library, model, batches, predictors, args.budget)
             ours = times["HardForest"]
             cells = [
                 f"{_shown(times[name])} ({times[name] / ours:.1f}x)" if name in times else ""
                 for name in names
             ]
-            row = [case.title, case.table, f"{rows:,}", _shown(ours), *cells]
+            row = [case.title, case.table, rows, _shown(ours), *cells]
             print(f"| {' | '.join(row)} |", flush=True)
 
 

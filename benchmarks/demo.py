@@ -37,8 +37,8 @@ def main() -> None:
     print(f"\nThat XGBoost model as a PyTorch module, with the same result ({where})\n")
     print(f"{'':22}{'HardForest':>12}{'XGBoost':>12}{'speed-up':>10}")
     for rows in (16_384, 1):
-        batch = np.resize(X.astype(np.float32), (rows, X.shape[1]))
-        times = boosters.compare("xgboost", booster, batch, {}, 0.3)
+        batches = boosters.batchings(X.astype(np.float32), rows)[f"{rows:,}"]
+        times = boosters.compare("xgboost", booster, batches, {}, 0.3)
         show(f"{rows:,} rows" if rows > 1 else "one row", *times.values())
 
     device = settings.device("auto").type

@@ -55,10 +55,10 @@ def test_each_booster_is_timed_beside_its_library_and_only_true_rivals(name):
     x = np.random.default_rng(0).standard_normal((60, 3), np.float32)
     model = boosters.fit(case, x, x.argmax(1) if name == "classes" else x[:, 0] > 0)
     true = {"true": getattr(model, "predict_proba", model.predict)}
-    times = boosters.compare(case.library, model, x, true, budget=0)
+    times = boosters.compare(case.library, model, [x[:1], x[1:]], true, budget=0)
     assert list(times) == ["HardForest", "library", "true"] and min(times.values()) > 0
     with pytest.raises(AssertionError, match="wrong does not predict"):
-        boosters.compare(case.library, model, x, {"wrong": lambda rows: rows}, budget=0)
+        boosters.compare(case.library, model, [x], {"wrong": lambda rows: rows}, budget=0)
 
 
 def test_kernels_writes_measurements_and_no_verdict(tmp_path, capsys):
