@@ -15,6 +15,9 @@ def public():
         for name in package.__all__:
             yield f"{package.__name__.rpartition('.')[2]}.{name}", getattr(package, name)
     yield "Forest", dk.Forest
+    yield "TreeDrivenEncoder", dk.TreeDrivenEncoder
+    for name in ("from_model", "from_file"):
+        yield f"TreeDrivenEncoder.{name}", getattr(dk.TreeDrivenEncoder, name)
     for kind in (dk.Forest, *(getattr(dk.nn, name) for name in dk.nn.__all__)):
         for name, method in inspect.getmembers(kind, inspect.isroutine):
             ours = (getattr(method, "__module__", None) or "").startswith("deeptlf_kernels")

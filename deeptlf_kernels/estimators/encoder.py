@@ -41,17 +41,30 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         then read by that library's rules. The default is XGBoost behind a reader of raw tables,
         for which an unseen label counts as missing. For a fitted model, see `from_model`.
     unique : bool, default False
-        Give each distinct test one bit, in order of first use.
+        Give each distinct test one bit, in order of first use. `apply` and `predict_margin` still
+        use the whole trees.
     n_rounds : int, optional
-        Use this many rounds, instead of stopping where the model's own `predict` stops.
+        Use this many rounds (trees, in a random forest), instead of stopping where the model's own
+        `predict` stops.
     missing : float, optional
-        A value that counts as missing besides NaN, instead of the model's own.
+        A value that counts as missing besides NaN, instead of the model's own. With the default
+        estimator it applies to columns of numbers, and `to_tensor` gives NaN for it.
 
     Attributes
     ----------
-    estimator_ : the fitted ensemble.
+    estimator_ : the fitted ensemble; after `from_file`, the file's content.
     forest_ : the `Forest` whose nodes are the columns of `transform`.
     n_features_in_, feature_names_in_ : as everywhere in scikit-learn.
+
+    Examples
+    --------
+    >>> import pandas as pd, deeptlf_kernels as dk
+    >>> X = pd.DataFrame({"age": range(20, 60), "city": ["Oslo", "Rome"] * 20})
+    >>> encoder = dk.TreeDrivenEncoder(unique=True).fit(X, X.age >= 40)
+    >>> encoder.get_feature_names_out()[0]
+    'age >= 40 or missing'
+    >>> encoder.transform(X)[[0, -1], 0].tolist()
+    [0, 1]
     """
 
     def __init__(
@@ -76,7 +89,22 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         n_rounds: int | None = None,
         missing: float | None = None,
     ) -> Self:
-        """A fitted encoder around a fitted model, which `fit` and `clone` will never refit."""
+        """A fitted encoder around a fitted model, which `fit` and `clone` will never refit.
+
+        Parameters
+        ----------
+        model : a fitted XGBoost, LightGBM, CatBoost or scikit-learn ensemble
+        unique, n_rounds, missing
+            As for the constructor.
+
+        Examples
+        --------
+        >>> import numpy as np, xgboost, deeptlf_kernels as dk
+        >>> X = np.random.default_rng(0).normal(size=(100, 4))
+        >>> booster = xgboost.XGBRegressor(n_estimators=5).fit(X, X[:, 0])
+        >>> np.array_equal(dk.TreeDrivenEncoder.from_model(booster).apply(X), booster.apply(X))
+        True
+        """
         frozen = model if isinstance(model, FrozenEstimator) else FrozenEstimator(model)
         return cls(frozen, unique, n_rounds=n_rounds, missing=missing).fit(None)
 
@@ -93,7 +121,20 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
 
         The encoder keeps the file's content, and needs none of those libraries.
 
-        >>> TreeDrivenEncoder.from_file("model.ubj").predict_margin(X)  # doctest: +SKIP
+        Parameters
+        ----------
+        path : str or path
+            A file from `save_model`. Its content, not its name, says which format it is.
+        unique, n_rounds, missing
+            As for the constructor.
+
+        Examples
+        --------
+        >>> import numpy as np, xgboost, deeptlf_kernels as dk
+        >>> X = np.random.default_rng(0).normal(size=(100, 4))
+        >>> xgboost.XGBRegressor(n_estimators=5).fit(X, X[:, 0]).save_model("model.ubj")
+        >>> dk.TreeDrivenEncoder.from_file("model.ubj").predict_margin(X).shape
+        (100,)
         """
         return cls.from_model(ModelFile.read(path), unique, n_rounds=n_rounds, missing=missing)
 
@@ -124,7 +165,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """The bits, as uint8 `[rows, forest_.n_nodes]`."""
+        """The bits, as uint8 `[rows, forest_.n_nodes]`. X is read as in `to_tensor`."""
         check_is_fitted(self)
         n = self.forest_.n_nodes
 
@@ -145,7 +186,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         return self._map(X, numbers, forest.n_trees, np.int64)
 
     def predict_margin(self, X: Any) -> np.ndarray | list[np.ndarray]:
-        """The source model's raw prediction, in float64."""
+        """The source model's raw prediction, before its link: float64, in its library's shape."""
         check_is_fitted(self)
         forest, margin = self._ensemble.forest, self._ensemble.require_margin()
         values = margin.tensors(torch.float64)
@@ -156,7 +197,11 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         return margin.shaped(self._map(X, total, len(margin.base), np.float64))
 
     def to_tensor(self, X: Any) -> torch.Tensor:
-        """X as the numeric tensor that `encode` takes with `forest_`."""
+        """X as the numeric tensor that `encode` takes with `forest_`.
+
+        X is an array, a sparse matrix or a data frame, with the columns of training. The result is
+        float32, or float64 where the ensemble's library compares in float64.
+        """
         check_is_fitted(self)
         if self._schema is None:
             return source_input.to_tensor(self._ensemble.rules, X, type(self).__name__)
