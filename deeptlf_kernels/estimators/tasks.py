@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from .. import arguments
-from ..tables.targets import Task, read_classes, read_labels
+from ..tables.targets import Task, read_classes, read_multilabel
 from ..training.losses import REGRESSION_LOSSES, Loss, gaussian_std
 from ..training.own_loss import OwnLoss
 from .table_model import TableModel
@@ -64,7 +64,7 @@ class Classifier(ClassifierMixin, TableModel):
         """The share of rows whose class, or whose whole set of labels, is predicted."""
         self._check_offset(offset)
         if all(isinstance(each, str | np.integer | np.bool_) for each in self.classes_):
-            y = read_labels("y", y) if self._multilabel() else y
+            y = read_multilabel("y", y) if self._multilabel() else y
             return accuracy_score(y, self.predict(X, offset), sample_weight=sample_weight)
         # scikit-learn's metrics refuse fractions, tuples and other objects as classes.
         position = {each: code for code, each in enumerate(self.classes_)}

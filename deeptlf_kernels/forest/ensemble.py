@@ -148,7 +148,7 @@ class Margin:
     def tensors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
         """The `leaves`, `bias` and `tree_output` of `hard_forest`. They may share its memory."""
         leaves, base = (
-            torch.from_numpy(np.require(values, requirements="CW")).to(dtype)
+            torch.from_numpy(np.require(values, requirements=["C", "W"])).to(dtype)
             for values in (self.leaf_values, self.base)
         )
         if leaves.shape[1] == len(base):

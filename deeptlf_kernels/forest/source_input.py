@@ -88,9 +88,8 @@ def _precision(rules: InputRules, dtype: np.dtype) -> type:
         return np.float32
     # LightGBM rounds what is not float64, though its wrapper first makes float64 of objects.
     widened = dtype.kind == "O" and rules.library == "lightgbm-sklearn"
-    return (
-        np.float64 if dtype == np.float64 or widened or rules.library == "histogram" else np.float32
-    )
+    wide = dtype == np.float64 or widened or rules.library == "histogram"
+    return np.float64 if wide else np.float32
 
 
 def _from_matrix(rules: InputRules, table: Any, owner: str) -> np.ndarray:
@@ -99,9 +98,11 @@ def _from_matrix(rules: InputRules, table: Any, owner: str) -> np.ndarray:
         table = table[:, : rules.n_features]
     sparse = scipy.sparse.issparse(table)
     matrix = _from_sparse(rules, table) if sparse else _from_array(rules, table)
-    return _with_derived(
-        rules, matrix, lambda j: (table[:, [j]].toarray()[:, 0] if sparse else table[:, j]).tolist()
-    )
+
+    def cells(j: int) -> list[Any]:
+        return (table[:, [j]].toarray()[:, 0] if sparse else table[:, j]).tolist()
+
+    return _with_derived(rules, matrix, cells)
 
 
 def _with_derived(

@@ -43,7 +43,8 @@ class RawTable:
         self._table = X if self._fields else containers.as_table(X, keep_types=True)
         self._is_frame = isinstance(self._table, nw.DataFrame)
         self.named = self._is_frame or bool(self._fields)
-        self.n_rows, self.width = (len(X), len(self._fields)) if self._fields else self._table.shape
+        shape: tuple[int, int] = (len(X), len(self._fields)) if self._fields else self._table.shape
+        self.n_rows, self.width = shape
         if not self.width:
             raise ValueError(
                 f"X has 0 feature(s) (shape={self._table.shape}) while a minimum of 1 is required."

@@ -62,12 +62,12 @@ class Task:
 
     @classmethod
     def _multilabel(cls, y: Any, weight: Any, class_weight: Any) -> Task:
-        n_rows, n_labels = read_labels("y", y).shape
-        limits.check("y", n_labels, "labels", limits.MAX_CLASSES)
+        n_rows, n_targets = read_multilabel("y", y).shape
+        limits.check("y", n_targets, "labels", limits.MAX_CLASSES)
         if class_weight is not None:
             raise ValueError("class_weight does not apply to a multi-label y: use sample_weight")
         unit = largest_weight("sample_weight", read_weight("sample_weight", weight, n_rows))
-        return cls(Loss("multilabel"), np.arange(n_labels), (n_labels,), unit)
+        return cls(Loss("multilabel"), np.arange(n_targets), (n_targets,), unit)
 
     @classmethod
     def regression(
@@ -88,14 +88,15 @@ class Task:
     def strata(self, y: np.ndarray) -> np.ndarray:
         """What a split keeps in proportion: each row's class, or its rarest label."""
         if self.loss.name == "multilabel":
-            return np.where(y.any(1), (y / np.maximum(y.sum(0), 1)).argmax(1), -1)
+            rarity = y / np.maximum(y.sum(0), 1)
+            return np.where(y.any(1), rarity.argmax(1), -1)
         return y[:, 0] * self.loss.classifies
 
     def read(self, y: Any, weight: Any, offset: Any, prefix: str = "") -> Outcome:
         """`prefix` is "eval_" for the arguments that go with an `eval_set`."""
         name = "eval_set's y" if prefix else "y"
         if self.loss.name == "multilabel":
-            y = read_labels(name, y)
+            y = read_multilabel(name, y)
             if y.shape[1:] != self.row_shape:
                 raise ValueError(f"{name} has shape {y.shape}, but y has {self.width} labels")
         elif self.loss.classifies:
@@ -169,7 +170,7 @@ def _has_columns(values: Any) -> bool:
     return len(shape) == 2 and shape[1] > 1
 
 
-def read_labels(name: str, values: Any) -> np.ndarray:
+def read_multilabel(name: str, values: Any) -> np.ndarray:
     """A multi-label y: 0 or 1 for each row and label."""
     y = _complete(name, values.toarray() if scipy.sparse.issparse(values) else values)
     if (other := (y != 0) & (y != 1)).any():
@@ -245,7 +246,9 @@ def read_groups(values: Any, n_rows: int) -> np.ndarray:
     if groups.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(f"groups must have shape ({n_rows},), got {groups.shape}")
     _, codes = cells.distinct(cells.RawColumn("groups", groups.reshape(-1)))
-    return np.unique(codes, return_index=True)[1].argsort().argsort()[codes]
+    _, first_row = np.unique(codes, return_index=True)
+    rank = first_row.argsort().argsort()
+    return rank[codes]
 
 
 def read_weight(name: str, values: Any, n_rows: int) -> np.ndarray:

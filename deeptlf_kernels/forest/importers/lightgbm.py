@@ -190,7 +190,8 @@ def _category_sets(
     words = _numbers(block, "cat_threshold", np.uint32, bounds[-1]).astype("<u4")
     bit = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
     which = np.searchsorted(bounds, bit // 32, side="right") - 1
-    return nodes[np.argsort(threshold[nodes])][which], (bit - 32 * bounds[which]).astype(np.float64)
+    node_of_set = nodes[np.argsort(threshold[nodes])]
+    return node_of_set[which], (bit - 32 * bounds[which]).astype(np.float64)
 
 
 def _labels(line: str) -> tuple[tuple[Label, ...], ...] | None:

@@ -1,4 +1,4 @@
-"""XGBoost 2.1 to 3.4, read from its structured model."""
+"""XGBoost, read from its structured model: JSON or UBJ, as releases 1.0 to 3.4 write it."""
 
 from __future__ import annotations
 
@@ -123,12 +123,10 @@ def _round_start(model: Any, n_outputs: int, attributes: Any) -> np.ndarray:
         start = integers(model["iteration_indptr"], "iteration_indptr")
     else:  # Files from before 2.0
         # Before 1.6 parallel trees show only in the ratio of these two marks.
-        limit, best = (
-            int(attributes.get(f"best_{key}", 0)) for key in ("ntree_limit", "iteration")
-        )
-        parallel = int(
-            model["gbtree_model_param"].get("num_parallel_tree", limit // max(best + 1, 1))
-        )
+        best_trees = int(attributes.get("best_ntree_limit", 0))
+        best_rounds = max(int(attributes.get("best_iteration", 0)) + 1, 1)
+        stated = model["gbtree_model_param"].get("num_parallel_tree")
+        parallel = best_trees // best_rounds if stated is None else int(stated)
         start = np.arange(0, n_trees + 1, max(parallel, 1) * n_outputs)
     if start[0] != 0 or start[-1] != n_trees or (np.diff(start) < 1).any():
         raise ValueError(f"the model is inconsistent: its rounds do not hold its {n_trees} trees")
