@@ -20,7 +20,7 @@ from .weights import Stored, Weights, normal, uniform
 
 BENDS = 16
 # How much faster than the other weights the logarithm of a height moves.
-_PACE = 20
+_PACE = 5
 
 
 class Steps(NamedTuple):

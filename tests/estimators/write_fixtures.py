@@ -12,7 +12,13 @@ from catboost import CatBoostRegressor
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
 
-from deeptlf_kernels import DeepTLFRegressor, HybridClassifier, HybridRegressor, NeuroTreeRegressor
+from deeptlf_kernels import (
+    DeepTLFRegressor,
+    HybridClassifier,
+    HybridRegressor,
+    NeuroTreeClassifier,
+    NeuroTreeRegressor,
+)
 from deeptlf_kernels.estimators import hybrid
 from deeptlf_kernels.fitting import committee, hybrid_booster
 from deeptlf_kernels.fitting.families import Growth, hybrid_families
@@ -66,6 +72,10 @@ def models():
     yield "HybridRegressor", small_hybrid(HybridRegressor, X, y)
     stacked = quick(NeuroTreeRegressor, n_layers=2, hidden_size=3, oblivious=True, loss="gaussian")
     yield "stacked", stacked.fit(X, pd.DataFrame({"y": y, "z": -y}))
+    signs = {"size": 1, "count": -1}
+    constrained = quick(NeuroTreeRegressor, loss="quantile", monotonic_cst=signs, n_trees=2)
+    yield "constrained", constrained.fit(X, y, offset=y / 4)
+    yield "multilabel", quick(NeuroTreeClassifier, n_trees=2).fit(X, y[:, None] > [0, 1])
     X = X[["size", "count", "town"]].astype({"town": "category"})
     booster = FrozenEstimator(HistGradientBoostingRegressor(max_iter=4, max_depth=3).fit(X, y))
     yield "frozen", quick(DeepTLFRegressor, estimator=booster, loss="poisson").fit(X, abs(y))
