@@ -17,7 +17,7 @@ TABLES = [
     *("covertype", "adult", "cell2cell", "avocado", "letter", "fremtpl2"),
 ]
 # Every model is run on these.
-COMMON = ["higgs", "credit_default", "california", "avocado"]
+COMMON = ["higgs", "credit_default", "california"]
 BOOSTERS = {"xgboost": "XGBoost", "lightgbm": "LightGBM", "catboost": "CatBoost"}
 OURS = {"deeptlf": "DeepTLF", "neurotree": "NeuroTree", "hybrid": "Hybrid"}
 OTHERS = {

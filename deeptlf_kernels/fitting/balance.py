@@ -16,6 +16,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from ..forest.links import INVERSES
 from ..training.batches import Batch
 from ..training.losses import Loss
 from ..training.ranks import ALONE, Ranks
@@ -101,7 +102,7 @@ def _class_shift(totals: _Totals, loss: Loss) -> np.ndarray:
         shift = torch.from_numpy(step * unit)
 
         def terms(margin: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-            share = (margin + shift).softmax(1) if softmax else (margin + shift).sigmoid()
+            share = INVERSES[loss.link](margin + shift)
             return loss(margin, y, shift).sum(1, keepdim=True), share
 
         value, predicted = totals(terms)

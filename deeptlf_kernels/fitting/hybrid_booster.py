@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..forest.importers import import_model
-from ..networks.booster import HardBooster
+from ..networks.booster import BoosterSettings, HardBooster
 from ..networks.features import LabelMeans, Means
 from ..training.batches import Batch
 from .booster import boost
@@ -49,7 +49,7 @@ def as_network(booster: Any, means: Means, n_outputs: int) -> HardBooster:
     if tree_output is None:
         tree_output = torch.zeros(ensemble.forest.n_trees)
     bias = leaves.new_zeros(n_outputs)
-    return HardBooster(ensemble.forest, means, leaves, bias, tree_output.long())
+    return HardBooster(BoosterSettings(ensemble.forest, means, leaves, bias), tree_output.long())
 
 
 def _with_means(rows: Batch, lookup: LabelMeans) -> Batch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,34 +26,48 @@ class BoosterArchitecture:
         forest, means = stored.forest("forest"), Means.read(stored, normalizer)
         bias = stored.reals("bias", n_outputs)
         if "sharpness" in stored:
-            gates = [stored.reals(name, forest.n_nodes) for name in ("threshold", "sharpness")]
+            threshold, sharpness = (
+                stored.reals(name, forest.n_nodes) for name in ("threshold", "sharpness")
+            )
             leaves = stored.reals("leaves", forest.n_leaves, n_outputs)
-            return SoftBooster(forest, means, *gates, leaves, bias)
+            return SoftBooster(BoosterSettings(forest, means, leaves, bias), threshold, sharpness)
         tree_output = stored.integers("tree_output", forest.n_trees)
         if ((tree_output < 0) | (tree_output >= n_outputs)).any():
             raise ValueError("a tree's output is out of range")
         leaves = stored.reals("leaves", forest.n_leaves, 1)
-        return HardBooster(forest, means, leaves, bias, tree_output)
+        return HardBooster(BoosterSettings(forest, means, leaves, bias), tree_output)
+
+
+class BoosterSettings(NamedTuple):
+    forest: Forest
+    means: Means
+    leaves: Tensor
+    bias: Tensor
 
 
 class _Booster(torch.nn.Module):
-    """`tensors` are the buffers that a subclass lists, in its order."""
+    leaves: Tensor
+    bias: Tensor
 
-    def __init__(self, forest: Forest, means: Means, *tensors: Tensor) -> None:
+    def __init__(self, settings: BoosterSettings) -> None:
         super().__init__()
-        self.forest = ForestBuffers(forest)
-        self.label_means = LabelMeans(means)
-        for name, tensor in zip(type(self).__annotations__, tensors, strict=True):
-            self.register_buffer(name, tensor)
+        self.forest = ForestBuffers(settings.forest)
+        self.label_means = LabelMeans(settings.means)
+        self.register_buffer("leaves", settings.leaves)
+        self.register_buffer("bias", settings.bias)
 
     def columns(self, x: Tensor, codes: Tensor) -> Tensor:
         return torch.cat([x, self.label_means(codes).to(x.dtype)], dim=1)
 
 
 class HardBooster(_Booster):
-    leaves: Tensor
-    bias: Tensor
+    """A leaf has one value, which goes to its tree's output."""
+
     tree_output: Tensor
+
+    def __init__(self, settings: BoosterSettings, tree_output: Tensor) -> None:
+        super().__init__(settings)
+        self.register_buffer("tree_output", tree_output)
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
         x, forest = self.columns(x, codes), self.forest.get()
@@ -64,8 +79,11 @@ class SoftBooster(_Booster):
 
     threshold: Tensor
     sharpness: Tensor
-    leaves: Tensor
-    bias: Tensor
+
+    def __init__(self, settings: BoosterSettings, threshold: Tensor, sharpness: Tensor) -> None:
+        super().__init__(settings)
+        self.register_buffer("threshold", threshold)
+        self.register_buffer("sharpness", sharpness)
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
         x, forest = self.columns(x, codes), self.forest.get()

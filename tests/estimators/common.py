@@ -19,7 +19,6 @@ STREAMING_CLASSIFIERS = [DeepTLFClassifier, NeuroTreeClassifier]
 STREAMING_REGRESSORS = [DeepTLFRegressor, NeuroTreeRegressor]
 CLASSIFIERS = [*STREAMING_CLASSIFIERS, HybridClassifier]
 REGRESSORS = [*STREAMING_REGRESSORS, HybridRegressor]
-ALL_REGRESSORS = REGRESSORS
 ESTIMATORS = [*CLASSIFIERS, *REGRESSORS]
 # Files that earlier releases wrote, with what they predicted. Add to them; never replace one.
 FIXTURES = Path(__file__).parent / "fixtures"

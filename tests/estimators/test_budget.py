@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import deeptlf_kernels as dk
 from deeptlf_kernels.training import clock
 
-from .common import ALL_REGRESSORS, quick, reloaded, table
+from .common import REGRESSORS, quick, reloaded, table
 
 X, Y = table(600)
 
@@ -28,7 +28,7 @@ def epochs(model):
     return np.bincount([entry["network"] for entry in model.history_]).tolist()
 
 
-@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+@pytest.mark.parametrize("kind", REGRESSORS)
 def test_a_fit_ends_at_its_limit_with_a_balanced_model(kind, ticks, tmp_path):
     model = quick(kind, time_limit=150, n_networks=5, max_epochs=10_000, patience=10_000).fit(X, Y)
     assert 135 < next(ticks) < 165
@@ -52,7 +52,7 @@ def test_an_epoch_is_cut_short(ticks):
     assert next(ticks) < 66 and epochs(model) == [1]
 
 
-@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+@pytest.mark.parametrize("kind", REGRESSORS)
 def test_an_ample_limit_changes_nothing_and_a_tiny_one_says_so(kind):
     limited = quick(kind, time_limit=10**6).fit(X, Y)
     assert_array_equal(limited.predict(X), quick(kind).fit(X, Y).predict(X))
@@ -77,7 +77,7 @@ def test_the_default_optimizer_takes_the_steps_of_pytorchs_own():
     assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+@pytest.mark.parametrize("kind", REGRESSORS)
 def test_the_callback_sees_each_entry_and_stops_one_network(kind):
     seen = []
 

@@ -6,7 +6,7 @@ from sklearn.metrics import r2_score
 
 import deeptlf_kernels as dk
 
-from .common import ALL_REGRESSORS, quick, reloaded, table
+from .common import REGRESSORS, quick, reloaded, table
 
 
 def shy(prediction, y):
@@ -14,7 +14,7 @@ def shy(prediction, y):
     return (prediction + 300 - y) ** 2
 
 
-@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+@pytest.mark.parametrize("kind", REGRESSORS)
 def test_it_is_lowered_in_the_units_of_y(kind, tmp_path):
     X, signal = table(600)
     y = 5000 + 100 * signal

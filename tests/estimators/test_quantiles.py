@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import deeptlf_kernels as dk
 
-from .common import ALL_REGRESSORS, quick, reloaded, table
+from .common import REGRESSORS, quick, reloaded, table
 
 
 def skewed(n, seed=0):
@@ -14,7 +14,7 @@ def skewed(n, seed=0):
     return X, 1000 + 50 * (signal + noise.to_numpy())
 
 
-@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+@pytest.mark.parametrize("kind", REGRESSORS)
 def test_quantiles_cover_new_rows_and_follow_the_spread(kind, tmp_path):
     model = quick(kind, loss="quantile", n_networks=2, max_epochs=8, validation_fraction=0.4)
     model.fit(*skewed(3000))

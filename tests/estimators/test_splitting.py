@@ -18,7 +18,7 @@ from deeptlf_kernels.fitting import committee
 from deeptlf_kernels.fitting.folds import grouped_splits
 from deeptlf_kernels.fitting.label_means import label_means
 
-from .common import ALL_REGRESSORS, quick, reloaded, table
+from .common import REGRESSORS, quick, reloaded, table
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def customers(n=80, visits=6):
     return X, rng.normal(size=n)[who], who
 
 
-@pytest.mark.parametrize("kind", ALL_REGRESSORS)
+@pytest.mark.parametrize("kind", REGRESSORS)
 def test_groups_keep_repeated_customers_from_flattering_validation(kind, folds):
     X, y, who = customers()
 
