@@ -15,7 +15,7 @@ def auto_device(index: int | None = None) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     tried = torch.cuda.current_device() if index is None else index
-    return torch.device("cuda", index) if _serves(tried) else torch.device("cpu")
+    return torch.device(("cuda" if index is None else f"cuda:{index}") if _serves(tried) else "cpu")
 
 
 @functools.cache
