@@ -14,6 +14,8 @@ from ..forest.links import INVERSES
 from ..tables.targets import Outcome, Task
 from ..training.losses import Loss, Objective
 
+_ABOVE_MEAN = 30
+
 
 @dataclass(frozen=True)
 class Target:
@@ -67,7 +69,10 @@ class Target:
     @property
     def unit(self) -> float:
         """About how far an output of 1 moves a prediction."""
-        return float(self.scale.max())
+        if self.loss.link != "log":
+            return float(self.scale.max())
+        # As far as the prediction is large, and that may be many times the mean, or the rate.
+        return _ABOVE_MEAN * float(max(self.scale.max(), np.exp(min(self.center.max(), 100))))
 
     def objective(self, device: torch.device) -> Objective:
         """What a network lowers, on `scaled` outcomes."""

@@ -10,6 +10,11 @@ import torch
 from torch import Tensor
 
 
+def _sigmoid(margin: Tensor) -> Tensor:
+    """`torch.sigmoid` rounds the last few values of a batch in another way."""
+    return (margin.neg().exp() + 1).reciprocal()
+
+
 def _softplus(margin: Tensor) -> Tensor:
     return torch.logaddexp(margin, margin.new_zeros(()))
 
@@ -23,7 +28,7 @@ def _expectiles(margin: Tensor) -> Tensor:
 INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda margin: margin,
     "log": torch.exp,
-    "logit": torch.sigmoid,  # of each output alone, so also one class against all others
+    "logit": _sigmoid,  # of each output alone, so also one class against all others
     "softmax": lambda margin: margin.softmax(-1),
     "softplus": _softplus,
     "sqrt": lambda margin: margin * margin.abs(),

@@ -173,6 +173,30 @@ def test_threads_share_one_preparation(model):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "y", "settings"),
+    [
+        (dk.NeuroTreeClassifier, Y > 0, {}),
+        (dk.NeuroTreeClassifier, np.arange(len(Y)) % 11, {}),
+        (dk.DeepTLFClassifier, Y[:, None] > [-1, 0, 1], {}),
+        (dk.DeepTLFRegressor, abs(Y), {"loss": "poisson"}),
+    ],
+    ids=["binary", "classes", "labels", "poisson"],
+)
+def test_not_a_bit_of_a_prediction_depends_on_its_batch(kind, y, settings):
+    model = quick(kind, **settings).fit(X, y)
+    alone = [scores(model, X[k : k + 1]) for k in range(len(X))]
+    assert_array_equal(np.concatenate(alone), scores(model, X))
+
+
+@pytest.mark.parametrize(("mean", "exposure"), [(5, 1), (0.1, 1e-4)])
+def test_a_large_count_or_rate_keeps_its_decimals(mean, exposure):
+    y, offset = np.exp(3 * Y), np.full(len(Y), np.log(exposure))
+    model = quick(dk.DeepTLFRegressor, loss="poisson").fit(X, y * mean / y.mean(), offset=offset)
+    assert_allclose(np.exp(by_module(model)), model.predict(X), rtol=0, atol=1e-8)
+    assert is_settled(model)
+
+
 def test_a_target_in_large_units_keeps_its_decimals():
     model = quick(dk.NeuroTreeRegressor).fit(X, 1e6 * Y)
     assert_allclose(by_module(model), model.predict(X), rtol=0, atol=1e-6)
