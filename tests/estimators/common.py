@@ -60,6 +60,12 @@ def scores(model, X, **options):
     return getattr(model, "predict_proba", model.predict)(X, **options)
 
 
+def fixture_rows(rows, model, file_name):
+    """The columns that a fixture reads. CatBoost, whose columns are "derived", takes no gap."""
+    X = pd.DataFrame(rows)[model.feature_names_in_]
+    return X.fillna({"colour": "", "town": ""}) if "derived" in file_name else X
+
+
 def reloaded(model, folder):
     model.save(folder / "model.safetensors")
     return load(folder / "model.safetensors", device="cpu")

@@ -19,7 +19,7 @@ from deeptlf_kernels import NeuroTreeClassifier, NeuroTreeRegressor, limits, loa
 from deeptlf_kernels.storage import model_file
 from deeptlf_kernels.tables.schema import Schema
 
-from .common import FIXTURES, quick, scores, table
+from .common import FIXTURES, fixture_rows, quick, scores, table
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps need Linux")
 FILES = sorted(FIXTURES.glob("*.safetensors"))
@@ -145,7 +145,7 @@ def forge_tensor(tensors, rng):
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_forged_file_with_a_right_checksum_is_refused_or_works(file, tmp_path):
     original, path, rng, refused = model_file.read(file), tmp_path / "model", random.Random(0), 0
-    rows = ROWS[load(file, "cpu").feature_names_in_]
+    rows = fixture_rows(ROWS, load(file, "cpu"), file.name)
     for _ in range(TRIALS):
         document, tensors = copy.deepcopy(original[0]), dict(original[1])
         forge_document(document, rng) if rng.random() < 0.4 else forge_tensor(tensors, rng)

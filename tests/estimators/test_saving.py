@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
 import safetensors
 import safetensors.torch
@@ -18,7 +17,7 @@ from sklearn.exceptions import NotFittedError
 from deeptlf_kernels import DeepTLFClassifier, DeepTLFRegressor, NeuroTreeRegressor, load
 from deeptlf_kernels.storage import model_file
 
-from .common import ESTIMATORS, FIXTURES, problem, quick, scores, table
+from .common import ESTIMATORS, FIXTURES, fixture_rows, problem, quick, scores, table
 
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
 
@@ -77,7 +76,7 @@ def test_parameters_that_json_lacks(path):
 @pytest.mark.parametrize("name", EXPECTED["predictions"])
 def test_files_of_earlier_releases_predict_the_same(name):
     model = load(FIXTURES / name, device="cpu")
-    X = pd.DataFrame(EXPECTED["rows"])[model.feature_names_in_]
+    X = fixture_rows(EXPECTED["rows"], model, name)
     assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=0, atol=1e-6)
 
 

@@ -28,6 +28,7 @@ from .common import (
     FIXTURES,
     STREAMING_CLASSIFIERS,
     STREAMING_REGRESSORS,
+    fixture_rows,
     problem,
     quick,
     scores,
@@ -70,6 +71,12 @@ def models():
     X, y = table()
     yield "HybridClassifier", small_hybrid(HybridClassifier, X, np.digitize(y, [-0.5, 0.5]))
     yield "HybridRegressor", small_hybrid(HybridRegressor, X, y)
+    quantiles = quick(DeepTLFRegressor, loss="quantile", monotonic_cst={"size": 1, "count": -1})
+    yield "monotone-quantiles", quantiles.fit(X, y)
+    labels = np.c_[y > 0, X.day.dt.day_of_week > 4]
+    yield "multilabel-calendar", quick(NeuroTreeClassifier).fit(X, labels)
+    own = quick(NeuroTreeRegressor, loss=lambda prediction, y: (prediction - y).abs() ** 1.5)
+    yield "own-offset", own.fit(X, y, offset=X["count"] / 10)
     stacked = quick(NeuroTreeRegressor, n_layers=2, hidden_size=3, oblivious=True, loss="gaussian")
     yield "stacked", stacked.fit(X, pd.DataFrame({"y": y, "z": -y}))
     signs = {"size": 1, "count": -1}
@@ -92,7 +99,7 @@ def write(folder: Path, names):
         file_name = f"v{FORMAT_VERSION}-{name}.safetensors"
         if name in names and file_name not in predictions:
             model.save(folder / file_name)
-            rows = pd.DataFrame(ROWS)[model.feature_names_in_]
+            rows = fixture_rows(ROWS, model, name)
             predictions[file_name] = scores(model, rows).tolist()
     file.write_text(json.dumps({"rows": ROWS, "predictions": predictions}, indent=1) + "\n")
 
