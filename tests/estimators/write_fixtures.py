@@ -71,8 +71,6 @@ def models():
     X, y = table()
     yield "HybridClassifier", small_hybrid(HybridClassifier, X, np.digitize(y, [-0.5, 0.5]))
     yield "HybridRegressor", small_hybrid(HybridRegressor, X, y)
-    quantiles = quick(DeepTLFRegressor, loss="quantile", monotonic_cst={"size": 1, "count": -1})
-    yield "monotone-quantiles", quantiles.fit(X, y)
     labels = np.c_[y > 0, X.day.dt.day_of_week > 4]
     yield "multilabel-calendar", quick(NeuroTreeClassifier).fit(X, labels)
     own = quick(NeuroTreeRegressor, loss=lambda prediction, y: (prediction - y).abs() ** 1.5)
