@@ -310,8 +310,16 @@ class TableModel(BaseEstimator):
     def _each_row(self, X: Any, offset: Any, read: Callable[[Tensor, Tensor], Tensor]) -> Any:
         """`read(margin, output)` of a run of rows at a time, so that only the result grows."""
         tables = self._tables(X)
-        parts = [read(*pair).numpy() for pair in self._fitted.margins(tables, offset)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return _joined(read(*pair).numpy() for pair in self._fitted.margins(tables, offset))
+
+
+def _joined(parts: Iterator[np.ndarray]) -> np.ndarray:
+    """In one growing buffer. A list of small parts would keep glibc from using the memory between
+    them again, and the process would grow by every run's rows x classes."""
+    data = bytearray()
+    for part in parts:
+        data += part.tobytes()
+    return np.frombuffer(data, part.dtype).reshape(-1, *part.shape[1:])
 
 
 def _batch_size(n_rows: int) -> int:

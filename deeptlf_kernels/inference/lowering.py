@@ -28,7 +28,7 @@ M = TypeVar("M")
 _ACTIVATIONS: dict[Any, Activation] = {F.relu: Activation.RELU, F.silu: Activation.SWISH}
 # Rows in a block. A network's is a whole number of each step's tiles, and stays in the L2 cache.
 # `hard_forest` lays its trees out anew for each block, which takes as long as some hundred rows.
-_NETWORK_ROWS, _FOREST_ROWS = 192, 8192
+_NETWORK_ROWS, _FOREST_ROWS = 192, 4096
 
 
 class Columns(NamedTuple):

@@ -4,7 +4,7 @@ import copy
 import gc
 import io
 import pickle
-import tracemalloc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional as F
 
 import deeptlf_kernels as dk
+from benchmarks.measure import peak_bytes
 from deeptlf_kernels.inference import predictor
 from deeptlf_kernels.networks.committee import Committee
 from deeptlf_kernels.networks.features import Features
@@ -203,15 +204,12 @@ def test_a_target_in_large_units_keeps_its_decimals():
     assert is_settled(model)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
 def test_labels_of_many_classes_take_no_room_for_each_row_and_class():
-    x = np.random.default_rng(0).standard_normal((20_000, 2))
+    x = np.random.default_rng(0).standard_normal((60_000, 2))
     model = quick(dk.DeepTLFClassifier, n_trees=0, max_epochs=1, validation_fraction=0)
     model.fit(x[:2000], np.arange(2000) % 1000)
-    tracemalloc.start()  # it sees a program's outputs, which are NumPy's
-    try:
-        labels = model.predict(x)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert 1e6 < peak < len(x) * 1000 / 2
+    model.predict(x[:1])
+    assert peak_bytes(lambda: model.predict(x), "cpu") < len(x) * 1000
+    labels = model.predict(x)
     assert_array_equal(labels[-300:], model.predict_proba(x[-300:]).argmax(1))
