@@ -85,7 +85,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             for table in args.tables:
                 total = np.zeros((2, 2))
                 for fold in range(args.folds):
-                    for side, (pool, settings) in enumerate([(before, []), (after, args.set)]):
+                    for side, (pool, settings) in enumerate(
+                        zip((before, after), (list[Any](), args.set), strict=True)
+                    ):
                         job = pool.submit(_score, args.data, table, fold, model, dict(settings))
                         total[:, side] += job.result()["loss"], job.result()["fit_s"]
                 loss, seconds = total / args.folds

@@ -57,7 +57,9 @@ def cases(device: str, data: str | None = None, tiny: bool = False) -> list[Case
         Case("tree_linear 4,096 x 28 to 128", on_forest(linear, 200, 5, 4096, 128), {}, dense),
         Case(
             "tree_linear 8,192 x 28 to 256",
-            *(on_forest(linear, 200, 4, 8192, 256), {"unpack, dense": 1}, dense),
+            on_forest(linear, 200, 4, 8192, 256),
+            {"unpack, dense": 1},
+            dense,
         ),
         Case(
             "soft_forest forward 4,096, 1,000 trees",

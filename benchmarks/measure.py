@@ -56,7 +56,7 @@ def _captured(call: Call) -> torch.cuda.CUDAGraph:
 def apart(call: Call, device: str) -> dict[str, float]:
     """Seconds on the device alone, on the host until the call returns, and until the result."""
     wait = torch.get_device_module(device).synchronize
-    alone, host, whole = seconds({"": call}, device, 0.3)[""], [], []
+    alone, host, whole = seconds({"": call}, device, 0.3)[""], list[float](), list[float]()
     end = time.perf_counter() + 0.2
     while not host or time.perf_counter() < end:
         wait()

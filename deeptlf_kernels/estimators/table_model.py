@@ -93,7 +93,7 @@ class TableModel(BaseEstimator):
     categorical_features: Sequence[str | int] | None = None
     """Names or positions of numeric columns that hold labels. Give a name that is a number as
     text."""
-    monotonic_cst: Mapping[str | int, int] | Sequence[int] | None = None
+    monotonic_cst: Mapping[Any, int] | Sequence[int] | None = None
     """`{column: 1 or -1}`, or an entry for each column, with 0 for none. For every input, the
     prediction never falls (1) or never rises (-1) as that column rises. For a classifier, it is
     the probability of the second of two classes, or of each label."""
@@ -175,7 +175,8 @@ class TableModel(BaseEstimator):
     @module_.setter
     def module_(self, module: Committee) -> None:
         check_is_fitted(self)
-        self._fitted = replace(self._fitted, predictor=Predictor(module, self._fitted.target.unit))
+        predictor = Predictor(module, self._fitted.target.unit)
+        self._fitted: Fitted = replace(self._fitted, predictor=predictor)
 
     def to_tensor(self, X: Any) -> Tensor:
         """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""

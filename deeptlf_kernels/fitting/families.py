@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -25,7 +24,8 @@ from .label_means import label_means
 _CURVED_WITH_BITS, _CURVED = 8, 12
 
 
-class Growth(NamedTuple):
+@dataclass(frozen=True)
+class Growth:
     """A forest for each fold. One that had seen the validation rows would stop training late."""
 
     n_trees: int = 200

@@ -134,12 +134,14 @@ def _deeptlf(b: Builder, network: DeepTLFNetwork, table: Table, share: float, ou
     require(network.activation in _ACTIVATIONS)
     activation, hidden = _ACTIVATIONS[network.activation], _features(b, network.features, table)
     bits = network.bits.weight * network.bit_scales[:, None]
-    weight, bias = network.column_weight, network.bias - network.bit_means @ bits
+    weight: Tensor = network.column_weight
+    bias = network.bias - network.bit_means @ bits
     span = b.tree_linear(network.bits.forest.get(), bits)
     for depth, layer in enumerate(network.layers):
         span = b.buffer(len(bias)) if depth else span
         b.dense(*hidden.layer(weight, bias), span, add=not depth, activation=activation)
-        hidden, weight, bias = Columns.plain(span), _dense(layer).weight.T, layer.bias
+        dense = _dense(layer)
+        hidden, weight, bias = Columns.plain(span), dense.weight.T, dense.bias
     if not network.layers:
         b.add(span, share, out)
     b.dense(*hidden.layer(share * weight, share * bias), out, add=True)

@@ -36,7 +36,7 @@ class Snapshot:
 def _survey(module: Module) -> tuple[list[Any], list[object], list[Tensor]]:
     """An outline, the objects whose `id` it holds, and the tensors."""
     outline: list[Any] = []
-    objects, tensors = [], []
+    objects, tensors = list[object](), list[Tensor]()
     for name, part in module.named_modules(remove_duplicate=False):
         own = {key: t for key, t in (part._parameters | part._buffers).items() if t is not None}
         others = [value for key, value in vars(part).items() if key[0] != "_"]

@@ -121,6 +121,7 @@ class Features(torch.nn.Module):
 
     def scales(self) -> Tensor:
         """Of all outputs but the label means."""
+        assert self.importance is not None
         return ((_SCALE_PACE * self.scale).exp() * self.importance)[self.sources]
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def fit(
         outcome = task.read(y, weight, offset)
     design, x, lineup = make_design(X, task, outcome, plan, rng)
     design = _agreed(design, ranks)
-    held = data.held and data.read(design, data.sample(data.held, rng)[1])
+    held = data.read(design, data.sample(data.held, rng)[1]) if data.held else None
     table = Table(design, x, outcome, held, Splitting())
 
     unit = outcome.weight[table.rows].mean()

@@ -50,9 +50,8 @@ class Stepper:
             ]
         elif kind is torch.optim.LBFGS:
             # Its full steps overshoot as soon as the next batch belies the curvature of the last.
-            self.optimizers = [
-                kind(self.parameters, **{"line_search_fn": "strong_wolfe"} | options)
-            ]
+            options.setdefault("line_search_fn", "strong_wolfe")
+            self.optimizers = [kind(self.parameters, **options)]
         else:
             self.optimizers = [kind(self.parameters, **options)]
 

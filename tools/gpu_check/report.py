@@ -22,7 +22,8 @@ class Report:
         self.started, self.changed = time.monotonic(), False
 
     def begin(self, name: str) -> None:
-        self.steps[name] = self.step = {"seconds": 0.0, "note": "running", "cases": {}}
+        self.step: dict[str, Any] = {"seconds": 0.0, "note": "running", "cases": {}}
+        self.steps[name] = self.step
         self.name, self.began = name, time.monotonic()
         self._note(f"== {name}")
 
