@@ -36,8 +36,7 @@ class Fitted:
 
     def place(self, device: torch.device) -> None:
         """Ready the module for prediction."""
-        # In float32 a row's last digits would depend on how the products tile its batch.
-        self.module.to(device, torch.float64 if device.type == "cpu" else torch.float32).eval()
+        self.predictor.place(device)
 
     def margins(self, tables: Iterable[Tensor], offset: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """For each run of rows, the margin and the module's output, in float64 on the CPU."""

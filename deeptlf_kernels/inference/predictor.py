@@ -33,7 +33,7 @@ class Predictor:
     """
 
     def __init__(self, module: Committee, unit: float) -> None:
-        own_memory(module)
+        self._own = own_memory(module)
         self._module, self.unit = module, unit
         self.program: _C.Program | None = None
         self._snapshot: Snapshot | None = None
@@ -49,6 +49,11 @@ class Predictor:
                 self._snapshot = Snapshot(self._module)
             self._lent = True
             return self._module
+
+    def place(self, device: torch.device) -> None:
+        """On a CPU, the module is the float64 measure of its program, and stands in for it."""
+        self.lend().to(device, torch.float64 if device.type == "cpu" else torch.float32).eval()
+        self._own = own_memory(self._module)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The module's output, in float64 on the CPU."""
@@ -71,7 +76,7 @@ class Predictor:
             self._snapshot = self.program = None
             return
         # Asked before the module is read, since a holder may write and then let go.
-        held = is_held(self._module)
+        held = is_held(self._module, self._own)
         if not (self._snapshot and self._snapshot.matches(self._module)):
             snapshot, self._snapshot = Snapshot(self._module) if held else None, None
             self.program = self._prepare(trial)

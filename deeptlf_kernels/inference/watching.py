@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
 from ..nn.forest_buffers import ForestBuffers
@@ -54,15 +54,20 @@ def _memory(tensor: Tensor) -> Any:
     return np.from_dlpack(tensor.detach().contiguous())
 
 
-def own_memory(module: Module) -> None:
-    """Copy the tensors whose other users could not be counted, such as those made from arrays."""
-    for part in _parts(module):
-        if isinstance(part, Tensor) and not part.untyped_storage().resizable():
-            with torch.inference_mode(part.is_inference()):
-                part.data = part.data.clone()
+def own_memory(module: Module) -> set[UntypedStorage]:
+    """Copy the tensors whose other users could not be counted, such as those made from arrays.
+
+    Returns the storages. After a call of `numpy()` they would look like an array's for good.
+    """
+    tensors = [part for part in _parts(module) if isinstance(part, Tensor)]
+    for tensor in tensors:
+        if not tensor.untyped_storage().resizable():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.data.clone()
+    return {tensor.untyped_storage() for tensor in tensors}
 
 
-def is_held(module: Module) -> bool:
+def is_held(module: Module, own: set[UntypedStorage]) -> bool:
     """Whether more than one owner refers to `module`, or anything outside to a part or its memory.
 
     A doubt counts as yes, which costs only time.
@@ -77,7 +82,8 @@ def is_held(module: Module) -> bool:
     tensors = [part for part in parts.values() if isinstance(part, Tensor)]
     storages = [tensor.untyped_storage() for tensor in tensors]
     users = Counter(storage._cdata for storage in storages)
-    return any(not storage.resizable() or storage.is_shared() for storage in storages) or any(
+    foreign = (s.is_shared() or not (s.resizable() or s in own) for s in storages)
+    return any(foreign) or any(
         torch._C._storage_Use_Count(key) > count + 1 for key, count in users.items()
     )
 

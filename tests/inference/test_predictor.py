@@ -76,6 +76,12 @@ def test_a_released_model_gets_a_program(file):
         assert is_settled(model)
 
 
+def test_a_look_at_the_weights_does_not_slow_later_predictions(model):
+    assert all(t.numpy().size == t.numel() for t in model.module_.state_dict().values())
+    model.predict(X)
+    assert is_settled(model)
+
+
 def lend_array(module):
     module.weights = torch.from_numpy(array := np.ones(2))
     return partial(array.fill, 3)
@@ -91,6 +97,7 @@ HOLDS = {
     "view": lambda m: m.members[0].column_weight.detach()[1:].zero_,
     "state_dict": lambda m: m.state_dict()["normalizer.scores"].neg_,
     "array": lambda m: partial(m.members[1].bias.detach().numpy().fill, 1),
+    "a buffer's array": lambda m: partial(m.weights.numpy().fill, 3),
     "generator": lambda m: partial(list, map(torch.nn.init.zeros_, m.parameters())),
     "own array": lend_array,
 }
