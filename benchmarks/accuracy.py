@@ -14,6 +14,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,6 +116,8 @@ def workers(count: int) -> ProcessPoolExecutor:
 
 def _warm_up() -> None:
     """Imports are no part of a fit's time."""
+    for library in filter(find_spec, ["lightgbm", "catboost", "pytabkit", "pytorch_optimizer"]):
+        import_module(library)
     torch.set_num_threads(1)
     x = np.arange(40.0)
     MODELS["hybrid"](Problem(x[:, None], x, False, None), n_networks=1, max_epochs=1)

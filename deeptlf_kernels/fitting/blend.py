@@ -17,8 +17,9 @@ from ..training.losses import Objective
 _LEAST_WEIGHT = 0.03
 # A family of no weight and this many times the best family's loss trains on no more folds.
 _HOPELESS = 1.5
-# So does one that is likely to lower the blend's loss by less than this share.
-_LEAST_GAIN = 0.003
+# So does one that is likely to lower the blend's loss by less than both of these shares: of the
+# loss, and of what the blend has gained over a constant. The second rules where y is noisy.
+_LEAST_GAIN, _LEAST_OF_EXPLAINED = 0.003, 0.01
 # The pull towards equal weights, as a number of rows.
 _PRIOR_ROWS = 10
 
@@ -46,11 +47,13 @@ def contenders(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray
     doubt = float(weight.square().sum().sqrt() / weight.sum())
     if doubt >= _LEAST_GAIN**0.5:
         return kept
-    loss = blended(kept)
+    loss, constant = blended(kept), objective.mean(torch.zeros_like(outputs[:, :, 0]), rows)
+    explained = max(relative(torch.stack([loss, constant]))[1] - 1, 0)
+    least = max(min(_LEAST_GAIN, _LEAST_OF_EXPLAINED * explained) ** 0.5 - doubt, 0) ** 2
     for family in np.flatnonzero(kept)[::-1]:
         if (others := kept & (np.arange(len(kept)) != family)).any():
             without = blended(others)
-            if relative(torch.stack([loss, without]))[1] - 1 < (_LEAST_GAIN**0.5 - doubt) ** 2:
+            if relative(torch.stack([loss, without]))[1] - 1 < least:
                 kept, loss = others, without
     return kept
 

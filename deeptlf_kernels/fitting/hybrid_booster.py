@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..forest.importers import import_model
 from ..networks.booster import BoosterSettings, HardBooster
 from ..networks.features import LabelMeans, Means
 from ..training.batches import Batch
-from .booster import boost
+from .booster import MAX_SET_LABELS, boost
 from .folds import Fold
 
 _MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 1000, 100, 50
@@ -33,6 +34,8 @@ def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: in
     rounds = rounds if held else min(rounds, _UNSTOPPED_ROUNDS)
     n_classes = width if design.task.loss.link == "softmax" else None
     shape = _sharp_shape(len(x)) if sharp else _smooth_shape(n_classes)
+    if not sharp and design.task.loss.link == "log":
+        shape |= _rare_events_shape(rows.target)
     if design.signs:
         shape["monotone_constraints"] = tuple(design.signs.get(j, 0) for j in range(x.shape[1]))
     booster = boost(wide, held, n_labels, table.objective, rounds, eta=rate, seed=seed, **shape)
@@ -72,6 +75,19 @@ def _smooth_shape(n_classes: int | None) -> dict[str, Any]:
         "reg_lambda": 15 / (n_classes or 1),
         "min_child_weight": 1 / (n_classes or 1),
         "colsample_bynode": 0.4,
+    }
+
+
+def _rare_events_shape(y: Tensor) -> dict[str, Any]:
+    """Where y is mostly 0, a leaf's evidence is its events, and sets of labels would fit noise."""
+    rows_an_event = y.numel() / max(int(y.count_nonzero()), 1)
+    if rows_an_event < 2:
+        return {}
+    return {
+        "reg_lambda": 15 * rows_an_event,
+        "min_child_weight": rows_an_event,
+        "colsample_bynode": 0.7,
+        "max_cat_to_onehot": MAX_SET_LABELS + 1,
     }
 
 

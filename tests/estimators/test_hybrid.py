@@ -64,6 +64,16 @@ def test_with_many_rows_the_later_of_two_families_that_do_one_job_is_given_up():
     assert contenders(SQUARED, outputs, batch(y)).tolist() == [True, True, False]
 
 
+def test_a_small_gain_counts_where_y_is_mostly_noise():
+    """The second family lowers the loss by 0.16%: 4% of what can be explained, or 0.04% of it."""
+    strong, weak, error = noise(3, 200_000, 1)
+    for signal, kept in [(0.2, True), (2, False)]:
+        outputs = torch.stack([signal * strong, 0.04 * weak], dim=2)
+        outputs[:, :, 1] += outputs[:, :, 0] / 10
+        rows = batch(signal * strong + 0.04 * weak + error)
+        assert contenders(SQUARED, outputs, rows).tolist() == [True, kept]
+
+
 def test_a_family_that_is_given_up_trains_on_no_further_fold(monkeypatch):
     """The verdict is planted: a family of any error can earn a little weight by chance."""
     trained, start = [], Member.start
@@ -116,6 +126,16 @@ def test_the_booster_learns_each_loss_for_two_targets_with_an_offset(loss):
     if loss == "gaussian":
         std = model.predict(X, offset, return_std=True)[1]
         np.testing.assert_allclose(std.mean(0), [0.1, 0.2], rtol=0.2)
+
+
+def test_rare_claims_are_not_memorised():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"age": rng.normal(size=8000), "town": rng.integers(0, 40, 8000).astype(str)})
+    rate = np.where(X.age > 0, 0.08, 0.02)
+    model = quick(
+        HybridRegressor, members=["booster"], loss="poisson", categorical_features=["town"]
+    )
+    assert np.abs(model.fit(X, rng.poisson(rate)).predict(X) - rate).mean() < 0.012
 
 
 def test_the_booster_learns_many_classes_and_survives_a_file(tmp_path):
