@@ -51,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = arguments(__doc__, seconds=0.5)
     parser.add_argument("--networks", type=int, default=5, help="n_networks of each estimator")
     parser.add_argument("--epochs", type=int, default=5, help="max_epochs of each estimator")
+    parser.add_argument("--onnx", action="store_true", help="also time each model's export")
     args = parser.parse_args(argv)
     if args.device != "cpu":
         parser.error("this benchmark runs on the CPU only")
@@ -65,10 +66,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             continue
         model = kind(n_networks=args.networks, max_epochs=args.epochs, device="cpu", random_state=0)
         ways[f"{name}, predict_proba"] = model.fit(X, y).predict_proba
+        members.append(f"{name}: {describe(model)}.")
+        if not args.onnx:
+            continue
         ways[f"{name}, ONNX Runtime"] = exported = in_onnx_runtime(model, args.threads)
         # The array is its own `to_tensor`, or this would fail.
         np.testing.assert_allclose(exported(batch), model.predict_proba(batch), rtol=0, atol=1e-4)
-        members.append(f"{name}: {describe(model)}.")
 
     one, many = (
         measure.seconds({k: partial(f, x) for k, f in ways.items()}, "cpu", args.seconds)

@@ -119,7 +119,7 @@ def test_a_setting_is_scored_without_the_test_rows(tables):
 def test_deploy_prints_each_way_beside_xgboost(monkeypatch, capsys):
     monkeypatch.setattr(deploy, "TRAINING_ROWS", 100)
     monkeypatch.setattr(deploy, "BATCH_ROWS", 8)
-    deploy.main(["--only", "NeuroTree", "--networks", "1", "--epochs", "1", "--seconds", "0"])
+    deploy.main(["--only=NeuroTree", "--networks=1", "--epochs=1", "--seconds=0", "--onnx"])
     rival, native, exported = (
         row.split(" | ") for row in capsys.readouterr().out.splitlines()[-3:]
     )
