@@ -34,7 +34,9 @@ def main(policies: pd.DataFrame, out: Path, **settings: Any) -> dict[str, float]
     train, test = split(policies.assign(contract=contract, offset=np.log(policies.Exposure)))
 
     # With the log of the exposure as offset, the model learns claims per year.
-    model = dk.DeepTLFRegressor(loss="poisson", monotonic_cst=RISING, random_state=0, **settings)
+    model = dk.NeuroTreeRegressor(
+        loss="poisson", monotonic_cst=RISING, n_trees=64, random_state=0, **settings
+    )
     model.fit(train[COLUMNS], train.ClaimNb, offset=train.offset, groups=train.contract)
 
     # What is checked is the file that will be used.

@@ -25,7 +25,7 @@ def test_claims(tmp_path):
     record = policies.BonusMalus / 50 - policies.BonusMalus.between(90, 100)
     policies["ClaimNb"] = rng.poisson(policies.Exposure * np.exp(record - 2))
 
-    found = claims.main(policies, tmp_path, n_networks=1, max_epochs=8, n_trees=10)
+    found = claims.main(policies, tmp_path, n_networks=1, max_epochs=8)
     assert found["test deviance"] < 0.9 * found["test deviance of one rate"]
     assert found["test deviance"] < 1.02 * found["test deviance of XGBoost"]
     assert found["training balance"] == pytest.approx(1, abs=1e-3)
