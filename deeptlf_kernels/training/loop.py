@@ -170,8 +170,8 @@ class Trainer:
             if evaluations and noise is not None:
                 self.generator.set_state(noise)
             values = self.objective(self.parallel(*batch.inputs, generator=self.generator), batch)
-            # The gradient of the weighted mean, given outright to keep it out of the graph.
-            values.backward(share.expand_as(values))
+            # Handing `backward` the shares would import SymPy, which no `time_limit` can cut short.
+            (values * share).sum().backward()
             evaluations.append(values.detach())
             if self.stepper.fused:
                 return None

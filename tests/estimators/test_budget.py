@@ -64,7 +64,7 @@ def test_a_first_fit_does_not_wait_for_the_compiler_to_be_imported():
     code = (
         "import sys, numpy, deeptlf_kernels as dk; X = numpy.eye(40, 3); "
         "dk.HybridRegressor(max_epochs=1, n_networks=1, device='cpu').fit(X, X[:, 0]); "
-        "sys.exit('torch._dynamo' in sys.modules)"
+        "sys.exit('torch._dynamo' in sys.modules or 'sympy' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
