@@ -69,12 +69,12 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "auto") -> A
 def parameters(model: BaseEstimator, deep: bool = False) -> dict[str, Any]:
     """The constructor's arguments as JSON, but for the device."""
     params = model.get_params(deep=deep)
-    del params["device"]
-    if isinstance(params["random_state"], np.random.RandomState | np.random.Generator):
+    params.pop("device", None)  # a subclass's constructor may lack any of these
+    if isinstance(params.get("random_state"), np.random.RandomState | np.random.Generator):
         params["random_state"] = None
-    if isinstance(params["cv"], list | tuple):  # as long as the table
+    if isinstance(params.get("cv"), list | tuple):  # as long as the table
         params["cv"] = _name_of(params["cv"])
-    if hasattr(params["monotonic_cst"], "items"):  # a Series would lose its names
+    if hasattr(params.get("monotonic_cst"), "items"):  # a Series would lose its names
         params["monotonic_cst"] = dict(params["monotonic_cst"].items())
     return {name: to_json(value, _name_of) for name, value in params.items()}
 

@@ -95,6 +95,17 @@ def test_parameters_of_another_release_do_not_stop_a_load(path):
     assert load(path).get_params() == DeepTLFRegressor(depth=2).get_params()
 
 
+def test_a_subclass_with_fewer_parameters_is_saved(path):
+    class Small(NeuroTreeRegressor):
+        def __init__(self, max_epochs=2):
+            super().__init__(max_epochs=max_epochs, n_networks=1, n_trees=2, device="cpu")
+
+    X, y = table()
+    model = Small().fit(X, y)
+    model.save(path)
+    assert_array_equal(load(path, "cpu").predict(X), model.predict(X))
+
+
 def test_loading_needs_no_tree_library(path):
     script = (
         "import sys; sys.modules.update(xgboost=None, lightgbm=None, catboost=None)\n"
