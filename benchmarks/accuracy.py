@@ -169,6 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", choices=list(FITS))
     parser.add_argument("--folds", type=int, choices=range(1, FOLDS + 1))
     parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--threads", type=int, choices=[1], help="of a fit; see --processes")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the plot goes beside it")
     parser.add_argument("--page", type=Path, help="a page whose marked tables are rewritten")
     args = parser.parse_args(arguments)

@@ -98,7 +98,7 @@ def test_accuracy_resumes_and_fills_its_page(tables, monkeypatch):
     page, results = tables / "page.md", tables / "results.json"
     page.write_text("Before\n<!-- loss -->\nstale\n<!-- end -->\nAfter\n")
     command = ["--data", str(tables), "--results", str(results), "--page", str(page), "--models"]
-    accuracy.main([*command, "xgboost"])
+    accuracy.main([*command, "xgboost", "--threads", "1"])
     first = accuracy.read(results)
     accuracy.main([*command, "xgboost", "lightgbm"])
     second = accuracy.read(results)
