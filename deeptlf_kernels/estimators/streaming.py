@@ -39,7 +39,7 @@ class StreamingModel(TableModel):
 
         Parameters
         ----------
-        source : a Parquet file, a folder of them, or a pyarrow dataset
+        source : a Parquet file, a folder of them, a list of either, or a pyarrow dataset
         target : str or list of str
             The column of y; several for several targets, or for labels of 0 and 1.
         columns : list of str, optional

@@ -138,7 +138,7 @@ class TableModel(BaseEstimator):
             Rows that stop training, in place of a split of X. Of several, the last is used.
         groups : array of shape [rows], optional
             Rows that belong together, such as a customer's. A splitter in `cv` is given them;
-            without one, no group is on both sides of a split.
+            without one, no group is on both sides of a split, unless it is the only group.
         eval_sample_weight, eval_offset : optional
             Those of the `eval_set`.
         verbose : bool, optional

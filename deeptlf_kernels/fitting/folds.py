@@ -90,8 +90,7 @@ def grouped_splits(
     _, stratum, counts = np.unique(strata[rows], return_inverse=True, return_counts=True)
     rarest_first = counts[stratum].argsort(kind="stable")
     _, first, group = np.unique(groups[rows[rarest_first]], return_index=True, return_inverse=True)
-    if (count := len(first)) < 2:
-        raise ValueError("groups has 1 group, but needs one to train on and one to validate on")
+    count = len(first)
     rows, kinds = rows[rarest_first], stratum[rarest_first][first]
     kinds = kinds * (fraction * count >= _LEAST_STRATIFIED)
     fraction = max(fraction, 1 / count)

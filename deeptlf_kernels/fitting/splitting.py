@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Iterable, Sequence
 from numbers import Integral
@@ -35,6 +36,10 @@ def read_splitting(
 ) -> Splitting:
     """The last splits come first, since those of a time series train on the most rows."""
     codes = None if groups is None else read_groups(groups, len(weight))
+    if codes is not None and not np.ptp(codes[weight > 0]):
+        # No error, since a search's own split may leave one, and routes the groups unasked.
+        warnings.warn("groups has 1 group, so the fit splits its rows as without it", stacklevel=3)
+        codes = None
     if cv is None or isinstance(cv, Integral):
         return Splitting(codes, (), codes)
     if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):

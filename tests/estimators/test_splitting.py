@@ -136,13 +136,19 @@ def test_a_pipeline_routes_the_offset_to_each_prediction():
         (GroupKFold(), {}, "'groups' parameter should not be None"),
         (KFold(), {"eval_set": table(20)}, "cv and eval_set"),
         (None, {"groups": [1, 2]}, r"groups must have shape \(1100,\)"),
-        (None, {"groups": np.zeros(1100)}, "groups has 1 group"),
         (None, {"groups": ["a", None] * 550}, "groups contains NaN"),
     ],
 )
 def test_bad_splits(cv, given, message):
     with pytest.raises(ValueError, match=message):
         quick(dk.NeuroTreeRegressor, cv=cv).fit(*table(1100), **given)
+
+
+def test_one_group_is_split_by_rows():
+    X, y = table()
+    with pytest.warns(UserWarning, match="groups has 1 group"):
+        model = quick(dk.NeuroTreeRegressor).fit(X, y, groups=np.zeros(len(y)))
+    assert model.history_ == quick(dk.NeuroTreeRegressor).fit(X, y).history_
 
 
 def test_a_stream_refuses_a_splitter():
