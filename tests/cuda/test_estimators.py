@@ -5,13 +5,12 @@ import pickle
 import warnings
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
 import deeptlf_kernels as dk
-from tests.estimators.common import FIXTURES, scores
+from tests.estimators.common import FIXTURES, fixture_rows, scores
 
 STORED = json.loads((FIXTURES / "expected.json").read_bytes())
 
@@ -43,7 +42,7 @@ def test_a_stored_model_predicts_and_has_the_gradients_of_the_cpu(triton_device,
     """
     model, on_cpu = dk.load(FIXTURES / name), dk.load(FIXTURES / name, "cpu")
     assert devices(model) == {triton_device}
-    rows = pd.DataFrame(STORED["rows"])[model.feature_names_in_]
+    rows = fixture_rows(STORED["rows"], model, name)
     assert_allclose(scores(model, rows), STORED["predictions"][name], rtol=1e-4, atol=1e-4)
 
     def gradients(model, device):
