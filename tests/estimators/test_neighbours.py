@@ -44,7 +44,15 @@ def test_neither_fit_nor_load_draws_from_the_global_generator(kind, tmp_path):
     assert not {op for op, keywords in draws if keywords.get("generator") is None}
 
 
-@pytest.mark.usefixtures("unbalanced")
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("unbalanced", "interruptible")
 def test_ctrl_c_waits_for_xgboosts_matrix_and_keeps_the_finished_network(monkeypatch):
     fed, feed = [], xgboost.data.SingleBatchInternalIter.next
 
