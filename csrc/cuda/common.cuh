@@ -6,6 +6,13 @@ namespace deeptlf::cuda {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 
+// Code for a T4 needs more registers, so the largest kernels keep one block fewer on a processor.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+[[maybe_unused]] constexpr bool kTuring = true;
+#else
+[[maybe_unused]] constexpr bool kTuring = false;
+#endif
+
 // N values that move in one load or store.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Pack {

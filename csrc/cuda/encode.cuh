@@ -77,7 +77,8 @@ __device__ Pack<int32_t, R> encode_word(const ForestView& forest, const int32_t*
 
 // blockIdx.x strides over tiles, and blockIdx.y over rounds of words.
 template <int R, bool Categorical>
-__global__ void __launch_bounds__(kThreads, 3) encode_tiles(const EncodeParams p) {
+__global__ void __launch_bounds__(kThreads, 3 - (kTuring && R > 1))
+    encode_tiles(const EncodeParams p) {
   using Keys = Pack<int32_t, R>;
   constexpr int kStride = kSlotStride<R>, kTile = 32 * R;
   const ForestView& forest = p.forest;

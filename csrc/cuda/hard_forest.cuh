@@ -54,7 +54,7 @@ __device__ inline int32_t walk(const HardForestParams& p, int32_t tree, int64_t 
 }
 
 template <class Use>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     route_rows(const HardForestParams p, const bool staged) {
   int32_t *leaves = shared_memory(), *keys = leaves + kRoutePairs;
   for (int64_t first = int64_t(blockIdx.x) * kRouteRows; first < p.x.rows;

@@ -279,7 +279,7 @@ __device__ void merge_warps(const SoftPass<T>& pass, const Rows<T>* parts, int64
 }
 
 template <class T, int C, bool Backward, bool Shared>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 2 - (kTuring && Backward && !Shared))
     soft_forest_tiles(const SoftForestParams p, const SoftPass<T> pass) {
   constexpr int R = kRowsPerLane<T>;
   const Arena& arena = pass.arena;
