@@ -66,7 +66,8 @@ print(len(kernel.overwrites))
 
 @pytest.mark.every_triton
 def test_a_product_that_runs_on_into_the_next_turn_is_caught():
-    if tuple(map(int, triton.knobs.nvidia.ptxas.version.split("."))) >= (13, 3):
+    ptxas = pytest.importorskip("triton.backends.nvidia.compiler").get_ptxas(90)
+    if tuple(map(int, ptxas.version.split("."))) >= (13, 3):
         pytest.skip("this ptxas keeps the operands apart")
     assert int(compiled("-c", FOLDED)) > 0
 
