@@ -174,7 +174,7 @@ def compare(
     for name, predict in rivals.items():
         last = [np.reshape(f(x), (len(x), -1))[:, -1] for f in (predict, module.predict)]
         # Some round the thresholds, and so send a few rows another way.
-        if np.abs(last[0] - last[1]).mean() > 0.01 * last[1].std():
+        if np.abs(last[0] - last[1]).mean() > 0.01 * np.abs(last[1]).mean() + 1e-6:
             raise AssertionError(f"{name} does not predict what {library} does")
         calls[name] = [functools.partial(predict, batch) for batch in batches]
 
