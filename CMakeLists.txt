@@ -19,7 +19,7 @@ find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH REQUIRE
 python_add_library(_C MODULE
   csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/python/module.cpp csrc/python/program.cpp
   csrc/torch/encode.cpp csrc/torch/hard_forest.cpp csrc/torch/soft_forest.cpp
-  csrc/torch/soft_trees.cpp csrc/torch/tree_linear.cpp)
+  csrc/torch/soft_trees.cpp csrc/torch/training.cpp csrc/torch/tree_linear.cpp)
 set_target_properties(_C PROPERTIES OUTPUT_NAME ${MODULE_FILE} SUFFIX "")
 target_include_directories(_C SYSTEM PRIVATE ${PYBIND11_INCLUDE} ${TORCH_ROOT}/include)
 target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
@@ -28,9 +28,9 @@ target_link_libraries(_C PRIVATE ${TORCH_CPU} ${CMAKE_DL_LIBS})
 # Never -march=native or fast-math: the module must run anywhere, and NaN decides routes.
 function(add_instruction_set name)
   add_library(${name} OBJECT
-    csrc/cpu/encode.cpp csrc/cpu/hard_forest.cpp csrc/cpu/kernels.cpp csrc/cpu/leaf_weights.cpp
-    csrc/cpu/neurotree.cpp csrc/cpu/program.cpp csrc/cpu/soft_forest.cpp csrc/cpu/tree_linear.cpp
-    csrc/cpu/unpack.cpp)
+    csrc/cpu/dense.cpp csrc/cpu/encode.cpp csrc/cpu/features.cpp csrc/cpu/gates.cpp
+    csrc/cpu/hard_forest.cpp csrc/cpu/kernels.cpp csrc/cpu/leaf_weights.cpp csrc/cpu/neurotree.cpp
+    csrc/cpu/program.cpp csrc/cpu/soft_forest.cpp csrc/cpu/tree_linear.cpp csrc/cpu/unpack.cpp)
   target_compile_definitions(${name} PRIVATE DEEPTLF_ISA=${name})
   target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
   target_link_libraries(_C PRIVATE ${name})

@@ -55,6 +55,10 @@ struct Matrix {
   Dtype dtype;
   int64_t rows, columns, row_stride, column_stride;
 
+  DEEPTLF_INLINE Matrix transposed() const {
+    return {data, dtype, columns, rows, column_stride, row_stride};
+  }
+
   template <class T>
   DEEPTLF_INLINE const T* at(int64_t row, int64_t column) const {
     return static_cast<const T*>(data) + row * row_stride + column * column_stride;

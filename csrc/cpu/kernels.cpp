@@ -22,6 +22,12 @@ extern const Kernels kernels{
     .hard_forest = hard_forest,
     .hard_forest_backward = hard_forest_backward,
     .program = program,
+    .dense_layer = dense_layer,
+    .dense_layer_backward = dense_layer_backward,
+    .gates = gates,
+    .gates_backward = gates_backward,
+    .features = features,
+    .features_backward = features_backward,
 };
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

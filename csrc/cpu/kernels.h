@@ -4,6 +4,7 @@
 
 #include "core/params.h"
 #include "core/program.h"
+#include "core/training.h"
 
 namespace deeptlf::cpu {
 
@@ -26,6 +27,9 @@ struct Kernels {
   Kernel<SoftForestParams>*soft_forest, *soft_forest_backward;
   Kernel<HardForestParams>*leaf_index, *hard_forest, *hard_forest_backward;
   Kernel<ProgramParams>* program;
+  Kernel<DenseParams>*dense_layer, *dense_layer_backward;
+  Kernel<GatesParams>*gates, *gates_backward;
+  Kernel<FeaturesParams>*features, *features_backward;
 };
 
 #ifdef DEEPTLF_ISA
@@ -38,6 +42,9 @@ Kernel<NeuroTreeParams> neurotree, neurotree_backward;
 Kernel<SoftForestParams> soft_forest, soft_forest_backward;
 Kernel<HardForestParams> leaf_index, hard_forest, hard_forest_backward;
 Kernel<ProgramParams> program;
+Kernel<DenseParams> dense_layer, dense_layer_backward;
+Kernel<GatesParams> gates, gates_backward;
+Kernel<FeaturesParams> features, features_backward;
 }  // namespace DEEPTLF_ISA
 #endif
 

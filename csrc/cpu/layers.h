@@ -147,21 +147,6 @@ void add_soft_trees(const Step& step, Rows<T> in, Rows<T> out) {
   }
 }
 
-// sin(2 pi turns), within a few units in the last place of 1.
-template <class T>
-DEEPTLF_INLINE Vec<T> sine_of_turns(Vec<T> turns) {
-  constexpr T rounder = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
-  Vec<T> r = turns - ((turns + rounder) - rounder);
-  r = r > T(0.25) ? T(0.5) - r : r < T(-0.25) ? T(-0.5) - r : r;
-  const Vec<T> angle = r * T(6.283185307179586), square = angle * angle;
-  Vec<T> series = splat(T(1));
-  DEEPTLF_UNROLL
-  for (int k = sizeof(T) == 4 ? 10 : 20; k > 0; k -= 2) {
-    series = 1 - square * (T(1) / (k * (k + 1))) * series;
-  }
-  return angle * series;
-}
-
 template <class T>
 void waves(const Step& step, Rows<T> in, Rows<T> out) {
   constexpr int W = kLanes<T>;

@@ -217,6 +217,21 @@ DEEPTLF_INLINE Vec<T> sigmoid(Vec<T> z) {
   return share_of_one<T>(z * kMinusLog2E<T>);
 }
 
+// sin(2 pi turns), within a few units in the last place of 1.
+template <class T>
+DEEPTLF_INLINE Vec<T> sine_of_turns(Vec<T> turns) {
+  constexpr T rounder = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
+  Vec<T> r = turns - ((turns + rounder) - rounder);
+  r = r > T(0.25) ? T(0.5) - r : r < T(-0.25) ? T(-0.5) - r : r;
+  const Vec<T> angle = r * T(6.283185307179586), square = angle * angle;
+  Vec<T> series = splat(T(1));
+  DEEPTLF_UNROLL
+  for (int k = sizeof(T) == 4 ? 10 : 20; k > 0; k -= 2) {
+    series = 1 - square * (T(1) / (k * (k + 1))) * series;
+  }
+  return angle * series;
+}
+
 // Sets, for a scope, whether this thread takes denormals for zero.
 template <bool Flush>
 class Denormals {

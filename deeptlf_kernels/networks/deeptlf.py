@@ -16,6 +16,7 @@ from .. import arguments
 from ..forest import Forest
 from ..nn.forest_buffers import ForestBuffers
 from ..ops import tree_linear
+from . import fused
 from .columns import Normalizer
 from .features import Features, FeatureSettings
 from .weights import Dense, Stored, Weights, by_fan_in, uniform
@@ -108,12 +109,15 @@ class DeepTLFNetwork(torch.nn.Module):
             # Scaling and centring move into the weights, so the bits are still never formed.
             weight, mean = _ScaledWeight.apply(self.bits.weight, self.bit_scales, self.bit_means)
             hidden = tree_linear(x, self.bits.forest.get(), weight, hidden - mean)
-        hidden = hidden.addmm(self.features(x, dense, codes), self.column_weight)
-        for depth, layer in enumerate(self.layers):
+        features = self.features(x, dense, codes, generator)
+        dropouts = [self.dropout * (self.training and k < 2) for k in range(len(self.layers))]
+        if fused.serves(dense, generator):
+            layers = [(self.column_weight, hidden), *((k.weight, k.bias) for k in self.layers)]
+            return fused.dense_layers(features, layers, self.activation, dropouts, generator)
+        hidden = hidden.addmm(features, self.column_weight)
+        for layer, dropout in zip(self.layers, dropouts, strict=True):
             hidden = self.activation(hidden)
-            if self.training and self.dropout and depth < 2:
-                hidden = _dropout(hidden, self.dropout, generator)
-            hidden = layer(hidden)
+            hidden = layer(_dropout(hidden, dropout, generator) if dropout else hidden)
         return hidden
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import fused
 from .columns import Normalizer
 from .weights import Stored, Weights, normal, uniform, zeros
 
@@ -124,7 +125,11 @@ class Features(torch.nn.Module):
         assert self.importance is not None
         return ((_SCALE_PACE * self.scale).exp() * self.importance)[self.sources]
 
-    def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
+    ) -> Tensor:
+        if fused.serves(dense, generator):
+            return self._fused(dense, codes)
         parts = [dense]
         if codes.shape[1]:
             parts.append(_rows(self.weight, codes))
@@ -136,3 +141,15 @@ class Features(torch.nn.Module):
         if self.importance is not None:
             out = out * self.scales()
         return torch.cat([out, self.label_means(codes)], dim=1) if codes.shape[1] else out
+
+    def _fused(self, dense: Tensor, codes: Tensor) -> Tensor:
+        lookup, curved = self.label_means, self.curved
+        means = lookup.held_out.flatten(0, 1) if self.training else lookup.means
+        scaling = scale = None
+        if self.importance is not None:
+            with torch.no_grad():
+                scaling, scale = fused.Scaling(self.scales(), self.sources, _SCALE_PACE), self.scale
+        waves = (
+            [] if curved is None else [curved, self.wave_scale, self.wave_bias, self.wave_weight]
+        )
+        return fused.Features.apply(dense, codes, means, scaling, scale, self.weight, *waves)

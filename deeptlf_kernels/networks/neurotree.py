@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from .. import arguments
 from ..ops import neurotree
 from ..ops.checks import MAX_DEPTH
+from . import fused
 from .columns import Normalizer
 from .features import Features, FeatureSettings
 from .weights import Dense, Stored, Weights, normal, uniform, zeros
@@ -76,7 +77,10 @@ class ScaledNeuroTree(torch.nn.Module):
         weight = weight * weight.abs() * (scale / (weight.square().sum(2) + 1e-12))[:, :, None]
         return weight, self.bias * scale, self.leaves * _LEAF_SCALE
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        if fused.serves(x, generator):
+            norm, leaves = _GATE_NORM * self.scale.exp(), self.leaves * _LEAF_SCALE
+            return fused.soft_trees(x, self.weight, self.bias, norm, leaves, self.activation)
         return neurotree(x, *self.effective())
 
 
@@ -99,11 +103,11 @@ class NeuroTreeNetwork(torch.nn.Module):
     def forward(
         self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
     ) -> Tensor:
-        hidden = self.features(x, dense, codes)
+        hidden = self.features(x, dense, codes, generator)
         if not self.features.width:  # every column was constant or empty
             hidden = F.pad(hidden, (0, 1))
         first, *others = self.layers
-        hidden = first(hidden)
+        hidden = first(hidden, generator)
         for layer in others:
-            hidden = hidden + layer(hidden)
+            hidden = hidden + layer(hidden, generator)
         return self.head(hidden)

@@ -188,7 +188,8 @@ class Trainer:
         for batch in batches:
             # In float32, one wild target's loss would hide what all the other rows gained.
             dtype = torch.float32 if batch.target.is_mps else torch.float64
-            values = self.objective(network(*batch.inputs).to(dtype), batch)
+            output = network(*batch.inputs, generator=self.generator)
+            values = self.objective(output.to(dtype), batch)
             running.add(values, batch.weight.to(dtype))
         return running.result(self.ranks)
 
