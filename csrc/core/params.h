@@ -57,6 +57,7 @@ struct LeafWeightsParams {
 };
 
 struct NeuroTreeParams {
+  static constexpr int64_t kTile = 64;
   Matrix x;
   Matrix grad;  // backward only
   const void *weight, *bias, *leaves;
@@ -64,6 +65,7 @@ struct NeuroTreeParams {
   int depth;
   void* out;  // [rows, outputs]; backward, the gradient of x or null
   void *grad_weight, *grad_bias, *grad_leaves;
+  void* kept;  // the gates, [tiles of rows, trees * gates, kTile]; null to compute them twice
 };
 
 // The forest may have no nodes, if every tree is one leaf. `x` may be of any type.

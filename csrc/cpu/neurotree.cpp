@@ -1,6 +1,6 @@
 // A row to a lane. One step takes a tile of 64 rows through a bunch of trees whose gates and leaf
-// weights fit in the L1 cache; the backward pass recomputes them. A block of tiles shares each
-// bunch's parameters while they are in cache.
+// weights fit in the L1 cache; the backward pass recomputes them, unless the gates were kept. A
+// block of tiles shares each bunch's parameters while they are in cache.
 #include <initializer_list>
 
 #include "cpu/soft_tree.h"
@@ -9,7 +9,7 @@
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
-constexpr int64_t kTile = 64;
+constexpr int64_t kTile = NeuroTreeParams::kTile;
 constexpr int64_t kBunchLeaves = 48;
 constexpr int64_t kBlockBytes = 384 * 1024;
 
@@ -17,7 +17,7 @@ constexpr int64_t kBlockBytes = 384 * 1024;
 // output a leaf's value is one number, which needs no line and no product.
 template <class T, bool Oblivious, bool Backward, bool Single>
 struct Tree {
-  T *gates, *logit_grads, *leaves;  // a full tree's gradients replace its gates
+  T *gates, *logit_grads, *leaves;  // a full tree's gradients may replace its gates
   const T* values;
   int64_t n_leaves;
 
@@ -85,7 +85,8 @@ class Worker {
       each_tile([&](const Tile& t, int64_t row) { read(t, row); });
       for (int64_t tree = trees.begin; tree < trees.end; tree += bunch_) {
         each_tile([&](const Tile& t, int64_t row) {
-          step(t, tree, lesser(bunch_, trees.end - tree), row > rows.begin, tree > trees.begin);
+          step(t, row, tree, lesser(bunch_, trees.end - tree), row > rows.begin,
+               tree > trees.begin);
         });
       }
       if (sums_.by_row) each_tile([&](const Tile& t, int64_t row) { write(t, row); });
@@ -124,27 +125,27 @@ class Worker {
   }
 
   // Logits become gates, four vectors at a time where there are as many: their divisions overlap.
-  void open_gates(const T* bias, int64_t count, int64_t lanes) const {
-    T* line = gates_.data();
-    for (int64_t g = 0; g < count; ++g, line += kTile) {
+  void open_gates(const T* bias, int64_t count, int64_t lanes, T* out) const {
+    const T* line = gates_.data();
+    for (int64_t g = 0; g < count; ++g, line += kTile, out += kTile) {
       const T shift = bias[g];
       auto gate = [&](int64_t r)
                       DEEPTLF_INLINE_LAMBDA { return sigmoid<T>(load(line + r) + shift); };
       int64_t r = 0;
       for (; r + 4 * W <= lanes; r += 4 * W) {
         const Vec<T> four[] = {gate(r), gate(r + W), gate(r + 2 * W), gate(r + 3 * W)};
-        for (int i = 0; i < 4; ++i) store(line + r + i * W, four[i]);
+        for (int i = 0; i < 4; ++i) store(out + r + i * W, four[i]);
       }
-      for (; r < lanes; r += W) store(line + r, gate(r));
+      for (; r < lanes; r += W) store(out + r, gate(r));
     }
   }
 
   template <bool Oblivious, bool Single>
-  void walk(const Tile t, int64_t trees, const T* values, T* logit_grads) const {
+  void walk(const Tile t, int64_t trees, const T* values, T* gates, T* logit_grads) const {
     for (int64_t i = 0; i < trees; ++i, values += leaves_) {
       for (int64_t r = 0; r < t.lanes; r += W) {
         const int64_t gate = i * p_.gates * kTile + r;
-        const Tree<T, Oblivious, Backward, Single> tree{gates_.data() + gate, logit_grads + gate,
+        const Tree<T, Oblivious, Backward, Single> tree{gates + gate, logit_grads + gate,
                                                         reach_.data() + i * leaves_ * kTile + r,
                                                         values, leaves_};
         if constexpr (Backward) {
@@ -158,21 +159,25 @@ class Worker {
     }
   }
 
-  void step(const Tile& t, int64_t tree, int64_t trees, bool more_rows, bool more_trees) const {
+  void step(const Tile& t, int64_t row, int64_t tree, int64_t trees, bool more_rows,
+            bool more_trees) const {
     const int64_t F = features_, P = p_.outputs, G = trees * p_.gates, L = trees * leaves_;
     const int64_t gate = tree * p_.gates, leaf = tree * leaves_, lanes = t.lanes;
     const T* weight = static_cast<const T*>(p_.weight) + gate * F;
     const T* bias = static_cast<const T*>(p_.bias) + gate;
     const T* values = static_cast<const T*>(p_.leaves) + leaf * P;
-    T *gates = gates_.data(), *reach = reach_.data();
-    T* grads = Backward && oblivious_ ? gates + G * kTile : gates;
+    T *logits = gates_.data(), *reach = reach_.data(), *kept = static_cast<T*>(p_.kept);
+    T* gates = kept ? kept + row * p_.trees * p_.gates + gate * kTile : logits;
+    T* grads = Backward && oblivious_ ? logits + G * kTile : logits;
 
-    multiply<T>({G, lanes, F, weight, F, 1, t.x, kTile, gates, kTile, false});
-    open_gates(bias, G, lanes);
+    if (!Backward || !kept) {
+      multiply<T>({G, lanes, F, weight, F, 1, t.x, kTile, logits, kTile, false});
+      open_gates(bias, G, lanes, gates);
+    }
     if (Backward && oblivious_) memset(grads, 0, G * kTile * sizeof(T));
     auto walk_all = [&]<bool Single>() {
-      oblivious_ ? walk<true, Single>(t, trees, values, grads)
-                 : walk<false, Single>(t, trees, values, grads);
+      oblivious_ ? walk<true, Single>(t, trees, values, gates, grads)
+                 : walk<false, Single>(t, trees, values, gates, grads);
     };
     if (P == 1) {
       if (!Backward && !more_trees) memset(t.by_row, 0, kTile * sizeof(T));
@@ -219,7 +224,8 @@ void run(const NeuroTreeParams& p, const Threads& threads) {
       leaves(p.grad_leaves, values, parts.row_parts);
   parts.run(threads, [&](int64_t r, int64_t t) {
     Worker<T, Backward>(p, {outs[t], weight[r], bias[r], leaves[r]})
-        .run(share(rows, r, parts.row_parts, kLanes<T>), share(p.trees, t, parts.tree_parts));
+        .run(share(rows, r, parts.row_parts, p.kept ? kTile : kLanes<T>),
+             share(p.trees, t, parts.tree_parts));
   });
   for (const Partials<T>* sum : {&outs, &weight, &bias, &leaves}) sum->add_up(threads);
 }

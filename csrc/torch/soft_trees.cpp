@@ -59,24 +59,44 @@ struct NeuroTree {
     p.bias = bias.const_data_ptr();
     p.leaves = leaves.const_data_ptr();
   }
+
+  int64_t n_kept() const { return round_up(p.x.rows, p.kTile) * p.trees * p.gates; }
+
+  Tensor forward(const Tensor& x) {
+    Tensor out = allocate(x, {x.size(0), p.outputs}, x.scalar_type());
+    p.out = out.mutable_data_ptr();
+    if (out.numel()) run_on_cpu(cpu::active().neurotree, p);
+    return out;
+  }
 };
 
 Tensor neurotree(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& leaves) {
+  return NeuroTree(x, weight, bias, leaves).forward(x);
+}
+
+// Also returns the gates, for the backward pass.
+std::tuple<Tensor, Tensor> neurotree_keeping(const Tensor& x, const Tensor& weight,
+                                             const Tensor& bias, const Tensor& leaves) {
   NeuroTree call(x, weight, bias, leaves);
-  Tensor out = allocate(x, {x.size(0), call.p.outputs}, x.scalar_type());
-  call.p.out = out.mutable_data_ptr();
-  if (out.numel()) run_on_cpu(cpu::active().neurotree, call.p);
-  return out;
+  const Tensor kept = allocate(x, {call.n_kept()}, x.scalar_type());
+  call.p.kept = kept.mutable_data_ptr();
+  return {call.forward(x), kept};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> neurotree_backward(const Tensor& grad, const Tensor& x,
                                                               const Tensor& weight,
                                                               const Tensor& bias,
-                                                              const Tensor& leaves, bool need_x) {
+                                                              const Tensor& leaves, bool need_x,
+                                                              const std::optional<Tensor>& kept) {
   NeuroTree call(x, weight, bias, leaves);
   NeuroTreeParams& p = call.p;
   check("grad", grad, {p.x.rows, p.outputs}, x.scalar_type(), x);
   p.grad = matrix_of("grad", grad);
+  if (kept) {
+    check("kept", *kept, {call.n_kept()}, x.scalar_type(), x);
+    if (!kept->is_contiguous()) fail("kept must be contiguous");
+    p.kept = const_cast<void*>(kept->const_data_ptr());
+  }
   std::tuple grads{
       need_x ? gradient(grad, {p.x.rows, p.x.columns}, p.out) : gradient(grad, {0}, p.out),
       gradient(grad, {p.trees, p.gates, p.x.columns}, p.grad_weight),
@@ -93,14 +113,18 @@ STABLE_TORCH_LIBRARY_FRAGMENT(deeptlf, m) {
   m.def("_leaf_weights_backward_cpu(Tensor grad, Tensor node_weights) -> Tensor");
   m.def("_neurotree_cpu(Tensor x, Tensor weight, Tensor bias, Tensor leaves) -> Tensor");
   m.def(
+      "_neurotree_keeping_cpu(Tensor x, Tensor weight, Tensor bias, Tensor leaves) -> (Tensor, "
+      "Tensor)");
+  m.def(
       "_neurotree_backward_cpu(Tensor grad, Tensor x, Tensor weight, Tensor bias, Tensor leaves, "
-      "bool need_x) -> (Tensor, Tensor, Tensor, Tensor)");
+      "bool need_x, Tensor? kept=None) -> (Tensor, Tensor, Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(deeptlf, CPU, m) {
   m.impl("_leaf_weights_cpu", TORCH_BOX(&leaf_weights));
   m.impl("_leaf_weights_backward_cpu", TORCH_BOX(&leaf_weights_backward));
   m.impl("_neurotree_cpu", TORCH_BOX(&neurotree));
+  m.impl("_neurotree_keeping_cpu", TORCH_BOX(&neurotree_keeping));
   m.impl("_neurotree_backward_cpu", TORCH_BOX(&neurotree_backward));
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,9 @@ import numpy as np
 import torch
 
 from ..forest import Forest
+from ..forest.importers import ubjson
+from ..forest.importers.common import Options
+from ..forest.importers.xgboost import from_document
 from ..training.batches import Batch
 from ..training.clock import alarm
 from ..training.losses import Loss, Objective
@@ -41,10 +43,12 @@ def grow_forest(
     rows = rows._replace(inputs=(x.masked_fill(many, 0),))
     rounds = -(-n_trees // len(objective.start))
     booster = boost(rows, None, n_labels, objective, rounds, eta=0.1, max_depth=depth, seed=seed)
-    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
+    document = ubjson.loads(bytes(booster.save_raw("ubj")))
+    trees = document["learner"]["gradient_booster"]["model"]["trees"]
     # Grown level by level, XGBoost's nodes are already in the forest's order.
-    gains = [np.array(tree["loss_changes"])[np.array(tree["left_children"]) >= 0] for tree in trees]
-    return Grown(Forest.from_model(booster), np.concatenate(gains))
+    gains = [tree["loss_changes"][tree["left_children"] >= 0] for tree in trees]
+    forest = from_document(document, Options(None, np.nan, False)).forest
+    return Grown(forest, np.concatenate(gains, dtype=np.float64))
 
 
 @safe_interrupts()

@@ -21,6 +21,8 @@ _ops = torch.ops.deeptlf
 # As csrc/core numbers them.
 _ACTIVATIONS = {F.relu: 1, F.silu: 2}
 _SQUASHES = {torch.positive: 0, torch.tanh: 1, F.hardtanh: 2}
+# More would leave the cache, and then take as long to read back as to compute again.
+_MOST_KEPT_GATES = 2**22
 
 
 def serves(dense: Tensor, generator: torch.Generator | None) -> bool:
@@ -120,23 +122,29 @@ def soft_trees(
     x: Tensor, weight: Tensor, bias: Tensor, norm: Tensor, leaves: Tensor, activation: Any
 ) -> Tensor:
     """`neurotree`, with each gate's weights squashed, squared and brought to its L1 `norm`."""
-    return _SoftTrees.apply(x, weight, bias, norm, leaves, _SQUASHES[activation])
+    keep = torch.is_grad_enabled() and len(x) * bias.numel() <= _MOST_KEPT_GATES
+    return _SoftTrees.apply(_SQUASHES[activation], keep, x, weight, bias, norm, leaves)
 
 
 class _SoftTrees(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Tensor, leaves: Tensor, squash: int
-    ) -> Tensor:
+    def forward(ctx: Any, squash: int, keep: bool, *inputs: Tensor) -> Tensor:
+        x, weight, bias, norm, leaves = inputs
         trees = (x, *_ops._gates_cpu.default(weight, bias, norm, squash), leaves)
-        ctx.save_for_backward(weight, bias, norm, *trees)
+        if keep:
+            out, kept = _ops._neurotree_keeping_cpu.default(*trees)
+        else:
+            out, kept = _ops._neurotree_cpu.default(*trees), None
+        ctx.save_for_backward(weight, bias, norm, *trees, kept)
         ctx.squash = squash
-        return _ops._neurotree_cpu.default(*trees)
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, need_x = ctx.saved_tensors, ctx.needs_input_grad[0]
-        x, weight, bias, leaves = _ops._neurotree_backward_cpu.default(grad, *saved[3:], need_x)
+        (*saved, kept), need_x = ctx.saved_tensors, ctx.needs_input_grad[2]
+        x, weight, bias, leaves = _ops._neurotree_backward_cpu.default(
+            grad, *saved[3:], need_x, kept
+        )
         norm = _ops._gates_backward_cpu.default(weight, bias, *saved[:3], ctx.squash)
-        return x if need_x else None, weight, bias, norm, leaves, None
+        return None, None, x if need_x else None, weight, bias, norm, leaves

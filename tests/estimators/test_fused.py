@@ -97,6 +97,23 @@ def test_threads_change_no_sum(cpu, set_threads):
     assert all(map(torch.equal, run(1), run(3)))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("gates", "outputs"), [(31, 1), (31, 5), (5, 2)])
+def test_kept_gates_give_what_computing_them_again_does(cpu, set_threads, threads, gates, outputs):
+    set_threads(threads)
+    shapes = [(333, 19), (20, gates, 19), (20, gates), (20, 32, outputs)]
+    trees, grad = [torch.randn(shape) for shape in shapes], torch.randn(333, outputs)
+    out, kept = _ops._neurotree_keeping_cpu(*trees)
+    torch.testing.assert_close(out, _ops._neurotree_cpu(*trees))
+    for _ in range(2):  # the first pass must leave them whole
+        torch.testing.assert_close(
+            _ops._neurotree_backward_cpu(grad, *trees, True, kept),
+            _ops._neurotree_backward_cpu(grad, *trees, True),
+        )
+    with pytest.raises(RuntimeError, match="kept"):
+        _ops._neurotree_backward_cpu(grad, *trees, True, kept[1:])
+
+
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.99])
 def test_dropout_drops_independent_cells_at_its_rate(cpu, rate):
     generator, width = torch.Generator().manual_seed(0), 100
