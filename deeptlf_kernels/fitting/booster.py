@@ -21,6 +21,8 @@ from .interrupts import safe_interrupts
 # Splits into sets overfit a category with more labels.
 MAX_SET_LABELS = 64
 _SHARED = {"subsample": 0.8, "colsample_bynode": 0.5, "reg_lambda": 10}
+# On few rows a tree costs mostly its histograms, and a network smooths over coarse thresholds.
+_BINS, _LEAST_BINS, _ROWS_A_BIN = 256, 64, 80
 # Rounds between looks at the validation loss, and looks without gain before stopping.
 _STRIDE, _PATIENCE = 10, 3
 # Of the time that is left. What is then done with the trees takes longer than growing them.
@@ -42,7 +44,10 @@ def grow_forest(
     many = torch.tensor(n_labels, device=x.device) > MAX_SET_LABELS
     rows = rows._replace(inputs=(x.masked_fill(many, 0),))
     rounds = -(-n_trees // len(objective.start))
-    booster = boost(rows, None, n_labels, objective, rounds, eta=0.1, max_depth=depth, seed=seed)
+    bins = int(np.clip(len(x) // _ROWS_A_BIN, _LEAST_BINS, _BINS))
+    booster = boost(
+        rows, None, n_labels, objective, rounds, bins, eta=0.1, max_depth=depth, seed=seed
+    )
     document = ubjson.loads(bytes(booster.save_raw("ubj")))
     trees = document["learner"]["gradient_booster"]["model"]["trees"]
     # Grown level by level, XGBoost's nodes are already in the forest's order.
@@ -58,6 +63,7 @@ def boost(
     n_labels: Sequence[int],
     objective: Objective,
     rounds: int,
+    max_bin: int = _BINS,
     **settings: Any,
 ) -> Any:
     """A booster whose leaves add up to a network's output, cut at its best validation loss."""
@@ -73,12 +79,13 @@ def boost(
             base_margin=offset,
             feature_types=["c" if 2 < n <= MAX_SET_LABELS else "q" for n in n_labels],
             enable_categorical=True,
+            max_bin=max_bin,
             nthread=torch.get_num_threads(),
             **options,
         )
 
     params, slopes = _for_xgboost(objective, rows)
-    params |= _SHARED | {"nthread": torch.get_num_threads()} | settings
+    params |= _SHARED | {"nthread": torch.get_num_threads(), "max_bin": max_bin} | settings
     data = matrix(rows)
     held = [] if validation is None else [matrix(validation, ref=data)]
     booster = xgb.Booster(params, [data, *held])

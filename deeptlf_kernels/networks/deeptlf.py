@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from .. import arguments
@@ -104,14 +103,15 @@ class DeepTLFNetwork(torch.nn.Module):
     def forward(
         self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
     ) -> Tensor:
+        in_kernels = fused.serves(dense, generator)
         hidden: Tensor = self.bias
         if len(self.bit_means):
-            # Scaling and centring move into the weights, so the bits are still never formed.
-            weight, mean = _ScaledWeight.apply(self.bits.weight, self.bit_scales, self.bit_means)
-            hidden = tree_linear(x, self.bits.forest.get(), weight, hidden - mean)
+            bits = (self.bits.forest.get(), self.bit_means, self.bit_scales)
+            first = fused.BitLayer.apply if in_kernels else _bit_layer
+            hidden = first(x, *bits, self.bits.weight, hidden)
         features = self.features(x, dense, codes, generator)
         dropouts = [self.dropout * (self.training and k < 2) for k in range(len(self.layers))]
-        if fused.serves(dense, generator):
+        if in_kernels:
             layers = [(self.column_weight, hidden), *((k.weight, k.bias) for k in self.layers)]
             return fused.dense_layers(features, layers, self.activation, dropouts, generator)
         hidden = hidden.addmm(features, self.column_weight)
@@ -121,24 +121,12 @@ class DeepTLFNetwork(torch.nn.Module):
         return hidden
 
 
-class _ScaledWeight(torch.autograd.Function):
-    """The scaled weight of the bits, and its product with their means.
-
-    Autograd would make three more tensors of this size, which cost more than `tree_linear` itself.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, scales: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(scales, means)
-        weight = weight * scales[:, None]
-        return weight, means @ weight
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor, grad_mean: Tensor) -> tuple[Tensor, None, None]:
-        scales, means = ctx.saved_tensors
-        # `tree_linear` made `grad` for this call alone.
-        return grad.addcmul_(means[:, None], grad_mean).mul_(scales[:, None]), None, None
+def _bit_layer(
+    x: Tensor, forest: Forest, means: Tensor, scales: Tensor, weight: Tensor, bias: Tensor
+) -> Tensor:
+    """Scaling and centring move into the weights, so the bits are still never formed."""
+    weight = weight * scales[:, None]
+    return tree_linear(x, forest, weight, bias - means @ weight)
 
 
 def _dropout(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from ..forest import Forest
 from ..ops import backend
 
 _ops = torch.ops.deeptlf
@@ -72,6 +73,26 @@ class _DenseLayers(torch.autograd.Function):
                 grad, x, weight, k > 0, slope, k > 0 or not ctx.by_row, k > 0 or need_x
             )
         return None, grad if need_x else None, *grads
+
+
+class BitLayer(torch.autograd.Function):
+    """`((bits - means) * scales) @ weight + bias`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forest: Forest, *own: Tensor) -> Tensor:
+        means, scales, weight, bias = own
+        ctx.save_for_backward(x, means, scales)
+        ctx.forest = forest
+        weight = weight * scales[:, None]
+        return _ops._tree_linear_table.default(x, forest, weight, bias - means @ weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, means, scales = ctx.saved_tensors
+        weight, bias = _ops._tree_linear_table_backward.default(grad, x, ctx.forest), grad.sum(0)
+        weight.addcmul_(means[:, None], bias, value=-1).mul_(scales[:, None])
+        return None, None, None, None, weight, bias
 
 
 class Scaling(NamedTuple):
