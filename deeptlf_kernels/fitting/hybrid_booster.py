@@ -19,6 +19,7 @@ _MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 1000, 100, 50
 _CELL_VISITS, _LEAST_ROUNDS = 3_000_000_000, 200
 # From so many rows, deeper trees still have full leaves.
 _MANY_ROWS = 100_000
+_ONE_LABEL_A_SPLIT = {"max_cat_to_onehot": MAX_SET_LABELS + 1}
 
 
 def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: int) -> HardBooster:
@@ -33,12 +34,12 @@ def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: in
     rounds, rate = _pace(x.numel(), width, max_epochs)
     rounds = rounds if held else min(rounds, _UNSTOPPED_ROUNDS)
     n_classes = width if design.task.loss.link == "softmax" else None
-    shape = _sharp_shape(len(x)) if sharp else _smooth_shape(n_classes)
+    shape = {"eta": rate} | (_sharp_shape(len(x)) if sharp else _smooth_shape(n_classes))
     if not sharp and design.task.loss.link == "log":
-        shape |= _rare_events_shape(rows.target)
+        shape |= _rare_events_shape(rows.target, rate, stopped=bool(held))
     if design.signs:
         shape["monotone_constraints"] = tuple(design.signs.get(j, 0) for j in range(x.shape[1]))
-    booster = boost(wide, held, n_labels, table.objective, rounds, eta=rate, seed=seed, **shape)
+    booster = boost(wide, held, n_labels, table.objective, rounds, seed=seed, **shape)
 
     network = as_network(booster, means, design.target.n_outputs).to(design.device).eval()
     if design.task.loss.name == "gaussian":
@@ -78,17 +79,21 @@ def _smooth_shape(n_classes: int | None) -> dict[str, Any]:
     }
 
 
-def _rare_events_shape(y: Tensor) -> dict[str, Any]:
+def _rare_events_shape(y: Tensor, rate: float, stopped: bool) -> dict[str, Any]:
     """Where y is mostly 0, a leaf's evidence is its events, and sets of labels would fit noise."""
     rows_an_event = y.numel() / max(int(y.count_nonzero()), 1)
     if rows_an_event < 2:
         return {}
-    return {
+    shape: dict[str, Any] = {
         "reg_lambda": 15 * rows_an_event,
         "min_child_weight": rows_an_event,
         "colsample_bynode": 0.7,
-        "max_cat_to_onehot": MAX_SET_LABELS + 1,
+        **_ONE_LABEL_A_SPLIT,
     }
+    if stopped and len(y) >= _MANY_ROWS:
+        # A sample of rows would waste events. Deep trees stop early, so shorter steps cost little.
+        shape |= {"max_depth": 8, "subsample": 1, "colsample_bytree": 0.8, "eta": rate / 2}
+    return shape
 
 
 def _sharp_shape(n_rows: int) -> dict[str, Any]:
@@ -99,6 +104,7 @@ def _sharp_shape(n_rows: int) -> dict[str, Any]:
         "min_child_weight": 0.1,
         "colsample_bynode": 0.3,
         "subsample": 1,
+        **_ONE_LABEL_A_SPLIT,
     }
 
 
