@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -78,7 +79,9 @@ class Loss:
                 return F.l1_loss(margin, target, reduction="none")
             case "quantile":
                 error = target - margin
-                return error * error.new_tensor(self.quantiles) - error.clamp(max=0)
+                return error * _levels(self.quantiles, error.dtype, error.device) - error.clamp(
+                    max=0
+                )
             case "binary" | "multilabel":
                 return F.binary_cross_entropy_with_logits(margin, target, reduction="none")
             case "multiclass":
@@ -116,6 +119,13 @@ class Objective(NamedTuple):
 
 def gaussian_std(spread: Tensor) -> Tensor:
     return spread.exp() + _LEAST_STD
+
+
+@functools.lru_cache(16)
+def _levels(quantiles: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, since a copy to a GPU in every step would wait for it."""
+    with torch.inference_mode(False):
+        return torch.tensor(quantiles, dtype=dtype, device=device)
 
 
 def _deviance(margin: Tensor, y: Tensor, power: float) -> Tensor:
