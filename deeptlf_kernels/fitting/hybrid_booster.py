@@ -34,7 +34,8 @@ def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: in
     rounds, rate = _pace(x.numel(), width, max_epochs)
     rounds = rounds if held else min(rounds, _UNSTOPPED_ROUNDS)
     n_classes = width if design.task.loss.link == "softmax" else None
-    shape = {"eta": rate} | (_sharp_shape(len(x)) if sharp else _smooth_shape(n_classes))
+    shape = _sharp_shape(len(x)) if sharp else _smooth_shape(n_classes)
+    shape["eta"] = rate
     if not sharp and design.task.loss.link == "log":
         shape |= _rare_events_shape(rows.target, rate, stopped=bool(held))
     if design.signs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -112,7 +112,8 @@ class DeepTLFNetwork(torch.nn.Module):
         features = self.features(x, dense, codes, generator)
         dropouts = [self.dropout * (self.training and k < 2) for k in range(len(self.layers))]
         if in_kernels:
-            layers = [(self.column_weight, hidden), *((k.weight, k.bias) for k in self.layers)]
+            layers: list[Any] = [(self.column_weight, hidden)]
+            layers += [(layer.weight, layer.bias) for layer in self.layers]
             return fused.dense_layers(features, layers, self.activation, dropouts, generator)
         hidden = hidden.addmm(features, self.column_weight)
         for layer, dropout in zip(self.layers, dropouts, strict=True):
