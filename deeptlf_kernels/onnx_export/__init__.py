@@ -32,21 +32,22 @@ def export(fitted: Fitted, path: str | os.PathLike[str]) -> None:
 
     path = os.fspath(path)
     classifies = fitted.target.loss.classifies
-    x = _probe_rows(fitted)
+    given = _probe_rows(fitted)
+    schema = fitted.reader if isinstance(fitted.reader, Schema) else None
+    x = given[:, : len(schema.columns)] if schema else given
     with torch.no_grad():
-        exact, fast = (_Predictor(fitted, t) for t in (torch.float64, torch.float32))
+        exact, fast = (_Predictor(fitted, schema, t) for t in (torch.float64, torch.float32))
         expected = exact(x).numpy()
         # Float32 is several times faster, but too coarse for a target in the thousands.
         predictor = fast if _error(fast(x).numpy(), expected) < TOLERANCE / 10 else exact
-    model = graph.to_model(
-        predictor, x[:3].clone(), "probabilities" if classifies else "prediction"
-    )
+    output = "probabilities" if classifies else "prediction"
+    model = graph.to_model(predictor, x[:3].clone(), output, given.shape[1])
     model.producer_name = "deeptlf_kernels"
     for key, value in _metadata(fitted, classifies).items():
         text = json.dumps(value, ensure_ascii=False, default=str)
         model.metadata_props.add(key=key, value=text.encode(errors="backslashreplace"))
     data = model.SerializeToString()
-    if not (error := _error(_run(data, x), expected)) <= TOLERANCE:
+    if not (error := _error(_run(data, given), expected)) <= TOLERANCE:
         raise ValueError(
             f"cannot export to ONNX: on trial rows ONNX Runtime differs from the estimator by "
             f"{error:.2g}, and the limit is {TOLERANCE:g}"
@@ -55,21 +56,23 @@ def export(fitted: Fitted, path: str | os.PathLike[str]) -> None:
 
 
 class _Predictor(torch.nn.Module):
-    """`predict_proba` or `predict` from `to_tensor(X)`, with the networks running in `dtype`."""
+    """`predict_proba` or `predict` from X's own columns, with the networks running in `dtype`."""
 
     center: Tensor
     scale: Tensor
 
-    def __init__(self, fitted: Fitted, dtype: torch.dtype) -> None:
+    def __init__(self, fitted: Fitted, schema: Schema | None, dtype: torch.dtype) -> None:
         super().__init__()
         target = fitted.target
         self.committee = copy.deepcopy(fitted.module).to("cpu", dtype).eval().requires_grad_(False)
-        self.target = target
+        self.target, self.schema = target, schema
         self.row_shape = fitted.classes.shape if target.loss.classifies else fitted.row_shape
         self.register_buffer("center", torch.tensor(target.center, dtype=torch.float64))
         self.register_buffer("scale", torch.tensor(target.scale, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.schema and (parts := list(self.schema.calendar_parts(x, torch))):
+            x = torch.cat([x, torch.stack(parts, 1).float()], 1)
         output = self.committee(x)[:, : len(self.center)].double()
         output = self.scale * output if self.target.loss.link == "identity" else output
         return self.target.prediction(self.center + output).reshape(-1, *self.row_shape)
@@ -117,9 +120,6 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
             for c in reader.columns
             if not c.labels
         }
-        names = reader.tensor_names
-        for name, (j, part) in zip(names[len(reader.columns) :], reader.calendar, strict=True):
-            numbers[name] = {"kind": part, "of": names[j], "origin": 0.0, "scale": 1.0}
     else:
         rules = cast(SourceReader, reader).rules
         names = rules.tensor_names(names)

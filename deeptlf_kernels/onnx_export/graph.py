@@ -25,7 +25,7 @@ _ARITHMETIC = re.compile("_*r?(add|sub|mul|div|truediv)_*")
 
 # Equal blocks of at most BLOCK_ROWS rows, the last one padded, and never an empty one.
 _BLOCKS = """
-model ({input}[rows, {width}] x) => (double[{shape}] {output}) {{
+model ({input}[rows, {columns}] x) => (double[{shape}] {output}) {{
     zero = Constant <value_ints = [0]> ()
     one = Constant <value_ints = [1]> ()
     most = Constant <value_ints = [{block}]> ()
@@ -41,8 +41,15 @@ model ({input}[rows, {width}] x) => (double[{shape}] {output}) {{
     size = Add(last_in_block, one)
     room = Mul(blocks, size)
     spare = Sub(room, count)
+    widest = Constant <value_ints = [{widest}]> ()
+    given = Shape <start = 1> (x)
+    is_widest = Equal(given, widest)
+    allowed = Where(is_widest, widest, width)
+    allowed_shape = Concat <axis = 0> (count, allowed)
+    checked = Reshape(x, allowed_shape)
+    read = Slice(checked, zero, width, one)
     pads = Concat <axis = 0> (zero, zero, spare, zero)
-    padded = Pad(x, pads)
+    padded = Pad(read, pads)
     block_shape = Concat <axis = 0> (blocks, any, width)
     stacked = Reshape(padded, block_shape)
     results = Scan <num_scan_inputs = 1> (stacked)
@@ -52,8 +59,11 @@ model ({input}[rows, {width}] x) => (double[{shape}] {output}) {{
 """
 
 
-def to_model(module: torch.nn.Module, example: Tensor, output: str) -> onnx.ModelProto:
-    """The module from `x` to `output`, which is float64. `example` has at least two rows."""
+def to_model(module: torch.nn.Module, example: Tensor, output: str, widest: int) -> onnx.ModelProto:
+    """The module from `x` to `output`, which is float64. `example` has at least two rows.
+
+    `x` has the example's columns, or `widest` of them, of which the further ones are not read.
+    """
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
             _Traced(module).eval(),
@@ -83,7 +93,7 @@ def to_model(module: torch.nn.Module, example: Tensor, output: str) -> onnx.Mode
             f"cannot export to ONNX: the model takes {size:,} bytes, and one ONNX file holds "
             f"{MAX_BYTES:,}. Fit fewer or smaller networks."
         )
-    return _in_blocks(ir.serde.serialize_graph(model.graph), example, output, row_shape)
+    return _in_blocks(ir.serde.serialize_graph(model.graph), example, widest, output, row_shape)
 
 
 class _Exportable(torch.overrides.TorchFunctionMode):
@@ -117,12 +127,14 @@ def searchsorted(edges: Tensor, values: Tensor) -> Tensor:
 
 
 def _in_blocks(
-    body: onnx.GraphProto, example: Tensor, output: str, row_shape: list[int]
+    body: onnx.GraphProto, example: Tensor, widest: int, output: str, row_shape: list[int]
 ) -> onnx.ModelProto:
     """Run `body` a block of rows at a time, so that memory does not grow with the batch."""
     text = _BLOCKS.format(
         input="double" if example.dtype == torch.float64 else "float",
         width=example.shape[1],
+        widest=widest,
+        columns=widest if widest == example.shape[1] else "columns",
         output=output,
         shape=", ".join(map(str, ["rows", *row_shape])),
         flat_shape=", ".join(map(str, [-1, *row_shape])),

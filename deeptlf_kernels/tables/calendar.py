@@ -3,44 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
 
-_HOUR, _DAY = 3600, 86_400
+_MINUTE, _HOUR, _DAY = 60.0, 3600.0, 86_400.0
+_MARCH_2000, _YEAR_2001 = 11_017.0, 11_323.0  # their first days, counted from 1970
 # With this many rows an idle column costs nothing, and a part may matter only beside another.
 _ROWS_THAT_NEED_NO_TEST = 5000
 _CHANCE, _CLASSES_TESTED = 0.02, 8
-_FURTHEST = 1e15  # seconds from 1970, so that days fit an integer
+_FURTHEST = 1e15  # seconds from 1970
 
 
 class Part(NamedTuple):
     period: float  # in seconds
-    of: Callable[[np.ndarray], np.ndarray]  # from seconds since 1970
+    of: Callable[[Any, Any], Any]  # from float64 seconds since 1970, and `numpy` or `torch`
     level: int  # how many of its units make one level, when it is tested against y
 
 
-def _day_within(unit: str) -> Callable[[np.ndarray], np.ndarray]:
-    def of(seconds: np.ndarray) -> np.ndarray:
-        day = (seconds // _DAY).astype(np.int64).astype("datetime64[D]")
-        return (day - day.astype(f"datetime64[{unit}]")).astype(np.int64) + 1
-
-    return of
+def _rest(value: Any, period: float, xp: Any) -> Any:
+    return value - xp.floor(value / period) * period
 
 
-# Saved models name these.
+def _days_into_year(seconds: Any, start: float, xp: Any) -> Any:
+    """Years begin as on day `start`, which opens four centuries whose leap years come last."""
+    days = xp.floor(seconds / _DAY) - start
+    for mean_length in (36_524.25, 365.25):
+        days = xp.floor(_rest(days + 0.75, mean_length, xp))
+    return days
+
+
+def _day_of_month(seconds: Any, xp: Any) -> Any:
+    """From March on, every five months have 153 days."""
+    days = _days_into_year(seconds, _MARCH_2000, xp)
+    return xp.floor(_rest(5.0 * days + 2.0, 153.0, xp) / 5.0) + 1.0
+
+
+# Saved models name these. They are plain arithmetic, so that an ONNX graph can hold them too.
 PARTS = {
-    "hour": Part(_DAY, lambda seconds: seconds % _DAY / _HOUR, 2),
-    "weekday": Part(7 * _DAY, lambda seconds: (seconds // _DAY + 3) % 7, 1),  # 0 is Monday
-    "day_of_month": Part(30.44 * _DAY, _day_within("M"), 3),
-    "day_of_year": Part(365.25 * _DAY, _day_within("Y"), 31),
+    "hour": Part(_DAY, lambda s, xp: _rest(s, _DAY, xp) / _HOUR, 2),
+    "weekday": Part(7 * _DAY, lambda s, xp: _rest(xp.floor(s / _DAY) + 3.0, 7.0, xp), 1),
+    "day_of_month": Part(30.44 * _DAY, _day_of_month, 3),
+    "day_of_year": Part(365.25 * _DAY, lambda s, xp: _days_into_year(s, _YEAR_2001, xp) + 1.0, 31),
 }
 
 
-def part_of(seconds: np.ndarray, part: str) -> np.ndarray:
-    known = abs(seconds) < _FURTHEST
-    return np.where(known, PARTS[part].of(np.where(known, seconds, 0)), np.nan)
+def restored(stored: Any, origin: float, scale: float, xp: Any) -> Any:
+    """The seconds of a date from its float32 value, given as float64.
+
+    A whole minute or hour within the rounding error is taken as meant. Midnight would otherwise
+    fall on the day before half of the time.
+    """
+    since = stored * scale
+    seconds = meant = since + origin
+    error = abs(since) * 2.0**-24 + 1.0
+    for unit in (_MINUTE, _HOUR):
+        whole = xp.floor(seconds / unit + 0.5) * unit
+        meant = xp.where(abs(seconds - whole) <= error, whole, meant)
+    return meant
 
 
 def useful_parts(seconds: np.ndarray, y: np.ndarray) -> list[str]:
@@ -53,7 +74,7 @@ def useful_parts(seconds: np.ndarray, y: np.ndarray) -> list[str]:
     span = np.ptp(seconds) if len(seconds) else 0
     useful = []
     for name, part in PARTS.items():
-        values = part.of(seconds)
+        values = part.of(seconds, np)
         if span < 1.5 * part.period or np.ptp(values) == 0:
             continue
         if len(y) >= _ROWS_THAT_NEED_NO_TEST or _depends(y, values // part.level, seconds):

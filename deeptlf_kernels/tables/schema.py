@@ -10,9 +10,11 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -100,17 +102,6 @@ class Schema:
         return [column.name for column in self.columns]
 
     @property
-    def tensor_names(self) -> list[str]:
-        """Those of the matrix's columns."""
-        names = self.names
-        for j, part in self.calendar:
-            name = f"{part}({names[j]})"
-            while name in names:  # X has a column of that name
-                name += "'"
-            names.append(name)
-        return names
-
-    @property
     def sources(self) -> list[int]:
         """For each column of the matrix, the column of X that it comes from."""
         return [*range(len(self.columns)), *(j for j, _ in self.calendar)]
@@ -139,10 +130,17 @@ class Schema:
             read = [_read(self.columns[j], table, places[j]) for j in group]
             values, taken = np.array(read, np.float64), slice(start, group.stop)
             matrix[:, taken] = self._stored(values.T, taken, missing)
-            for k, (j, part) in enumerate(self.calendar):
-                if j in group:
-                    matrix[:, width + k] = calendar.part_of(values[j - start], part)
+        for k, part in enumerate(self.calendar_parts(matrix, np)):
+            matrix[:, width + k] = part
         return matrix
+
+    def calendar_parts(self, matrix: Any, xp: Any) -> Iterator[Any]:
+        """Each part in float64, from the dates as `matrix` holds them. `xp` is numpy or torch."""
+        for j, parts in groupby(self.calendar, itemgetter(0)):
+            stored, date = matrix[:, j], self.columns[j]
+            stored = stored.astype(np.float64) if xp is np else stored.double()
+            seconds = calendar.restored(stored, date.origin, date.scale, xp)
+            yield from (calendar.PARTS[part].of(seconds, xp) for _, part in parts)
 
     def align(self, X: Any, owner: str = "the model") -> list[RawColumn]:
         """The fitted columns of X in fitted order: by name where both have names."""

@@ -96,24 +96,34 @@ def test_the_metadata_is_enough_to_make_the_input(exported):
     assert_reproduces(session, model, rows, np.stack(columns, axis=1).astype(np.float32))
 
 
-def test_the_recipe_of_the_docs_makes_the_input():
+def test_the_recipe_of_the_docs_makes_the_input_and_the_graph_its_calendar(tmp_path):
     when = pd.Series(pd.date_range("2021-01-01", periods=5000, freq="229min", tz="Asia/Tokyo"))
     k = np.arange(len(when))
     rows = pd.DataFrame({"when": when, "grade": k % 4, "half": k % 3 / 2, "flag": k % 2 > 0})
-    rows = rows.assign(wait=when - when[0], id=k.astype("U"), **{"hour(when)": k % 5})
+    rows = rows.assign(wait=when - when[0], id=k.astype("U"))
     declared = ["grade", "half", "flag", "id"]
     model = quick(dk.NeuroTreeRegressor, max_epochs=1, categorical_features=declared)
     with pytest.warns(UserWarning, match="'id'.* ignored"):
-        model.fit(rows, k % 7)
-    meta = json.loads(json.dumps(onnx_export._metadata(model._fitted, False)))
-    assert meta["column_names"][7:9] == ["hour(when)'", "weekday(when)"]
+        model.fit(rows, when.dt.day_of_week + when.dt.day + when.dt.hour)
+    model.export_onnx(tmp_path / "model.onnx")
+    meta = metadata(session := open_session(tmp_path / "model.onnx"))
+    assert meta["column_names"] == list(rows.columns)
 
     page = (Path(__file__).parents[2] / "docs/deploy.md").read_text()
     recipe = {"metadata": meta, "np": np, "dt": datetime}
-    exec(page[page.index("OF_A_DATE = {") : page.index("x = np.float32([row(")], recipe)
-    for some in (rows[:200], rows[:200].shift()):  # with a gap, integers become floats
+    exec(page[page.index("def cell(") : page.index("x = np.float32([row(")], recipe)
+    seconds = pd.to_timedelta(np.random.default_rng(0).integers(-2e9, 2e9, 200), "s")
+    other_years = rows[:200].assign(when=when[0] + seconds)
+    # With a gap, integers become floats.
+    for some in (rows[:200], rows[:200].shift(), other_years):
         x = np.float32([recipe["row"](record) for record in some.to_dict("records")])
-        np.testing.assert_array_equal(x, model.to_tensor(some))
+        whole = model.to_tensor(some).numpy()
+        np.testing.assert_array_equal(x, whole[:, :-4])
+        assert_reproduces(session, model, some, x)
+        assert_reproduces(session, model, some, whole)
+    for width in (5, 7, 11):
+        with pytest.raises(Exception, match="cannot be reshaped"):
+            session.run(None, {"x": np.zeros((3, width), np.float32)})
 
 
 def test_a_frozen_ensemble_keeps_its_precision_and_labels(tmp_path):
@@ -164,7 +174,7 @@ def test_a_graph_that_disagrees_is_refused_and_the_old_file_kept(small, tmp_path
 def test_a_model_too_large_for_one_file(monkeypatch):
     monkeypatch.setattr(graph, "MAX_BYTES", 100)
     with pytest.raises(ValueError, match="one ONNX file holds 100"):
-        graph.to_model(torch.nn.Linear(6, 6).double(), torch.ones(3, 6).double(), "prediction")
+        graph.to_model(torch.nn.Linear(6, 6).double(), torch.ones(3, 6).double(), "y", 6)
 
 
 @pytest.mark.parametrize("package", onnx_export._PACKAGES)

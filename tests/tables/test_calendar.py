@@ -34,7 +34,25 @@ def test_parts_are_those_of_pandas(start):
         assert_array_equal(schema.transform(same)[:, 2:], expected)
     assert_array_equal(schema.transform(X[:1])[:, 2:], expected[:1])
     assert schema.sources == [0, 1, 1, 1, 1, 1] and len(schema.n_labels) == 6
-    assert schema.tensor_names[3] == "weekday(when)"
+
+
+def with_every_part(fitted_on, when):
+    schema = Schema.fit(pd.DataFrame({"when": fitted_on}))
+    schema = replace(schema, calendar=tuple((0, part) for part in calendar.PARTS))
+    return schema.transform(pd.DataFrame({"when": when}))[:, 1:]
+
+
+def test_every_day_of_five_centuries_keeps_its_parts_in_float32():
+    when = pd.date_range("1700-01-01", "2250-01-01")
+    expected = np.c_[when.hour, when.day_of_week, when.day, when.day_of_year]
+    assert_array_equal(with_every_part(moments(9), when), expected)
+
+
+def test_the_hour_is_within_seconds_a_year_from_the_middle_date():
+    when = moments(2000, days=730, unit="s")
+    hour = (when - when.dt.normalize()).dt.total_seconds() / 3600
+    found = with_every_part(when, when)[:, 0]
+    assert abs((found - hour + 12) % 24 - 12).max() * 3600 < 1 + 2 * 2
 
 
 def test_a_small_table_gets_only_the_parts_that_matter():
