@@ -79,9 +79,8 @@ class Loss:
                 return F.l1_loss(margin, target, reduction="none")
             case "quantile":
                 error = target - margin
-                return error * _levels(self.quantiles, error.dtype, error.device) - error.clamp(
-                    max=0
-                )
+                levels = _levels(self.quantiles, error.dtype, error.device)
+                return error * levels - error.clamp(max=0)
             case "binary" | "multilabel":
                 return F.binary_cross_entropy_with_logits(margin, target, reduction="none")
             case "multiclass":
