@@ -178,7 +178,7 @@ def plot(figures: Figures, path: Path) -> None:
     for model, name, ratio, seconds in points:
         ours = model in OURS or model.startswith("hybrid")
         axes.scatter(seconds, ratio, color="C3" if ours else "C0")
-        beside = (5, 3 if ours else -9)
+        beside = (5, 3 if model in OURS else -9)
         axes.annotate(name, (seconds, ratio), beside, textcoords="offset points", fontsize=8)
     axes.axhline(1, color="grey", linewidth=0.8)
     axes.set(xscale="log", xlabel="Fit, seconds on one thread", xmargin=0.15)
