@@ -58,7 +58,9 @@ def metadata(session):
 
 def assert_reproduces(session, model, rows, x=None):
     (found,) = session.run(None, {"x": model.to_tensor(rows).numpy() if x is None else x})
-    np.testing.assert_allclose(found, scores(model, rows), rtol=0, atol=1e-4, strict=True)
+    expected = scores(model, rows)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("n_rows", [0, 1, 2, graph.BLOCK_ROWS, graph.BLOCK_ROWS + 1, 1001])
