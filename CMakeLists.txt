@@ -1,4 +1,4 @@
-# Builds deeptlf_kernels._C. setup.py passes TORCH_ROOT, PYBIND11_ROOT and MODULE_FILE.
+# Builds deeptlf_runtime._native and, given a TORCH_ROOT, deeptlf_kernels._C.
 cmake_minimum_required(VERSION 3.24)
 project(deeptlf_kernels LANGUAGES CXX)
 
@@ -12,40 +12,59 @@ set(CMAKE_SKIP_RPATH ON) # importing torch loads its library first
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi>")
 
-# The module uses PyTorch's stable ABI alone, so one build runs on every supported release.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
 find_path(PYBIND11_INCLUDE pybind11/pybind11.h HINTS ${PYBIND11_ROOT}/include REQUIRED)
-find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH REQUIRED)
-python_add_library(_C MODULE
-  csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/python/module.cpp csrc/python/program.cpp
-  csrc/torch/encode.cpp csrc/torch/hard_forest.cpp csrc/torch/soft_forest.cpp
-  csrc/torch/soft_trees.cpp csrc/torch/training.cpp csrc/torch/tree_linear.cpp)
-set_target_properties(_C PROPERTIES OUTPUT_NAME ${MODULE_FILE} SUFFIX "")
-target_include_directories(_C SYSTEM PRIVATE ${PYBIND11_INCLUDE} ${TORCH_ROOT}/include)
-target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_libraries(_C PRIVATE ${TORCH_CPU} ${CMAKE_DL_LIBS})
+include_directories(SYSTEM ${PYBIND11_INCLUDE})
 
-# Never -march=native or fast-math: the module must run anywhere, and NaN decides routes.
-function(add_instruction_set name)
-  add_library(${name} OBJECT
-    csrc/cpu/dense.cpp csrc/cpu/encode.cpp csrc/cpu/features.cpp csrc/cpu/gates.cpp
-    csrc/cpu/hard_forest.cpp csrc/cpu/kernels.cpp csrc/cpu/leaf_weights.cpp csrc/cpu/neurotree.cpp
-    csrc/cpu/program.cpp csrc/cpu/soft_forest.cpp csrc/cpu/tree_linear.cpp csrc/cpu/unpack.cpp)
-  target_compile_definitions(${name} PRIVATE DEEPTLF_ISA=${name})
-  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
-  target_link_libraries(_C PRIVATE ${name})
+# Compiles the sources once for each instruction set, into a library of the given name.
+# Never -march=native or fast-math: the modules must run anywhere, and NaN decides routes.
+function(add_kernels name)
+  set(sets baseline) # first, so the linker keeps its copy of any shared inline function
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND sets avx2 avx512)
+  endif()
+  set(avx2 -mavx2 -mfma)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "DEFINE")
+  foreach(set ${sets})
+    add_library(${name}_${set} OBJECT ${arg_UNPARSED_ARGUMENTS})
+    target_compile_definitions(${name}_${set} PRIVATE DEEPTLF_ISA=${set} ${arg_DEFINE})
+    target_compile_options(${name}_${set} PRIVATE -ffp-contract=fast ${${set}})
+    set(${name}_${set} $<TARGET_OBJECTS:${name}_${set}> PARENT_SCOPE)
+  endforeach()
 endfunction()
 
+add_kernels(forests csrc/cpu/hard_forest.cpp)
+add_kernels(runtime csrc/cpu/kernels.cpp DEFINE DEEPTLF_RUNTIME)
+python_add_library(_native MODULE WITH_SOABI
+  csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/python/cells.cpp csrc/python/module.cpp
+  ${forests_baseline} ${runtime_baseline} ${forests_avx2} ${runtime_avx2}
+  ${forests_avx512} ${runtime_avx512})
+target_link_libraries(_native PRIVATE Threads::Threads)
+if(NOT TORCH_ROOT)
+  return()
+endif()
+
+add_kernels(networks
+  csrc/cpu/dense.cpp csrc/cpu/encode.cpp csrc/cpu/features.cpp csrc/cpu/gates.cpp
+  csrc/cpu/kernels.cpp csrc/cpu/leaf_weights.cpp csrc/cpu/neurotree.cpp csrc/cpu/program.cpp
+  csrc/cpu/soft_forest.cpp csrc/cpu/tree_linear.cpp csrc/cpu/unpack.cpp)
 # Interleaves a node's sigmoids, whose chains are otherwise too long for the processor to overlap.
 set_source_files_properties(csrc/cpu/soft_forest.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
-# The baseline comes first, so the linker keeps its copy of any shared inline function.
-add_instruction_set(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-endif()
+# The module uses PyTorch's stable ABI alone, so one build runs on every supported release.
+find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH REQUIRED)
+python_add_library(_C MODULE WITH_SOABI
+  csrc/cpu/dispatch.cpp csrc/torch/module.cpp csrc/torch/program.cpp
+  csrc/torch/encode.cpp csrc/torch/hard_forest.cpp csrc/torch/soft_forest.cpp
+  csrc/torch/soft_trees.cpp csrc/torch/training.cpp csrc/torch/tree_linear.cpp
+  ${forests_baseline} ${networks_baseline} ${forests_avx2} ${networks_avx2}
+  ${forests_avx512} ${networks_avx512})
+target_include_directories(_C SYSTEM PRIVATE ${TORCH_ROOT}/include)
+target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_link_libraries(_C PRIVATE ${TORCH_CPU} ${CMAKE_DL_LIBS} Threads::Threads)
 
 # CUDA is built when nvcc is found, unless the environment has DEEPTLF_CUDA=0.
 if(NOT "$ENV{DEEPTLF_CUDA}" STREQUAL "0")

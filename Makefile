@@ -30,7 +30,7 @@ triton-newest: RELEASE := triton
 triton-oldest triton-newest: .venv/dev
 	$(BIN)/python -m pip install -q --no-deps --no-compile --upgrade --target .venv/$@ $(RELEASE)
 	PYTHONPATH=.venv/$@ $(BIN)/python -m tools.compile_check --scope sample --jobs 1
-	PYTHONPATH=.venv/$@ $(BIN)/python -m pytest -q -p no:cacheprovider tests/triton -m every_triton
+	PYTHONPATH=.venv/$@ $(BIN)/python -m pytest -q -p no:cacheprovider tests/kernels/triton -m every_triton
 
 # A sample, with the lowest releases that pyproject.toml admits in place of those installed.
 # The companions are releases that still run on that NumPy.

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _moved, reference
+from . import reference, released
 from .forest import Forest
 from .nn import HardForest, NeuroTree, SoftForest, TreeLinear
 from .ops import (
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .estimators.saving import load
 
 __version__ = "0.1.0"
-_moved.register()
+released.register()
 
 # Name to module. These need scikit-learn, which is slow to import, so they load on first use.
 _LAZY: dict[str, str] = {

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import torch
 
-from deeptlf_kernels.forest.flatten import SourceTrees, flatten
+from deeptlf_kernels.forest import from_trees
+from deeptlf_runtime.flatten import SourceTrees, flatten
 
 # Each is one library's way of reading a row.
 KINDS = {
@@ -67,7 +68,7 @@ def random_source(
 
 
 def random_forest(*args, **kwargs):
-    return flatten(random_source(*args, **kwargs))[0]
+    return from_trees(flatten(random_source(*args, **kwargs))[0])
 
 
 def symmetric_forest(depths, n_features=5):
@@ -79,7 +80,8 @@ def symmetric_forest(depths, n_features=5):
     tests = (rng.integers(n_features, size=len(node)), *rng.normal(size=(2, len(node))))
     feature, threshold, side = (values[level] for values in tests)
     starts, right = np.cumsum([0, *sizes]), np.where(left < 0, -1, left + 1)
-    return flatten(SourceTrees(starts, left, right, feature, threshold, side > 0, n_features))[0]
+    source = SourceTrees(starts, left, right, feature, threshold, side > 0, n_features)
+    return from_trees(flatten(source)[0])
 
 
 def chain(depth, n_features=3):
@@ -91,7 +93,7 @@ def chain(depth, n_features=3):
     source = SourceTrees(
         starts, left, right, node % n_features, threshold, node % 3 == 0, n_features
     )
-    return flatten(source)[0]
+    return from_trees(flatten(source)[0])
 
 
 def probing_rows(forest, n_rows, dtype=torch.float32, seed=0):

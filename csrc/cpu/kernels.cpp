@@ -7,6 +7,10 @@ namespace deeptlf::cpu::DEEPTLF_ISA {
 
 extern const Kernels kernels{
     .name = NAME_OF(DEEPTLF_ISA),
+    .leaf_index = leaf_index,
+    .hard_forest = hard_forest,
+    .hard_forest_backward = hard_forest_backward,
+#ifndef DEEPTLF_RUNTIME
     .encode = encode,
     .unpack = unpack,
     .tree_table = tree_table,
@@ -18,9 +22,6 @@ extern const Kernels kernels{
     .neurotree_backward = neurotree_backward,
     .soft_forest = soft_forest,
     .soft_forest_backward = soft_forest_backward,
-    .leaf_index = leaf_index,
-    .hard_forest = hard_forest,
-    .hard_forest_backward = hard_forest_backward,
     .program = program,
     .dense_layer = dense_layer,
     .dense_layer_backward = dense_layer_backward,
@@ -28,6 +29,7 @@ extern const Kernels kernels{
     .gates_backward = gates_backward,
     .features = features,
     .features_backward = features_backward,
+#endif
 };
 
 }  // namespace deeptlf::cpu::DEEPTLF_ISA

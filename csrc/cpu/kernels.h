@@ -12,6 +12,7 @@ namespace deeptlf::cpu {
 struct Threads {
   int64_t count;
   void (*run)(int64_t n, void (*task)(int64_t, const void*), const void* context);
+  double least_cycles = 30'000;  // of work that repays one more thread
 };
 
 template <class Params>
@@ -19,13 +20,14 @@ using Kernel = void(const Params&, const Threads&);
 
 struct Kernels {
   const char* name;
+  Kernel<HardForestParams>*leaf_index, *hard_forest, *hard_forest_backward;
+  // The rest are null in deeptlf_runtime.
   Kernel<EncodeParams>* encode;
   Kernel<UnpackParams>* unpack;
   Kernel<TreeLinearParams>*tree_table, *tree_linear, *tree_linear_backward;
   Kernel<LeafWeightsParams>*leaf_weights, *leaf_weights_backward;
   Kernel<NeuroTreeParams>*neurotree, *neurotree_backward;
   Kernel<SoftForestParams>*soft_forest, *soft_forest_backward;
-  Kernel<HardForestParams>*leaf_index, *hard_forest, *hard_forest_backward;
   Kernel<ProgramParams>* program;
   Kernel<DenseParams>*dense_layer, *dense_layer_backward;
   Kernel<GatesParams>*gates, *gates_backward;

@@ -30,9 +30,9 @@ inline Range share(int64_t size, int64_t part, int64_t parts, int64_t unit = 1) 
   return {units * part / parts * unit, lesser(units * (part + 1) / parts * unit, size)};
 }
 
-// How many threads a job of about this many cycles is worth. Waking one costs several thousand.
+// How many threads a job of about this many cycles is worth.
 inline int64_t threads_for(const Threads& threads, double cycles) {
-  return greater<int64_t>(1, int64_t(lesser(double(threads.count), cycles / 30'000)));
+  return greater<int64_t>(1, int64_t(lesser(double(threads.count), cycles / threads.least_cycles)));
 }
 
 template <class F>

@@ -1,16 +1,11 @@
-// deeptlf_kernels._C. Loading it also registers the operators of csrc/torch.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
+// deeptlf_runtime._native: the forests' CPU kernels on NumPy arrays, with no PyTorch.
 #include "core/flatten.h"
-#include "cpu/dispatch.h"
-
-namespace py = pybind11;
+#include "python/forest.h"
+#include "python/instruction_sets.h"
 
 namespace deeptlf {
-void add_program(py::module_& module);
-}
+
+void add_cells(py::module_& module);
 
 namespace {
 
@@ -25,18 +20,19 @@ py::array_t<T> array_of(const std::vector<T>& values) {
   return py::array_t<T>(values.size(), values.data());
 }
 
-}  // namespace
+py::tuple flatten(const Indices& start, const Indices& left, const Indices& right) {
+  const FlatTrees flat = breadth_first(span_of(start), span_of(left), span_of(right));
+  return py::make_tuple(array_of(flat.nodes), array_of(flat.leaves), array_of(flat.roots),
+                        array_of(flat.children));
+}
 
-PYBIND11_MODULE(_C, module) {
+}  // namespace
+}  // namespace deeptlf
+
+PYBIND11_MODULE(_native, module) {
   using namespace deeptlf;
-  module.def("breadth_first", [](const Indices& start, const Indices& left, const Indices& right) {
-    const FlatTrees flat = breadth_first(span_of(start), span_of(left), span_of(right));
-    return py::make_tuple(array_of(flat.nodes), array_of(flat.leaves), array_of(flat.roots),
-                          array_of(flat.children));
-  });
-  module.def("instruction_sets", cpu::instruction_sets);
-  module.def("instruction_set", [] { return cpu::active().name; });
-  module.def("use_instruction_set", cpu::use_instruction_set);
-  add_program(module);
-  module.attr("has_cuda") = bool(DEEPTLF_CUDA);
+  add_instruction_sets(module);
+  add_cells(module);
+  module.def("breadth_first", flatten);
+  py::class_<NativeForest>(module, "Forest").def(py::init<const py::object&, const py::object&>());
 }

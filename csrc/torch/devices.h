@@ -2,9 +2,11 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <torch/csrc/stable/accelerator.h>
 
 #include "cpu/dispatch.h"
+#include "cpu/threads.h"
 #include "cuda/kernels.h"
 #include "torch/tensors.h"
 
@@ -12,8 +14,12 @@ namespace deeptlf {
 
 using torch::stable::accelerator::DeviceGuard;
 
+// In a forked child, OpenMP would wait for good for threads that stayed with the parent.
+inline bool forked = (pthread_atfork(nullptr, nullptr, [] { forked = true; }), false);
+
 template <class Params>
 void run_on_cpu(cpu::Kernel<Params>* kernel, const Params& params) {
+  if (forked) return kernel(params, cpu::own_threads(torch::stable::get_num_threads()));
   auto run = [](int64_t n, void (*task)(int64_t, const void*), const void* context) {
     torch::stable::parallel_for(0, n, 1, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) task(i, context);

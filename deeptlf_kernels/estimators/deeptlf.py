@@ -10,20 +10,20 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .. import arguments
-from ..fitting import ensembles, priors
-from ..fitting.booster import Grown
-from ..fitting.cloning import AroundEnsemble
-from ..fitting.committee import Lineup
-from ..fitting.design import Design, Plan
-from ..fitting.families import DeepTLF, Growth
-from ..fitting.interrupts import safe_interrupts
 from ..forest import Forest
-from ..networks.deeptlf import Bits, DeepTLFArchitecture
-from ..tables.readers import Reader, matrix
-from ..tables.targets import Outcome, Task
+from . import arguments
 from .docstrings import documented
+from .fitting import ensembles, priors
+from .fitting.booster import Grown
+from .fitting.cloning import AroundEnsemble
+from .fitting.committee import Lineup
+from .fitting.design import Design, Plan
+from .fitting.families import DeepTLF, Growth
+from .fitting.interrupts import safe_interrupts
+from .networks.deeptlf import Bits, DeepTLFArchitecture
 from .streaming import StreamingModel
+from .tables.readers import Reader, matrix
+from .tables.targets import Outcome, Task
 from .tasks import Classifier, Regressor
 
 

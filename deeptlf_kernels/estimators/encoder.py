@@ -15,15 +15,17 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from ..fitting.cloning import AroundEnsemble, unfitted
-from ..fitting.default_booster import fit_default
-from ..forest import source_input
-from ..forest.containers import as_table
-from ..forest.importers import ModelFile, import_model
-from ..forest.rule_names import rule_names, show_labels
-from ..forest.source_names import match_names
+from deeptlf_runtime.importers import ModelFile, import_model
+from deeptlf_runtime.reading import source_input
+from deeptlf_runtime.reading.containers import as_table
+from deeptlf_runtime.reading.source_names import match_names
+
+from ..forest import from_trees, leaf_tensors
+from ..nn.rule_names import rule_names, show_labels
 from ..ops import encode, hard_forest, leaf_index, unpack
-from ..tables.schema import Schema
+from .fitting.cloning import AroundEnsemble, unfitted
+from .fitting.default_booster import fit_default
+from .tables.schema import Schema
 
 # What one chunk of rows may take, at each of the two stages: reading X, and encoding it.
 CHUNK_BYTES = 1 << 23
@@ -150,14 +152,15 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         ensemble = import_model(model, n_rounds=self.n_rounds, missing=missing)
         rules = ensemble.rules
         if table is not None and schema is None:
-            source_input.to_tensor(
+            source_input.to_matrix(
                 rules, source_input.source_table(rules, X)[:1], type(self).__name__
             )
         rules = source_input.settled(rules, table, type(self).__name__)
 
         self._ensemble, self._schema = replace(ensemble, rules=rules), schema
         self._missing, self.estimator_ = self.missing, model
-        self.forest_ = ensemble.forest.unique() if self.unique else ensemble.forest
+        forest = from_trees(ensemble.trees)
+        self.forest_ = forest.unique() if self.unique else forest
         self.n_features_in_ = rules.n_features
         self.__dict__.pop("feature_names_in_", None)
         if rules.names is not None:
@@ -177,7 +180,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     def apply(self, X: Any) -> np.ndarray:
         """`[rows, trees]`: the leaf reached, in the source library's own numbering."""
         check_is_fitted(self)
-        forest, leaf_number = self._ensemble.forest, self._ensemble.leaf_number
+        forest, leaf_number = from_trees(self._ensemble.trees), self._ensemble.leaf_number
         first_leaf = forest.tree_start[:-1].numpy() + np.arange(forest.n_trees)
 
         def numbers(x: torch.Tensor) -> np.ndarray:
@@ -188,8 +191,8 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     def predict_margin(self, X: Any) -> np.ndarray | list[np.ndarray]:
         """The source model's raw prediction, before its link: float64, in its library's shape."""
         check_is_fitted(self)
-        forest, margin = self._ensemble.forest, self._ensemble.require_margin()
-        values = margin.tensors(torch.float64)
+        forest, margin = from_trees(self._ensemble.trees), self._ensemble.require_margin()
+        values = leaf_tensors(margin, float)
 
         def total(x: torch.Tensor) -> np.ndarray:
             return hard_forest(x, forest, *values).numpy()
@@ -204,7 +207,9 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         if self._schema is None:
-            return source_input.to_tensor(self._ensemble.rules, X, type(self).__name__)
+            return torch.from_numpy(
+                source_input.to_matrix(self._ensemble.rules, X, type(self).__name__)
+            )
         return torch.from_numpy(self._schema.transform(X, type(self).__name__, self._missing))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:

@@ -15,10 +15,11 @@ import scipy.sparse
 import torch
 from tqdm.auto import tqdm
 
-from ..fitting.fitted import Fitted
-from ..forest.source_names import match_names
-from ..tables import cells, readers
-from ..tables.schema import Schema
+from deeptlf_runtime.reading.source_names import match_names
+
+from .fitting.fitted import Fitted
+from .tables import cells, readers
+from .tables.schema import Schema
 
 if TYPE_CHECKING:
     import shap

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from sklearn.utils.validation import check_is_fitted
 
-from .. import arguments
-from ..fitting.committee import Lineup
-from ..fitting.design import Plan
-from ..fitting.families import hybrid_families
-from ..tables.targets import Task
+from . import arguments
 from .docstrings import documented
+from .fitting.committee import Lineup
+from .fitting.design import Plan
+from .fitting.families import hybrid_families
 from .table_model import TableModel
+from .tables.targets import Task
 from .tasks import Classifier, Regressor
 
 FAMILIES = ("booster", "deeptlf", "mlp", "neurotree")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..fitting.committee import Lineup
-from ..fitting.design import Plan
-from ..fitting.families import NeuroTree
-from ..networks.neurotree import NeuroTreeArchitecture
-from ..tables.targets import Task
 from .docstrings import documented
+from .fitting.committee import Lineup
+from .fitting.design import Plan
+from .fitting.families import NeuroTree
+from .networks.neurotree import NeuroTreeArchitecture
 from .streaming import StreamingModel
+from .tables.targets import Task
 from .tasks import Classifier, Regressor
 
 

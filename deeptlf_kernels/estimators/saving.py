@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, is_classifier
 
-from ..fitting.fitted import Fitted
-from ..storage import model_file, models
-from ..storage.json_values import from_json, to_json
 from . import settings
+from .fitting.fitted import Fitted
+from .storage import model_file, models
+from .storage.json_values import from_json, to_json
 
 # A file names one of these, and never a module to import.
 _MODULES = {

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arguments import real, whole
 from ..ops.device import auto_device
-from ..training.clock import Clock
+from .arguments import real, whole
+from .training.clock import Clock
 
 
 def device(value: Any) -> torch.device:

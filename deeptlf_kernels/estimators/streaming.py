@@ -10,14 +10,13 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import is_classifier
 
-from .. import arguments, limits
-from ..storage.checkpoints import Checkpoints
-from ..streaming import dataset
-from ..streaming.roles import assign_roles
-from ..training.clock import Clock
-from ..training.ranks import join
-from . import saving, settings
+from . import arguments, limits, saving, settings
+from .datasets import dataset
+from .datasets.roles import assign_roles
+from .storage.checkpoints import Checkpoints
 from .table_model import TableModel
+from .training.clock import Clock
+from .training.ranks import join
 
 
 class StreamingModel(TableModel):
@@ -54,7 +53,7 @@ class StreamingModel(TableModel):
         checkpoint_dir : path, optional
             A folder that is written after each epoch, so that the same call resumes a killed run.
         """
-        from ..tables.parquet import Source
+        from .tables.parquet import Source
 
         for name, instead in (("cv", "an eval_set"), ("time_limit", "max_epochs or a callback")):
             if getattr(self, name) is not None:

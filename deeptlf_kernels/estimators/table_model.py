@@ -17,22 +17,21 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .. import arguments, limits
-from ..fitting.committee import Lineup, fit_committee
-from ..fitting.constraints import read_signs
-from ..fitting.design import Design, Plan, Table
-from ..fitting.fitted import Fitted
-from ..fitting.splitting import read_splitting
-from ..inference.predictor import Predictor
-from ..networks.committee import Committee
-from ..storage.released import Fitted1
-from ..tables import readers
-from ..tables.schema import Schema
-from ..tables.targets import Outcome, Task
-from ..training.clock import Clock
-from ..training.loop import Recipe
-from ..training.threads import Threads
-from . import explaining, saving, settings
+from . import arguments, explaining, limits, saving, settings
+from .fitting.committee import Lineup, fit_committee
+from .fitting.constraints import read_signs
+from .fitting.design import Design, Plan, Table
+from .fitting.fitted import Fitted
+from .fitting.splitting import read_splitting
+from .networks.committee import Committee
+from .serving.predictor import Predictor
+from .storage.released import Fitted1
+from .tables import readers
+from .tables.schema import Schema
+from .tables.targets import Outcome, Task
+from .training.clock import Clock
+from .training.loop import Recipe
+from .training.threads import Threads
 
 # `patience="auto"` waits for both. A small table's epoch is too few steps to judge by.
 _PATIENCE_STEPS, _PATIENCE_EPOCHS, _LENIENCE = 50, 2, 0.25
@@ -205,7 +204,7 @@ class TableModel(BaseEstimator):
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX graph from `to_tensor(X)` to `predict_proba(X)`, or else `predict(X)`."""
-        from .. import onnx_export
+        from .serving import onnx as onnx_export
 
         check_is_fitted(self)
         onnx_export.export(self._fitted, path)

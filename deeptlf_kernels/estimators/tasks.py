@@ -17,11 +17,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from .. import arguments
-from ..tables.targets import Task, read_classes, read_multilabel
-from ..training.losses import REGRESSION_LOSSES, Loss, gaussian_std
-from ..training.own_loss import OwnLoss
+from . import arguments
 from .table_model import TableModel
+from .tables.targets import Task, read_classes, read_multilabel
+from .training.losses import REGRESSION_LOSSES, Loss, gaussian_std
+from .training.own_loss import OwnLoss
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

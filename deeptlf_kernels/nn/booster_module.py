@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
+from deeptlf_runtime.ensemble import Ensemble, Margin
+from deeptlf_runtime.rules import InputRules
+
 from ..forest import Forest
-from ..forest.ensemble import Ensemble, InputRules, Margin
 from ..ops.checks import NO_TREES
 from .forest_buffers import ForestBuffers, require_forest
 from .forest_module import ForestModule
@@ -122,9 +125,9 @@ class BoosterModule(ForestModule):
         >>> dk.HardForest.from_model(booster).to_tensor(X).tolist()
         [[1.0, 30.0], [0.0, nan]]
         """
-        from ..forest.source_input import to_tensor
+        from deeptlf_runtime.reading.source_input import to_matrix
 
-        x = to_tensor(self._require_source().rules, X, type(self).__name__)
+        x = torch.from_numpy(to_matrix(self._require_source().rules, X, type(self).__name__))
         return x.to(self._trees().mark.device)
 
 

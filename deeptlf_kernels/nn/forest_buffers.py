@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.trees import Trees
+
 from ..forest import Forest
-from ..forest.trees import Trees
 from .rows import as_rows
 
 _REQUIRED = ("version", *Trees._fields)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ..forest import Forest
-from ..forest.ensemble import Ensemble
+from deeptlf_runtime.ensemble import Ensemble
+
+from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
 from .booster_module import BoosterModule, check_leaf_table
 from .forest_buffers import ForestBuffers
@@ -89,7 +90,7 @@ class HardForest(BoosterModule):
         >>> dk.HardForest.from_model(booster, n_rounds=3).forest.n_trees
         3
         """
-        from ..forest.importers import import_model
+        from deeptlf_runtime.importers import import_model
 
         return cls._of(import_model(model, n_rounds=n_rounds, missing=missing))
 
@@ -116,16 +117,15 @@ class HardForest(BoosterModule):
         >>> dk.HardForest.from_file("model.ubj")(x).shape
         torch.Size([100, 1])
         """
-        from ..forest.importers import import_file
+        from deeptlf_runtime.importers import import_file
 
         return cls._of(import_file(path, n_rounds=n_rounds, missing=missing))
 
     @classmethod
     def _of(cls, ensemble: Ensemble) -> Self:
-        # XGBoost alone adds in float32. Doing as it does gives its result to the bit.
-        precision = torch.float32 if ensemble.rules.library == "xgboost" else torch.float64
-        tensors = ensemble.require_margin().tensors(precision)
-        return cls(ensemble.forest, *tensors)._standing_for(ensemble)
+        margin = ensemble.require_margin()
+        tensors = leaf_tensors(margin, np.float32 if margin.in_float32 else np.float64)
+        return cls(from_trees(ensemble.trees), *tensors)._standing_for(ensemble)
 
     @property
     def forest(self) -> Forest:
@@ -177,7 +177,7 @@ class HardForest(BoosterModule):
         (100, 3)
         """
         margin = self._require_source().margin
-        return margin.shaped(margin.link.inverse(self._margin(self.to_tensor(X))).numpy(force=True))
+        return margin.shaped(margin.link.inverse(self._margin(self.to_tensor(X)).numpy(force=True)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         like = fn(self.base.new_empty(0, dtype=self.dtype))

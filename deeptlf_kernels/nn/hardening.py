@@ -6,15 +6,11 @@ test. The others send a row right when `x.float() >= moved`.
 
 import numpy as np
 
-from ..forest import Forest
-from ..forest.forest import from_trees
-from ..forest.rule_names import rule_texts, show_labels, show_number
-from ..forest.trees import NEVER_RIGHT, Trees, to_float32
+from deeptlf_runtime.trees import NEVER_RIGHT, Trees, to_float32
+
+from ..forest import Forest, from_trees, trees_of
 from .booster_module import Source
-
-
-def _trees_of(forest: Forest) -> Trees:
-    return Trees(*(getattr(forest, name).numpy(force=True) for name in Trees._fields))
+from .rule_names import rule_texts, show_labels, show_number
 
 
 def _last_left(threshold: np.ndarray) -> np.ndarray:
@@ -37,7 +33,7 @@ def _moved_trees(trees: Trees, moved: np.ndarray) -> Trees:
 
 
 def moved_forest(forest: Forest, moved: np.ndarray) -> Forest:
-    return from_trees(_moved_trees(_trees_of(forest), moved)).to(forest.feature.device)
+    return from_trees(_moved_trees(trees_of(forest), moved)).to(forest.feature.device)
 
 
 def rule_table(forest: Forest, moved: np.ndarray, source: Source | None) -> dict[str, np.ndarray]:
@@ -47,7 +43,7 @@ def rule_table(forest: Forest, moved: np.ndarray, source: Source | None) -> dict
         given = zip(source.rules.names or names, names, strict=True)
         names = source.rules.tensor_names([name or plain for name, plain in given])
     show = show_labels(source.rules) if source else lambda _, value: show_number(value)
-    trees = _trees_of(forest)
+    trees = trees_of(forest)
     before = np.array(rule_texts(trees, bool(source and source.inclusive), names, show), object)
     in_float32 = _moved_trees(trees._replace(bound64=trees.bound64[:0]), moved)
     after = np.array(rule_texts(in_float32, False, names, show), object)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ..forest import Forest
-from ..forest.ensemble import Ensemble
+from deeptlf_runtime.ensemble import Ensemble
+
+from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
 from ..ops.soft_forest import soft_forest
 from ..reference.soft_forest import leaf_matrix
@@ -130,7 +131,7 @@ class SoftForest(BoosterModule):
         >>> dk.SoftForest.from_model(booster, x)(x).shape
         torch.Size([100, 3])
         """
-        from ..forest.importers import import_model
+        from deeptlf_runtime.importers import import_model
 
         return cls._of(import_model(model, n_rounds=n_rounds, missing=missing), X)
 
@@ -160,17 +161,21 @@ class SoftForest(BoosterModule):
         >>> dk.SoftForest.from_file("model.ubj", x)(x).shape
         torch.Size([100, 1])
         """
-        from ..forest.importers import import_file
+        from deeptlf_runtime.importers import import_file
 
         return cls._of(import_file(path, n_rounds=n_rounds, missing=missing), X)
 
     @classmethod
     def _of(cls, ensemble: Ensemble, X: Any) -> Self:
-        from ..forest.source_input import to_tensor
+        from deeptlf_runtime.reading.source_input import to_matrix
 
-        leaves, base, tree_output = ensemble.require_margin().tensors(torch.float64)
-        x = X if isinstance(X, Tensor) else to_tensor(ensemble.rules, X, cls.__name__)
-        module = cls(ensemble.forest, leaves, base, x, tree_output=tree_output)
+        leaves, base, tree_output = leaf_tensors(ensemble.require_margin(), float)
+        x = (
+            X
+            if isinstance(X, Tensor)
+            else torch.from_numpy(to_matrix(ensemble.rules, X, cls.__name__))
+        )
+        module = cls(from_trees(ensemble.trees), leaves, base, x, tree_output=tree_output)
         return module._standing_for(ensemble)
 
     @classmethod

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.trees import ZERO_BAND
+
 from ..forest import Forest
-from ..forest.trees import ZERO_BAND
 
 # From soft to sharp: the share of the rows that lie within a gate's reach, on each side of it.
 SHARES = (0.24, 0.16, 0.11, 0.075, 0.05, 0.03, 0.018, 0.01, 0.005, 0.002, 0.0)

@@ -1,8 +1,9 @@
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.trees import KIND_MASK, LISTED_RIGHT, NEVER_RIGHT, ZERO_BAND, Kind
+
 from ..forest import Forest
-from ..forest.trees import KIND_MASK, LISTED_RIGHT, NEVER_RIGHT, ZERO_BAND, Kind
 
 
 def goes_right(x: Tensor, forest: Forest) -> Tensor:

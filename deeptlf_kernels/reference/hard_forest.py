@@ -1,8 +1,9 @@
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.trees import NEVER_RIGHT
+
 from ..forest import Forest
-from ..forest.trees import NEVER_RIGHT
 from .encode import goes_right
 
 

@@ -3,8 +3,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.trees import KIND_MASK, ZERO_BAND, Kind
+
 from ..forest import Forest
-from ..forest.trees import KIND_MASK, ZERO_BAND, Kind
 from .encode import goes_right
 
 

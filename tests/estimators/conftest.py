@@ -1,6 +1,6 @@
 import pytest
 
-from deeptlf_kernels.fitting import committee
+from deeptlf_kernels.estimators.fitting import committee
 
 
 @pytest.fixture

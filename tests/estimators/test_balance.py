@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.fitting import balance
+from deeptlf_kernels.estimators.fitting import balance
 
 from .common import quick, table
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.training import clock
+from deeptlf_kernels.estimators.training import clock
 
 from .common import REGRESSORS, quick, reloaded, table
 

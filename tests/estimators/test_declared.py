@@ -12,9 +12,9 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBRegressor
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.fitting.ensembles import unfitted
+from deeptlf_kernels.estimators.fitting.ensembles import unfitted
 from tests.estimators.common import quick, table
-from tests.importers.probes import assert_same_forest, plain_table
+from tests.runtime.importers.probes import assert_same_forest, plain_table
 
 X, Y = (values.astype(np.float32).astype(np.float64) for values in plain_table())
 CATBOOST = {"iterations": 3, "depth": 3, "verbose": 0, "allow_writing_files": False}

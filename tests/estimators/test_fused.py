@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional as F
 
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
-from deeptlf_kernels.networks import fused
-from deeptlf_kernels.networks.features import MEAN_GROUPS
+from deeptlf_kernels.estimators.networks import fused
+from deeptlf_kernels.estimators.networks.features import MEAN_GROUPS
 
 from .common import quick, table
 

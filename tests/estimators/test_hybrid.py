@@ -7,14 +7,14 @@ import torch
 from sklearn.metrics import log_loss
 
 from deeptlf_kernels import HybridClassifier, HybridRegressor, load
+from deeptlf_kernels.estimators.fitting import booster, committee, hybrid_booster, priors
+from deeptlf_kernels.estimators.fitting.blend import blend, contenders
+from deeptlf_kernels.estimators.fitting.members import Member
 from deeptlf_kernels.estimators.hybrid import FAMILIES
-from deeptlf_kernels.fitting import booster, committee, hybrid_booster, priors
-from deeptlf_kernels.fitting.blend import blend, contenders
-from deeptlf_kernels.fitting.members import Member
-from deeptlf_kernels.networks.columns import Normalizer
-from deeptlf_kernels.networks.features import Means
-from deeptlf_kernels.training.batches import Batch
-from deeptlf_kernels.training.losses import Loss, Objective
+from deeptlf_kernels.estimators.networks.columns import Normalizer
+from deeptlf_kernels.estimators.networks.features import Means
+from deeptlf_kernels.estimators.training.batches import Batch
+from deeptlf_kernels.estimators.training.losses import Loss, Objective
 
 from .common import quick, table
 

@@ -15,9 +15,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from deeptlf_kernels import NeuroTreeClassifier, NeuroTreeRegressor, limits, load
-from deeptlf_kernels.storage import model_file
-from deeptlf_kernels.tables.schema import Schema
+from deeptlf_kernels import NeuroTreeClassifier, NeuroTreeRegressor, load
+from deeptlf_kernels.estimators import limits
+from deeptlf_kernels.estimators.storage import model_file
+from deeptlf_kernels.estimators.tables.schema import Schema
 
 from .common import FIXTURES, fixture_rows, quick, scores, table
 

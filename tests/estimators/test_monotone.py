@@ -10,7 +10,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import r2_score
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.fitting import committee
+from deeptlf_kernels.estimators.fitting import committee
 
 from .common import quick, reloaded, scores, table
 

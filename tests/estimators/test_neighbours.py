@@ -14,9 +14,9 @@ from sklearn.ensemble import RandomForestRegressor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deeptlf_kernels import DeepTLFRegressor, Forest, load
-from deeptlf_kernels.training.loop import Trainer
-from deeptlf_kernels.training.threads import Threads
-from tests.ops.test_fallbacks import Largest
+from deeptlf_kernels.estimators.training.loop import Trainer
+from deeptlf_kernels.estimators.training.threads import Threads
+from tests.kernels.ops.test_fallbacks import Largest
 
 from .common import CLASSIFIERS, ESTIMATORS, REGRESSORS, problem, quick, table
 
@@ -140,9 +140,9 @@ def test_a_step_reads_nothing_back_and_runs_the_same_operations(kind, monkeypatc
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)
 def test_nothing_is_rows_times_classes(kind, monkeypatch):
-    monkeypatch.setattr("deeptlf_kernels.training.batches._CHUNK_OUTPUTS", 2**14)
-    monkeypatch.setattr("deeptlf_kernels.fitting.folds._BOOSTED_OUTPUTS", 2**14)
-    monkeypatch.setattr("deeptlf_kernels.fitting.folds._JUDGED_OUTPUTS", 2**14)
+    monkeypatch.setattr("deeptlf_kernels.estimators.training.batches._CHUNK_OUTPUTS", 2**14)
+    monkeypatch.setattr("deeptlf_kernels.estimators.fitting.folds._BOOSTED_OUTPUTS", 2**14)
+    monkeypatch.setattr("deeptlf_kernels.estimators.fitting.folds._JUDGED_OUTPUTS", 2**14)
     rows, classes = 3000, 500
     X, y = np.random.default_rng(0).normal(size=(rows, 2)), np.arange(rows) % classes
     settings = {"members": ("mlp",)} if hasattr(kind, "members") else {}

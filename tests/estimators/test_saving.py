@@ -15,7 +15,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from deeptlf_kernels import DeepTLFClassifier, DeepTLFRegressor, NeuroTreeRegressor, load
-from deeptlf_kernels.storage import model_file
+from deeptlf_kernels.estimators.storage import model_file
 
 from .common import ESTIMATORS, FIXTURES, fixture_rows, problem, quick, scores, table
 

@@ -14,9 +14,9 @@ from sklearn.model_selection import (
 from sklearn.pipeline import make_pipeline
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.fitting import committee
-from deeptlf_kernels.fitting.folds import grouped_splits
-from deeptlf_kernels.fitting.label_means import label_means
+from deeptlf_kernels.estimators.fitting import committee
+from deeptlf_kernels.estimators.fitting.folds import grouped_splits
+from deeptlf_kernels.estimators.fitting.label_means import label_means
 
 from .common import REGRESSORS, quick, reloaded, table
 

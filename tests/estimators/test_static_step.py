@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from deeptlf_kernels import DeepTLFClassifier, DeepTLFRegressor, NeuroTreeRegressor
-from deeptlf_kernels.networks import fused
-from deeptlf_kernels.training.loop import Trainer
+from deeptlf_kernels.estimators.networks import fused
+from deeptlf_kernels.estimators.training.loop import Trainer
 
 from .common import quick, table
 

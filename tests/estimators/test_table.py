@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from deeptlf_kernels.tables.schema import Schema
+from deeptlf_kernels.estimators.tables.schema import Schema
 
 NAN = np.nan
 DAYS = [dt.date(2024, 1, 1), dt.date(2024, 1, 2), dt.date(2024, 1, 4), None]

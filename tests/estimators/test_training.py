@@ -12,7 +12,7 @@ from sklearn.metrics import mean_squared_error
 from torch.utils.data import DataLoader
 
 from deeptlf_kernels import DeepTLFRegressor, Forest, HybridRegressor, NeuroTreeRegressor, load
-from deeptlf_kernels.fitting.folds import rotating_splits
+from deeptlf_kernels.estimators.fitting.folds import rotating_splits
 
 from .common import ESTIMATORS, REGRESSORS, STREAMING_REGRESSORS, problem, quick, scores, table
 

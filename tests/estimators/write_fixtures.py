@@ -20,9 +20,9 @@ from deeptlf_kernels import (
     NeuroTreeRegressor,
 )
 from deeptlf_kernels.estimators import hybrid
-from deeptlf_kernels.fitting import committee, hybrid_booster
-from deeptlf_kernels.fitting.families import Growth, hybrid_families
-from deeptlf_kernels.storage.model_file import FORMAT_VERSION
+from deeptlf_kernels.estimators.fitting import committee, hybrid_booster
+from deeptlf_kernels.estimators.fitting.families import Growth, hybrid_families
+from deeptlf_kernels.estimators.storage.model_file import FORMAT_VERSION
 
 from .common import (
     FIXTURES,

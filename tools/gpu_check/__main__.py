@@ -25,8 +25,8 @@ MODULES = ["torch", "triton", "setuptools", "pybind11", "pytest", "pandas", "skl
 MODULES += ["narwhals", "safetensors", "tqdm"]
 PROGRAMS = ["nvcc", "cmake", "ninja"]
 
-DEVICE, MODELS = "tests/cuda/test_device.py", "tests/cuda/test_estimators.py"
-OTHERS = f"tests/ops tests/triton tests/nn tests/cuda --ignore {DEVICE} --ignore {MODELS}"
+DEVICE, MODELS = "tests/kernels/cuda/test_device.py", "tests/kernels/cuda/test_estimators.py"
+OTHERS = f"tests/kernels --ignore tests/kernels/onnx --ignore {DEVICE} --ignore {MODELS}"
 PLANTED = "tests/tools/planted.py --noconftest -m ''"
 INTERPRETER = {"DEEPTLF_CPU": "triton", "TRITON_INTERPRET": "1"}
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from deeptlf_runtime.trees import Kind
+
 from ... import reference
 from ...forest import Forest
-from ...forest.trees import Kind
 from ...reference.soft_forest import leaf_matrix
 from .routes import Groups, Routes, bits_of, children, reached, take
 

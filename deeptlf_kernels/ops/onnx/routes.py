@@ -11,8 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.trees import ZERO_BAND, Kind
+
 from ...forest import Forest
-from ...forest.trees import ZERO_BAND, Kind
 
 _MANTISSA = 2**52
 

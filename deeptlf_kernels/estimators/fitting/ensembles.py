@@ -1,0 +1,113 @@
+"""A user's own ensemble inside DeepTLF: fitted on the table's tensor, or taken as it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from sklearn.ensemble import AdaBoostClassifier
+from sklearn.frozen import FrozenEstimator
+
+from deeptlf_runtime.importers import import_model
+from deeptlf_runtime.reading import source_input
+from deeptlf_runtime.reading.containers import as_table
+from deeptlf_runtime.rules import InputRules
+
+from ...forest import Forest, from_trees
+from ..tables.readers import SourceReader
+from ..tables.targets import Outcome, Task
+from .cloning import unfitted
+
+
+def is_frozen(estimator: Any) -> bool:
+    """Whether it is wrapped as frozen, or is something that cannot be fitted, such as a Booster."""
+    if isinstance(estimator, str):
+        raise ValueError(
+            f"estimator must be a tree ensemble, got the text {estimator!r}. A loaded model keeps "
+            "only the name of its ensemble: to fit it again, call set_params(estimator=...)."
+        )
+    return isinstance(estimator, FrozenEstimator) or not hasattr(estimator, "fit")
+
+
+def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
+    table = as_table(X)
+    estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
+    if isinstance(estimator, Forest):
+        _check_bare(estimator, table)
+        # These rules leave numbers as they are, so that the forest can apply its own rounding.
+        forest, rules = estimator.to("cpu"), InputRules("histogram", table.shape[1])
+    else:
+        ensemble = import_model(estimator)
+        forest, rules = from_trees(ensemble.trees), ensemble.rules
+    rules = source_input.settled(rules, table, "the frozen ensemble")
+    return forest, SourceReader(rules, next(iter(forest.missing.tolist()), None))
+
+
+def _check_bare(forest: Forest, table: Any) -> None:
+    """A `Forest` knows neither its columns' names nor their labels."""
+    if table.shape[1] < forest.n_features:
+        raise ValueError(f"X has {table.shape[1]} columns, but the Forest has {forest.n_features}")
+    for name, dtype in table.schema.items() if isinstance(table, nw.DataFrame) else ():
+        if dtype in (nw.Categorical, nw.Enum):
+            raise ValueError(
+                f"column {name!r} is categorical, and a Forest stores no labels: pass the codes "
+                "that it was trained on, or the model itself as FrozenEstimator(model)"
+            )
+
+
+def missing_of(estimator: Any) -> float | None:
+    """The number that an unfitted XGBoost model would take for a gap."""
+    missing: Any = getattr(estimator, "missing", None)
+    return float(missing) if isinstance(missing, Real) and not math.isnan(missing) else None
+
+
+def fit_clone(estimator: Any, x: np.ndarray, task: Task, outcome: Outcome, seed: int) -> Forest:
+    """In x, the estimator's `missing` is already NaN. That number may now be a code."""
+    model, loss = unfitted(estimator), task.loss
+    if missing_of(model) is not None:
+        model.set_params(missing=np.nan)
+    if loss.classifies and outcome.y.shape[1] == 1:
+        _name_classes_by_code(model, task.classes)
+    if model.get_params().get("random_state", 0) is None:
+        model.set_params(random_state=seed)
+    y, weight, offset = outcome
+    if loss.link == "identity":
+        y = (y - offset)[:, : 1 if loss.quantiles else None]
+    elif loss.link == "log":
+        # Not every library takes an offset, but all take a rate weighted by its exposure.
+        y, weight = y / np.exp(offset), weight * np.exp(offset).mean(axis=1)
+    weights = {} if (weight == weight[0]).all() else {"sample_weight": weight / weight.mean()}
+    # scikit-learn's boosters cannot take a column of gaps alone, which an identifier becomes.
+    x = np.where(np.isnan(x).all(axis=0), np.float32(0), x)
+    try:
+        model.fit(x, y[:, 0] if y.shape[1] == 1 else y, **weights)
+    except Exception as error:
+        error.add_note(
+            "DeepTLF fits its estimator on an array without names, with codes for labels and NaN "
+            "for gaps, and gives it no eval_set. To fit it your own way, pass "
+            "FrozenEstimator(fitted_model)."
+        )
+        raise
+    return Forest.from_model(model)
+
+
+def _name_classes_by_code(model: Any, classes: np.ndarray) -> None:
+    """The model is fitted on codes, and its settings name the user's classes."""
+    code, params = {name: k for k, name in enumerate(classes)}, model.get_params()
+    # AdaBoost hands its classes to its members, where a bag hands them codes.
+    inner = ["estimator__class_weight"] if isinstance(model, AdaBoostClassifier) else []
+    for key in ("class_weight", "class_weights", "class_names", *inner):
+        if isinstance(given := params.get(key), Mapping):
+            strays = [name for name in given if name not in code]
+            if strays and not code.keys() <= given.keys():
+                raise ValueError(
+                    f"the estimator's {key} has the key {strays[0]!r}, which is not a class"
+                )
+            model.set_params(**{key: {k: given.get(name, 1) for name, k in code.items()}})
+        elif key == "class_names" and given is not None:
+            unseen = iter(range(len(code), len(code) + len(given)))
+            model.set_params(class_names=[code[c] if c in code else next(unseen) for c in given])

@@ -1,0 +1,103 @@
+"""What a fitted model reads X with: a `Schema`, or the rules of a frozen ensemble's library."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deeptlf_runtime.reading import source_input
+from deeptlf_runtime.rules import InputRules
+from deeptlf_runtime.trees import to_float32
+
+from .. import limits
+from .schema import Schema
+from .targets import Outcome
+
+
+class Reader(Protocol):
+    """Fitted rules that turn a raw table into the matrix that the networks take."""
+
+    @property
+    def named(self) -> bool: ...
+    @property
+    def names(self) -> list[str]: ...
+    @property
+    def n_labels(self) -> list[int]: ...
+    @property
+    def missing(self) -> float | None: ...
+    def transform(self, X: Any, owner: str) -> np.ndarray: ...
+    def to_json(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    """Reads X by the rules of the library that fitted the ensemble."""
+
+    rules: InputRules
+    missing: float | None = None  # the forest's marker of a gap, which a network must see as one
+
+    @property
+    def named(self) -> bool:
+        return self.rules.names is not None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.rules.names or (f"x{j}" for j in range(self.rules.n_features)))
+
+    @property
+    def n_labels(self) -> list[int]:
+        labels = self.rules.labels_by_column()
+        return [len(labels.get(j, ())) for j in range(self.rules.width)]
+
+    def transform(self, X: Any, owner: str) -> np.ndarray:
+        x = source_input.to_matrix(self.rules, X, owner)
+        if self.missing is not None:
+            x[to_float32(x) == np.float32(self.missing)] = np.nan
+        return x
+
+    def to_json(self) -> dict[str, Any]:
+        marker = {} if self.missing is None else {"missing": self.missing}
+        return {"source": self.rules.to_json(), **marker}
+
+
+def from_json(columns: Any) -> Reader:
+    if "source" not in columns:
+        return Schema.from_json(columns)
+    rules = InputRules.from_json(columns["source"])
+    limits.check("it", rules.n_features, "columns", limits.MAX_COLUMNS)
+    return SourceReader(rules, float(columns["missing"]) if "missing" in columns else None)
+
+
+def is_paths(X: Any) -> bool:
+    paths = X if isinstance(X, list | tuple) and X else [X]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def is_dataset(X: Any) -> bool:
+    return is_paths(X) or hasattr(X, "get_fragments")
+
+
+def chunks(reader: Reader, X: Any, owner: str) -> Iterator[Tensor]:
+    """X as the networks take it, a run of rows at a time if it is on disk."""
+    tables: Iterable[Any] = [X]
+    if is_dataset(X):
+        from .parquet import Source
+
+        source = Source(X, "X")
+        tables = source.tables(reader.names if reader.named else source.columns)
+    for table in tables:
+        limits.check_table(table)
+        yield torch.from_numpy(reader.transform(table, owner))
+
+
+def matrix(reader: Reader, X: Any, owner: str, outcome: Outcome, name: str = "X") -> Tensor:
+    x = reader.transform(X, owner)
+    if len(x) != len(outcome.y):
+        raise ValueError(f"{name} has {len(x)} rows, but its y has {len(outcome.y)}")
+    return torch.from_numpy(x)

@@ -1,0 +1,1 @@
+"""Tree models from any library, on NumPy and native kernels."""

@@ -1,0 +1,224 @@
+"""LightGBM, read from its text model: the JSON dump misstates infinite thresholds."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..ensemble import Ensemble, Margin
+from ..flatten import SourceTrees
+from ..links import Link
+from ..rules import InputRules, Label
+from ..trees import ZERO_BAND
+from . import common
+from .common import Options
+
+_MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
+_LABELS = "pandas_categorical:"
+_LINKS = common.by_member(
+    logit="binary multiclassova cross_entropy xentropy",
+    softmax="multiclass",
+    softplus="cross_entropy_lambda xentlambda",
+    log="poisson gamma tweedie",
+    identity="""regression regression_l2 regression_l1 huber fair quantile mape lambdarank
+        rank_xendcg""",
+    custom="custom",
+)
+
+
+def from_wrapper(model: Any, options: Options) -> Ensemble:
+    if not model.__sklearn_is_fitted__():
+        raise common.not_fitted(model)
+    ensemble = from_booster(model.booster_, options)
+    return replace(ensemble, rules=replace(ensemble.rules, library="lightgbm-sklearn"))
+
+
+def from_booster(booster: Any, options: Options) -> Ensemble:
+    text = booster.model_to_string(num_iteration=None if options.n_rounds is None else -1)
+    return from_text(text, options)
+
+
+READERS = {"lightgbm.LGBMModel": from_wrapper, "lightgbm.Booster": from_booster}
+
+
+def from_text(text: str, options: Options) -> Ensemble:
+    body, last_line = _sections(text)
+    header, *blocks = map(_fields, re.split(r"\nTree=\d+\s", body))
+    n_outputs = common.output_count(
+        int(header.get("num_tree_per_iteration") or header["num_class"])
+    )
+    stated = len(header["tree_sizes"].split()) if "tree_sizes" in header else len(blocks)
+    if len(blocks) != stated or len(blocks) % n_outputs:
+        raise ValueError(f"the model is inconsistent: its header does not fit {len(blocks)} trees")
+    blocks = blocks[: options.rounds(len(blocks) // n_outputs) * n_outputs]
+
+    nodes = common.joined([_read_tree(block) for block in blocks])
+    values, leaf_number = nodes.pop("values"), nodes.pop("leaf_number")
+    source = SourceTrees(
+        **nodes,
+        n_features=int(header["max_feature_idx"]) + 1,
+        inclusive=True,
+        keeps_float64=True,
+        missing=options.missing,
+        listed_right=np.zeros(len(values), dtype=bool),
+        category_rule="trunc",
+    )
+    forest, leaf_node = common.flatten_all(source)
+    margin: Margin | str = Margin(
+        base=np.zeros(n_outputs),
+        leaf_values=values[leaf_node, None],
+        tree_output=np.arange(len(blocks)) % n_outputs,
+        link=_link(header, len(blocks) // n_outputs),
+    )
+    if any(block.get("is_linear", "0") != "0" for block in blocks):
+        margin = "the model has linear leaves (linear_tree=True), whose values depend on the row"
+
+    names = tuple(header["feature_names"].split(" "))
+    if len(names) != source.n_features:
+        raise ValueError("the model is inconsistent: feature_names does not fit max_feature_idx")
+    # A numeric feature is described by its range, "[low:high]"; a categorical one by its codes.
+    infos = header["feature_infos"].split(" ")
+    categorical = tuple(j for j, info in enumerate(infos) if not info.startswith(("[", "none")))
+    labels = _labels(last_line)
+    rules = InputRules(
+        library="lightgbm",
+        n_features=source.n_features,
+        names=None if names == tuple(f"Column_{j}" for j in range(len(names))) else names,
+        categorical=categorical,
+        labels=labels,
+        labelled=categorical if labels and _owners(labels, infos) == categorical else (),
+        zero_missing=tuple(np.unique(nodes["feature"][nodes["zero_missing"]]).tolist()),
+    )
+    return Ensemble(forest, rules, leaf_number[leaf_node], margin, inclusive=True)
+
+
+def _sections(text: str) -> tuple[str, str]:
+    """The header with the trees, and the line of labels if there is one."""
+    # Before 2.2 nothing marks the end of the trees, and no parameters follow.
+    body, *footer = re.split(r"\n(?=end of trees|feature importances:)", text, maxsplit=1)
+    if not footer:
+        raise ValueError("it is truncated or damaged: no line reads 'end of trees'")
+    _, has_parameters, after = footer[0].partition("\nend of parameters")
+    if has_parameters:
+        return body, after.strip()
+    before, has_labels, after = footer[0].partition("\n" + _LABELS)
+    if not has_labels and ("\nparameters:" in before or not before.endswith("\n")):
+        raise ValueError("it is truncated: 'end of parameters' is missing")
+    return body, (has_labels + after).strip()
+
+
+def _link(header: dict[str, str], n_rounds: int) -> Link:
+    """From a line such as `objective=binary sigmoid:1`, which a custom objective lacks."""
+    objective, *words = header.get("objective", "").split() or ["custom"]
+    settings = dict(word.partition(":")[::2] for word in words)
+    name = _LINKS.get(objective, "unknown")
+    # A random forest's raw score is the sum of its trees, and its prediction comes from the mean.
+    scale = float(settings.get("sigmoid", 1)) / (n_rounds if "average_output" in header else 1)
+    return Link("sqrt" if name == "identity" and "sqrt" in settings else name, scale, objective)
+
+
+def _fields(block: str) -> dict[str, str]:
+    pairs = (line.strip(" \r").partition("=") for line in block.split("\n"))
+    return {key.lstrip(): value for key, _, value in pairs}
+
+
+def _numbers(block: dict[str, str], key: str, dtype: type, length: int) -> np.ndarray:
+    words = block[key].split() if length else []
+    if len(words) != length:
+        raise ValueError(f"{key} has length {len(words)}, where {length} is expected")
+    try:
+        return np.array(words, dtype=dtype)
+    except ValueError as error:
+        raise ValueError(f"{key} is damaged: {error}") from None
+
+
+def _read_tree(block: dict[str, str]) -> dict[str, np.ndarray]:
+    """Inner nodes keep their numbers, and the leaves follow them."""
+    n_leaves = int(block["num_leaves"])
+    n_inner = n_leaves - 1
+    values = _numbers(block, "leaf_value", np.float64, n_leaves)
+    threshold = _numbers(block, "threshold", np.float64, n_inner)
+    feature, kind, left, right = (
+        _numbers(block, key, np.int64, n_inner)
+        for key in ("split_feature", "decision_type", "left_child", "right_child")
+    )
+    if any(((child >= n_inner) | (child < -n_leaves)).any() for child in (left, right)):
+        raise ValueError(f"a child is out of range in a tree of {n_leaves} leaves")
+    categorical, missing_type = kind & 1 == 1, kind >> 2
+    if ((missing_type < _MISSING_NONE) | (missing_type > _MISSING_NAN)).any():
+        raise ValueError("a split has an unknown decision_type")
+    category_node, category = _category_sets(block, np.flatnonzero(categorical), threshold)
+
+    # Without a missing type NaN is read as 0, whatever the stored default direction.
+    default_left = np.where(missing_type == _MISSING_NONE, threshold >= 0, kind & 2 == 2)
+    # Input in the band around zero is read as 0, so a threshold inside it moves to its edge.
+    edge = np.where(threshold >= 0, ZERO_BAND, np.nextafter(-ZERO_BAND, -1))
+    inner = {
+        "left": np.where(left < 0, n_inner + ~left, left),
+        "right": np.where(right < 0, n_inner + ~right, right),
+        "feature": feature,
+        "threshold": np.where(abs(threshold) <= ZERO_BAND, edge, threshold),
+        "default_left": default_left & ~categorical,
+        "zero_missing": (missing_type == _MISSING_ZERO) & ~categorical,
+        "categorical": categorical,
+    }
+    tree = {key: np.append(a, np.zeros(n_leaves, a.dtype)) for key, a in inner.items()}
+    tree["left"][n_inner:] = tree["right"][n_inner:] = -1
+    return tree | {
+        "category_node": category_node,
+        "category": category,
+        "values": np.append(np.zeros(n_inner), values),
+        "leaf_number": np.arange(-n_inner, n_leaves),
+    }
+
+
+def _category_sets(
+    block: dict[str, str], nodes: np.ndarray, threshold: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A categorical split's threshold is the index of its bit set."""
+    in_turn = np.array_equal(np.sort(threshold[nodes]), np.arange(len(nodes)))
+    if not in_turn or int(block["num_cat"]) != len(nodes):
+        raise ValueError("a tree is inconsistent: its category sets do not match its splits")
+    if not len(nodes):
+        return nodes, np.zeros(0)
+    bounds = _numbers(block, "cat_boundaries", np.int64, len(nodes) + 1)
+    if bounds[0] != 0 or (np.diff(bounds) < 0).any():
+        raise ValueError("a tree is inconsistent: its cat_boundaries are out of order")
+    words = _numbers(block, "cat_threshold", np.uint32, bounds[-1]).astype("<u4")
+    bit = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+    which = np.searchsorted(bounds, bit // 32, side="right") - 1
+    node_of_set = nodes[np.argsort(threshold[nodes])]
+    return node_of_set[which], (bit - 32 * bounds[which]).astype(np.float64)
+
+
+def _labels(line: str) -> tuple[tuple[Label, ...], ...] | None:
+    if line and not line.startswith(_LABELS):
+        raise ValueError(f"it is truncated or damaged: its last line is not {_LABELS}")
+    stored = json.loads(line.removeprefix(_LABELS)) if line else None
+    return None if stored is None else tuple(map(tuple, stored))
+
+
+def _owners(labels: tuple[tuple[Label, ...], ...], infos: list[str]) -> tuple[int, ...] | None:
+    """The features that the lists of labels belong to, if only one choice keeps them in order.
+
+    An ordered category has a list and is split as a number, and a column of integers can be split
+    as a category and have none.
+    """
+
+    def fits(info: str, count: int) -> bool:
+        if not info.startswith("["):
+            return info != "none" and max(map(int, info.split(":"))) < count
+        low, high = map(float, info.strip("[]").split(":"))
+        whole = low.is_integer() and high.is_integer()
+        return whole and low >= 0 and high < count and high - low + 1 > 2 / 3 * count
+
+    def earliest(step: int) -> list[int]:
+        places = iter(range(len(infos))[::step])
+        sizes = map(len, labels[::step])
+        return [next((j for j in places if fits(infos[j], n)), -1) for n in sizes][::step]
+
+    return tuple(first) if (first := earliest(1)) == earliest(-1) else None

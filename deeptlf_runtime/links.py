@@ -1,0 +1,65 @@
+"""Links: how a margin becomes a mean or a probability."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+
+def _exp(margin: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", under="ignore"):
+        return np.exp(margin)
+
+
+def _softmax(margin: np.ndarray) -> np.ndarray:
+    odds = _exp(margin - margin.max(-1, keepdims=True))
+    return odds / odds.cumsum(-1)[..., -1:]  # `sum` picks its order by the shape of the batch
+
+
+def _softplus(margin: np.ndarray) -> np.ndarray:
+    return np.logaddexp(margin, 0)
+
+
+def _expectiles(margin: np.ndarray) -> np.ndarray:
+    """XGBoost keeps them in order by making each a positive step above the one before."""
+    return np.hstack([margin[:, :1], _softplus(margin[:, 1:]) + 1e-6]).cumsum(-1)
+
+
+# By the name of the link. Each takes and gives `[rows, outputs]`.
+INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "identity": lambda margin: margin,
+    "log": _exp,
+    "logit": lambda margin: 1 / (1 + _exp(-margin)),  # of each output alone
+    "softmax": _softmax,
+    "softplus": _softplus,
+    "sqrt": lambda margin: margin * abs(margin),
+    "hinge": lambda margin: (margin > 0).astype(margin.dtype),
+    "sorted": lambda margin: np.sort(margin, -1),
+    "expectiles": _expectiles,
+    "mean_and_variance": lambda margin: np.hstack([margin[:, :1], _exp(2 * margin[:, 1:])]),
+}
+
+
+class Link(NamedTuple):
+    """A model's prediction is `INVERSES[name](scale * margin)`.
+
+    Two more names say that there is no such function: "custom", for a model that records no
+    objective or its owner's own, and "unknown", for an `objective` that this release has not met.
+    """
+
+    name: str
+    scale: float = 1.0
+    objective: str = ""
+
+    def inverse(self, margin: np.ndarray) -> np.ndarray:
+        """The prediction for `margin[rows, outputs]`, in the same shape."""
+        if self.name not in INVERSES:
+            problem = (
+                "the model has a custom objective, or records none"
+                if self.name == "custom"
+                else f"the link of the objective {self.objective!r} is not known"
+            )
+            raise ValueError(f"{problem}: call predict_margin, and apply the link yourself")
+        return INVERSES[self.name](margin if self.scale == 1 else margin * self.scale)

@@ -1,0 +1,1 @@
+"""Any table to columns, and columns to a model's matrix."""

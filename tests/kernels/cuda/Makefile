@@ -1,0 +1,35 @@
+# Builds driver.cpp for the host, under sanitizers. host.py runs this, in the folder it builds in.
+HERE := $(dir $(lastword $(MAKEFILE_LIST)))
+CSRC := $(HERE)../../../csrc
+FLAGS := -std=c++20 -Og -g1 -MMD -MP -Wno-psabi -I$(HERE)shim -I$(CSRC)
+ADDRESS := -fsanitize=address,undefined -fno-sanitize-recover=all
+CPU := $(ADDRESS) -O0
+
+cuda-address := $(ADDRESS)
+cuda-thread := -fsanitize=thread -DTHREAD_SANITIZER
+baseline := $(CPU) -DDEEPTLF_ISA=baseline
+avx2 := $(CPU) -DDEEPTLF_ISA=avx2 -mavx2 -mfma
+avx512 := $(CPU) -DDEEPTLF_ISA=avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+
+OBJECTS := driver.o encode.o hard_forest.o soft_forest.o tree_linear.o unpack.o
+ifneq ($(filter cuda-%,$(TARGET)),)
+OBJECTS += faults.o grid.o
+vpath %.cu $(CSRC)/cuda $(HERE)
+else
+OBJECTS += program.o
+vpath %.cpp $(CSRC)/cpu
+endif
+
+driver: $(OBJECTS)
+	$(CXX) $($(TARGET)) -rdynamic $^ -ldl -o $@
+driver.o: $(HERE)driver.cpp
+	$(CXX) $(FLAGS) $($(TARGET)) -fno-sanitize=all -c $< -o $@
+grid.o: $(HERE)shim/grid.cpp
+	$(CXX) $(FLAGS) $($(TARGET)) -fno-sanitize=all -c $< -o $@
+%.o: %.cpp
+	$(CXX) $(FLAGS) $($(TARGET)) -c $< -o $@
+%.o: %.cu
+	$(CXX) $(FLAGS) $($(TARGET)) -x c++ -c $< -o $@
+
+$(OBJECTS): $(HERE)Makefile
+-include *.d
