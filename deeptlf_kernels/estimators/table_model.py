@@ -1,31 +1,26 @@
-"""What the six estimators share: their common parameters, `fit`, and the fitted model's methods."""
+"""What the six estimators share: their common parameters, and `fit`."""
 
 from __future__ import annotations
 
 import math
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from . import arguments, explaining, limits, saving, settings
+from . import arguments, limits, settings
+from .fitted_model import FittedModel
 from .fitting.committee import Lineup, fit_committee
 from .fitting.constraints import read_signs
 from .fitting.design import Design, Plan, Table
-from .fitting.fitted import Fitted
 from .fitting.splitting import read_splitting
-from .networks.committee import Committee
-from .serving.predictor import Predictor
-from .storage.released import Fitted1
 from .tables import readers
 from .tables.schema import Schema
 from .tables.targets import Outcome, Task
@@ -38,7 +33,7 @@ _PATIENCE_STEPS, _PATIENCE_EPOCHS, _LENIENCE = 50, 2, 0.25
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class TableModel(BaseEstimator):
+class TableModel(FittedModel):
     """A model family supplies `_lineup`, and a task supplies `_task`.
 
     Attributes
@@ -166,54 +161,6 @@ class TableModel(BaseEstimator):
             fitted, interrupt = fit_committee(table, lineup, plan, rng)
             return self._adopt(fitted, plan.device, interrupt)
 
-    @property
-    def module_(self) -> Committee:
-        check_is_fitted(self)
-        return self._fitted.module
-
-    @module_.setter
-    def module_(self, module: Committee) -> None:
-        check_is_fitted(self)
-        predictor = Predictor(module, self._fitted.target.unit)
-        self._fitted: Fitted = replace(self._fitted, predictor=predictor)
-
-    def to_tensor(self, X: Any) -> Tensor:
-        """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""
-        first, *others = self._tables(X)
-        return torch.cat([first, *others]) if others else first
-
-    def explain(self, X: Any, background: Any = None) -> Any:
-        """Reasons for each row, as a `shap.Explanation`. It needs the `explain` extra.
-
-        A row has a value for each of the table's columns, and for each output if there are several.
-        With the base value they add up to its prediction on the link scale, without any offset.
-
-        Parameters
-        ----------
-        X : a table in memory, as for `fit`
-        background : a second table, optional
-            The rows to compare with, by default X. Of more than 100, a fixed sample is used.
-        """
-        check_is_fitted(self)
-        return explaining.explain(self._fitted, X, background, type(self).__name__)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted model to one file, atomically. `deeptlf_kernels.load` reads it."""
-        check_is_fitted(self)
-        saving.save(self, self._fitted, path)
-
-    def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write an ONNX graph from `to_tensor(X)` to `predict_proba(X)`, or else `predict(X)`."""
-        from .serving import onnx as onnx_export
-
-        check_is_fitted(self)
-        onnx_export.export(self._fitted, path)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(state.get("_fitted"), Fitted1):
-            state = state | {"_fitted": state["_fitted"].upgraded()}
-        super().__setstate__({key: value for key, value in state.items() if key != "module_"})
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
@@ -279,20 +226,6 @@ class TableModel(BaseEstimator):
             stops=settings.callback(self.callback),
         )
 
-    def _adopt(
-        self, fitted: Fitted, device: torch.device, interrupt: KeyboardInterrupt | None = None
-    ) -> Self:
-        """Become this model, and only then pass on the `interrupt` that cut its fit short."""
-        fitted.place(device)
-        self._fitted, self.history_ = fitted, fitted.history
-        self.n_features_in_ = len(fitted.reader.names)
-        self.__dict__.pop("feature_names_in_", None)
-        if fitted.reader.named:
-            self.feature_names_in_ = np.array(fitted.reader.names, dtype=object)
-        if interrupt:
-            raise interrupt
-        return self
-
     def _check_offset(self, offset: Any) -> None:
         check_is_fitted(self)
         if offset is None and self._fitted.target.had_offset:
@@ -302,24 +235,6 @@ class TableModel(BaseEstimator):
                 "sklearn.set_config(enable_metadata_routing=True).",
                 stacklevel=3,
             )
-
-    def _tables(self, X: Any) -> Iterator[Tensor]:
-        check_is_fitted(self)
-        return readers.chunks(self._fitted.reader, X, type(self).__name__)
-
-    def _each_row(self, X: Any, offset: Any, read: Callable[[Tensor, Tensor], Tensor]) -> Any:
-        """`read(margin, output)` of a run of rows at a time, so that only the result grows."""
-        tables = self._tables(X)
-        return _joined(read(*pair).numpy() for pair in self._fitted.margins(tables, offset))
-
-
-def _joined(parts: Iterator[np.ndarray]) -> np.ndarray:
-    """In one growing buffer. A list of small parts would keep glibc from using the memory between
-    them again, and the process would grow by every run's rows x classes."""
-    data = bytearray()
-    for part in parts:
-        data += part.tobytes()
-    return np.frombuffer(data, part.dtype).reshape(-1, *part.shape[1:])
 
 
 def _batch_size(n_rows: int) -> int:

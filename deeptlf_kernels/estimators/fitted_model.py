@@ -1,0 +1,105 @@
+"""What an estimator does once it is fitted, whatever its family and task."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from . import explaining, saving
+from .fitting.fitted import Fitted
+from .networks.committee import Committee
+from .serving.predictor import Predictor
+from .storage.released import Fitted1
+from .tables import readers
+
+
+class FittedModel(BaseEstimator):
+    """`fit` and `load` hand it a `Fitted` through `_adopt`."""
+
+    @property
+    def module_(self) -> Committee:
+        check_is_fitted(self)
+        return self._fitted.module
+
+    @module_.setter
+    def module_(self, module: Committee) -> None:
+        check_is_fitted(self)
+        predictor = Predictor(module, self._fitted.target.unit)
+        self._fitted: Fitted = replace(self._fitted, predictor=predictor)
+
+    def to_tensor(self, X: Any) -> Tensor:
+        """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""
+        first, *others = self._tables(X)
+        return torch.cat([first, *others]) if others else first
+
+    def explain(self, X: Any, background: Any = None) -> Any:
+        """Reasons for each row, as a `shap.Explanation`. It needs the `explain` extra.
+
+        A row has a value for each of the table's columns, and for each output if there are several.
+        With the base value they add up to its prediction on the link scale, without any offset.
+
+        Parameters
+        ----------
+        X : a table in memory, as for `fit`
+        background : a second table, optional
+            The rows to compare with, by default X. Of more than 100, a fixed sample is used.
+        """
+        check_is_fitted(self)
+        return explaining.explain(self._fitted, X, background, type(self).__name__)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model to one file, atomically. `deeptlf_kernels.load` reads it."""
+        check_is_fitted(self)
+        saving.save(self, self._fitted, path)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX graph from `to_tensor(X)` to `predict_proba(X)`, or else `predict(X)`."""
+        from .serving import onnx as onnx_export
+
+        check_is_fitted(self)
+        onnx_export.export(self._fitted, path)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state.get("_fitted"), Fitted1):
+            state = state | {"_fitted": state["_fitted"].upgraded()}
+        super().__setstate__({key: value for key, value in state.items() if key != "module_"})
+
+    def _adopt(
+        self, fitted: Fitted, device: torch.device, interrupt: KeyboardInterrupt | None = None
+    ) -> Self:
+        """Become this model, and only then pass on the `interrupt` that cut its fit short."""
+        fitted.place(device)
+        self._fitted, self.history_ = fitted, fitted.history
+        self.n_features_in_ = len(fitted.reader.names)
+        self.__dict__.pop("feature_names_in_", None)
+        if fitted.reader.named:
+            self.feature_names_in_ = np.array(fitted.reader.names, dtype=object)
+        if interrupt:
+            raise interrupt
+        return self
+
+    def _tables(self, X: Any) -> Iterator[Tensor]:
+        check_is_fitted(self)
+        return readers.chunks(self._fitted.reader, X, type(self).__name__)
+
+    def _each_row(self, X: Any, offset: Any, read: Callable[[Tensor, Tensor], Tensor]) -> Any:
+        """`read(margin, output)` of a run of rows at a time, so that only the result grows."""
+        tables = self._tables(X)
+        return _joined(read(*pair).numpy() for pair in self._fitted.margins(tables, offset))
+
+
+def _joined(parts: Iterator[np.ndarray]) -> np.ndarray:
+    """In one growing buffer. A list of small parts would keep glibc from using the memory between
+    them again, and the process would grow by every run's rows x classes."""
+    data = bytearray()
+    for part in parts:
+        data += part.tobytes()
+    return np.frombuffer(data, part.dtype).reshape(-1, *part.shape[1:])
