@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from deeptlf_runtime import __version__ as __version__
+
 from . import reference, released
 from .forest import Forest
 from .nn import HardForest, NeuroTree, SoftForest, TreeLinear
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from .estimators.neurotree import NeuroTreeClassifier, NeuroTreeRegressor
     from .estimators.saving import load
 
-__version__ = "0.1.0"
 released.register()
 
 # Name to module. These need scikit-learn, which is slow to import, so they load on first use.

@@ -66,8 +66,13 @@ def _agrees(name: str, args: list[Any]) -> bool:
     )
 
 
+def build() -> str:
+    cuda = "with CUDA" if _C.has_cuda else "without CUDA, which needs nvcc 12 or newer"
+    return f"deeptlf_kernels {dk.__version__}, built {cuda}"
+
+
 def main() -> int:
-    print(f"deeptlf_kernels {dk.__version__}, built {'with' if _C.has_cuda else 'without'} CUDA")
+    print(build())
     others = (f"{name} {_version(name)}" for name in ("torch", "triton", "xgboost", "scikit-learn"))
     print(f"Python {platform.python_version()}, {', '.join(others)}")
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}

@@ -1,1 +1,3 @@
 """Tree models from any library, on NumPy and native kernels."""
+
+from .version import __version__ as __version__

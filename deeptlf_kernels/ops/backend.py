@@ -57,7 +57,7 @@ def why_no_triton(device: torch.device) -> str | None:
 def why_no_cuda_kernels() -> str | None:
     if _C.has_cuda:
         return None
-    return "deeptlf_kernels was built without CUDA (reinstall it with nvcc on PATH)"
+    return "deeptlf_kernels was built without CUDA (reinstall it with nvcc 12 or newer on PATH)"
 
 
 @functools.cache

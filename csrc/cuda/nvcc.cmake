@@ -1,0 +1,31 @@
+# Sets NVCC if the CUDA kernels are to be built. In the environment, DEEPTLF_CUDA=0 says never, and
+# DEEPTLF_CUDA=1 makes it an error if they cannot be.
+if("$ENV{DEEPTLF_CUDA}" STREQUAL "0")
+  return()
+endif()
+
+find_program(nvcc NAMES $ENV{CUDACXX} nvcc HINTS $ENV{CUDA_HOME}/bin NO_CACHE)
+if(nvcc)
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner)
+  string(REGEX MATCH "release ([0-9.]+)" release "${banner}")
+endif()
+
+# The kernels are C++20, which came with these releases.
+set(level WARNING)
+if(NOT nvcc)
+  set(level STATUS)
+  set(obstacle "no nvcc was found")
+elseif(NOT release)
+  set(obstacle "${nvcc} does not tell its version")
+elseif(CMAKE_MATCH_1 VERSION_LESS 12)
+  set(obstacle "nvcc is ${release}, and they need 12 or newer")
+elseif(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(obstacle "CMake is ${CMAKE_VERSION}, and they need 3.25.2 or newer")
+else()
+  set(NVCC ${nvcc})
+  return()
+endif()
+if("$ENV{DEEPTLF_CUDA}" STREQUAL "1")
+  set(level FATAL_ERROR)
+endif()
+message(${level} "No CUDA kernels: ${obstacle}")
