@@ -1,9 +1,10 @@
 """A claim frequency model, from a raw table to a saved file, with the checks that a tariff needs.
 
+    pip install ".[explain,parquet]" pandas matplotlib
     python examples/claims.py fremtpl2.parquet [--out DIR]
 
 The table is freMTPL2freq (Dutang and Charpentier, CASdatasets): the claims of 678,013 motor
-policies, each observed for `Exposure` years. It needs matplotlib and the `explain` extra.
+policies, each observed for `Exposure` years.
 """
 
 import argparse

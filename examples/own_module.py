@@ -1,4 +1,8 @@
-"""The layers inside a module of your own, with your own training loop."""
+"""The layers inside a module of your own, with your own training loop.
+
+pip install .
+python examples/own_module.py
+"""
 
 import torch
 from sklearn.datasets import load_breast_cancer

@@ -1,4 +1,8 @@
-"""A raw table in, probabilities out: text, dates and gaps need no preparation."""
+"""A raw table in, probabilities out: text, dates and gaps need no preparation.
+
+pip install . pandas
+python examples/quick_start.py
+"""
 
 import tempfile
 from pathlib import Path

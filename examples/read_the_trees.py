@@ -1,4 +1,8 @@
-"""Draws what a NeuroTree and a SoftForest have learned: `python examples/read_the_trees.py`."""
+"""Draws what a NeuroTree and a SoftForest have learned.
+
+pip install . pandas matplotlib
+python examples/read_the_trees.py
+"""
 
 from pathlib import Path
 

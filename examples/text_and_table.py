@@ -1,9 +1,10 @@
 """Sentence embeddings joined to `TreeLinear`, against the same network on plainly scaled columns.
 
+    pip install ".[parquet]" pandas transformers
     python examples/text_and_table.py clothing_reviews.parquet [--rows N]
 
 The table is Women's E-Commerce Clothing Reviews (N. Brooks, Kaggle, CC0), and the task is to tell
-whether a review recommends the product. It needs `transformers`, which downloads the text model.
+whether a review recommends the product. `transformers` downloads the text model.
 """
 
 import argparse

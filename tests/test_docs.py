@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests import only
+
 ROOT = Path(__file__).parents[1]
-PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {page: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 CODE = {
     page.name: "\n".join(blocks)
     for page, text in sorted(PAGES.items())
@@ -14,10 +16,21 @@ CODE = {
 }
 
 
+def requirements(page):
+    """The extras that the page names, and the packages that its code imports in plain sight."""
+    text = next(text for path, text in PAGES.items() if path.name == page)
+    extras = re.findall(r"`(\w+)`\s+extra|pip install \S*\[([\w,]+)\]", text)
+    imported = re.findall(r"^\s*(?:import|from) (\w+)", CODE[page], re.MULTILINE)
+    owners = only.owners_of_modules()
+    return [
+        f".[{','.join(filter(None, sum(extras, ())))}]",
+        *{owner for name in set(imported) - {*only.OURS["."]} for owner in owners.get(name, ())},
+    ]
+
+
 @pytest.mark.parametrize("page", CODE)
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(CODE[page], {})
+def test_the_code_on_a_page_runs_with_only_what_the_page_names(page, tmp_path):
+    only.call(requirements(page), "tests.only:run_code", CODE[page], cwd=tmp_path)
 
 
 def test_links_between_pages_lead_somewhere():

@@ -1,21 +1,52 @@
+"""Each example runs with only what its docstring says to install."""
+
+import re
+import shlex
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from examples import claims, own_module, quick_start, read_the_trees
+from tests import only
+
+EXAMPLES = {file.stem: file.read_text("utf-8") for file in only.ROOT.glob("examples/*.py")}
+
+
+def requirements(example):
+    return shlex.split(re.search("pip install (.*)", EXAMPLES[example])[1])
+
+
+def run(example, /, *args, **kwargs):
+    return only.call(requirements(example), f"examples.{example}:main", *args, **kwargs)
+
+
+def test_what_is_not_required_cannot_be_imported():
+    for required, module in ((".", "pandas"), ("./runtime", "torch"), ("./runtime", "pyarrow")):
+        with pytest.raises(AssertionError, match=f"No module named '{module}'"):
+            only.call([required], f"{module}:anything")
+    assert only.call(["./runtime[parquet]"], "pyarrow:cpu_count") > 0
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES))
+def test_an_example_says_what_to_install(example):
+    """The tests call `main`, so they would miss what reading its argument needs."""
+    installed = only.closure(requirements(example))
+    assert "pyarrow" in installed or "read_parquet" not in EXAMPLES[example]
 
 
 def test_quick_start():
-    assert quick_start.main(rows=500) < 0.55  # the classes' shares alone give 0.6
+    assert run("quick_start", rows=500) < 0.55  # the classes' shares alone give 0.6
 
 
 def test_own_module():
-    booster, trained = own_module.main(steps=100)
+    booster, trained = run("own_module", steps=100)
     assert trained < booster
 
 
 def test_claims(tmp_path):
     """Generated policies stand in for the public table. Their rate dips as the record worsens."""
+    from examples import claims
+
     rng = np.random.default_rng(0)
     policies = pd.DataFrame(
         {name: rng.integers(50, 150, 1500) for name in claims.NUMBERS}
@@ -25,7 +56,7 @@ def test_claims(tmp_path):
     record = policies.BonusMalus / 50 - policies.BonusMalus.between(90, 100)
     policies["ClaimNb"] = rng.poisson(policies.Exposure * np.exp(record - 2))
 
-    found = claims.main(policies, tmp_path, n_networks=1, max_epochs=8)
+    found = run("claims", policies, tmp_path, n_networks=1, max_epochs=8)
     assert found["test deviance"] < 0.9 * found["test deviance of one rate"]
     assert found["test deviance"] < 1.02 * found["test deviance of XGBoost"]
     assert found["training balance"] == pytest.approx(1, abs=1e-3)
@@ -35,7 +66,7 @@ def test_claims(tmp_path):
 
 
 def test_read_the_trees(tmp_path):
-    weights, rules = read_the_trees.main(tmp_path / "trees.png", steps=100)
+    weights, rules = run("read_the_trees", tmp_path / "trees.png", steps=100)
     assert set(weights.nlargest(2).index) <= {"bmi", "bp", "s5", "s1", "s3"}
     assert (rules.booster != rules.trained).any()
     assert (tmp_path / "trees.png").read_bytes().startswith(b"\x89PNG")
@@ -57,4 +88,4 @@ def test_text_and_table():
         | {"Title": None, "Review Text": np.where(liked, "I love it", "Sent it back")}
         | {"Recommended IND": liked}
     )
-    assert np.max(list(text_and_table.main(reviews).values())) < 0.3
+    assert np.max(list(run("text_and_table", reviews).values())) < 0.3

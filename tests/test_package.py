@@ -1,12 +1,14 @@
-import ast
 import os
 import re
 import subprocess
 import sys
-from importlib.util import resolve_name
+import tomllib
 from pathlib import Path
 
+import pytest
+
 import deeptlf_kernels as dk
+import deeptlf_runtime
 from deeptlf_kernels.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -53,24 +55,37 @@ def test_every_public_name_resolves():
     assert set(dk.__all__) <= set(dir(dk))
 
 
-def imported_by(file):
-    """The full name of everything that a file imports, at any depth and for types alone too."""
-    package = ".".join(file.relative_to(ROOT).parent.parts)
-    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
+@pytest.mark.parametrize("runtime", ["7.0", "7.1"])
+def test_two_distributions_must_have_one_version(runtime, tmp_path):
+    (tmp_path / "deeptlf_kernels-7.0.dist-info").mkdir()
+    (tmp_path / f"deeptlf_runtime-{runtime}.dist-info").mkdir()
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import deeptlf_runtime"
+    run = python("-c", script)
+    if runtime == "7.0":
+        assert (run.returncode, run.stderr) == (0, "")
+    else:
+        assert "ImportError: deeptlf-kernels 7.0 and deeptlf-runtime 7.1 are both" in run.stderr
 
 
-def test_a_package_imports_only_those_above_it_in_the_manual():
-    page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    layers = re.findall(r"^  (\w+)/", page.split("\ndeeptlf_kernels/\n")[1], re.MULTILINE)
-    source = ROOT / "deeptlf_kernels"
-    assert set(layers) == {file.parent.name for file in source.glob("*/__init__.py")}
-    for place, layer in enumerate(layers):
-        allowed = {"_C", "arguments", "limits", *layers[: place + 1]}
-        for file in (source / layer).rglob("*.py"):
-            ours = [name for name in imported_by(file) if name.startswith("deeptlf_kernels.")]
-            assert [name for name in ours if name.split(".")[1] not in allowed] == [], file
+def test_the_runtime_requires_nothing_that_the_whole_does_not():
+    """So `make lowest-check` covers both."""
+    whole, runtime = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "runtime")
+    )
+    assert set(runtime["dependencies"]) <= set(whole["dependencies"])
+    for extra, requirements in runtime["optional-dependencies"].items():
+        assert requirements == whole["optional-dependencies"][extra]
+
+
+def test_the_changelog_starts_with_this_version():
+    newest = re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)[1]
+    assert newest == dk.__version__ == deeptlf_runtime.__version__
+
+
+@pytest.mark.parametrize("sample", ["quick", "lowest", "newest"])
+def test_a_sample_names_tests_that_exist(sample):
+    for line in (ROOT / f"tests/{sample}.txt").read_text().splitlines():
+        path, _, name = line.removeprefix("--deselect=").partition("::")
+        assert (ROOT / path).exists(), line
+        assert not name or f"def {name}(" in (ROOT / path).read_text("utf-8"), line
