@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.utils import _pytree
 
 from deeptlf_runtime.ensemble import Margin
 from deeptlf_runtime.importers import import_file, import_model
 from deeptlf_runtime.plan import make_plan
 from deeptlf_runtime.trees import DTYPES, MAX_FEATURES, Trees, distinct, to_float32, validate
+
+from .torch_private import register_namedtuple
 
 FORMAT_VERSION = 1
 # A tensor sent to a spawned process must live until that has started, so pickles share this one.
@@ -317,4 +318,4 @@ def _vector(name: str, values: ArrayLike | Tensor, kinds: str, expected: str) ->
 
 
 torch.serialization.add_safe_globals([_unpickle])
-_pytree._register_namedtuple(Forest, serialized_type_name="deeptlf_kernels.Forest")
+register_namedtuple(Forest, "deeptlf_kernels.Forest")

@@ -53,6 +53,25 @@ class OldEnsemble:
         self.__class__ = Ensemble  # type: ignore[assignment]
 
 
+def widen_soft_forest(module: Any, state_dict: Any, prefix: str) -> None:
+    """Shape a `SoftForest` for a state in which each leaf has a value for each of many classes."""
+    stored = state_dict.get(f"{prefix}initial_leaves")
+    full = torch.Size([len(module.initial_leaves), len(module.base)])
+    if (
+        module.initial_leaves.shape != full
+        and f"{prefix}forest.roots" in state_dict
+        and f"{prefix}forest.tree_output" not in state_dict
+        and getattr(stored, "shape", None) == full
+    ):
+        module.initial_leaves = module.initial_leaves.new_zeros(full)
+        module.leaf_unit = torch.ones_like(module.base)
+        # The same Parameter, which an optimizer may already hold.
+        module.leaf_shift.data, module.leaf_shift.grad = module.leaf_shift.new_zeros(full), None
+        source = module._known_source()
+        module.forest.forget_outputs()
+        module._standing_for(source)
+
+
 def _find(homes: dict[str, str], name: str) -> Any:
     if name not in homes:
         raise AttributeError(name)

@@ -12,10 +12,18 @@ from torch import Tensor
 from deeptlf_runtime.trees import Trees
 
 from ..forest import Forest
+from ..torch_private import (
+    in_transform,
+    n_writes,
+    outside_transforms,
+    own_buffers,
+    run_while_tracing,
+)
 from .rows import as_rows
 
 _REQUIRED = ("version", *Trees._fields)
 _STORED = (*_REQUIRED, "tree_output")
+_OTHER_RANK = "this is not the forest that rank 0 has, or whose buffers were copied here"
 
 
 class _Held(NamedTuple):
@@ -71,7 +79,7 @@ class ForestBuffers(torch.nn.Module):
         self._here = self._source.to("meta") if like.is_meta else self._source
         self._elsewhere: dict[torch.device, _Held] = {}
         self.register_buffer("mark", like.new_tensor(self._signs), persistent=False)
-        self._mark_id = id(self.mark)
+        self._mark_id, self._mark_writes = id(self.mark), 0
 
     def get(self) -> Forest:
         """The forest, on the module's device."""
@@ -91,14 +99,21 @@ class ForestBuffers(torch.nn.Module):
         """The forest on some real device, unless it was given on the meta device."""
         return None if self._source.forest.feature.is_meta else self._source.forest
 
-    def meet(self, x: Tensor) -> tuple[Tensor, Forest]:
+    def rows_and_forest(self, x: Tensor) -> tuple[Tensor, Forest]:
         """A module's input `x[..., F]` as rows, and the forest on the device of those rows."""
         rows = as_rows(x)
         forest, compiling = self._on(rows.device).forest, torch.compiler.is_compiling()
         if rows.shape[1] > forest.n_features:
             _warn_of_surplus(*() if compiling else (rows.shape[1], forest.n_features))
-        if not compiling and id(self._buffers["mark"]) != self._mark_id:
-            self.require_own_mark("the buffers come from a module with another forest")
+        mark = own_buffers(self)["mark"]
+        if compiling:
+            if _is_distributed():
+                _require_mark(mark, self._signs, _OTHER_RANK)
+        elif id(mark) != self._mark_id:
+            _require_mark(mark, self._signs, "the buffers come from a module with another forest")
+        elif n_writes(mark) != self._mark_writes:
+            _require_mark(mark, self._signs, _OTHER_RANK)
+            self._mark_writes = n_writes(mark)
         return rows, forest
 
     def _on(self, device: torch.device) -> _Held:
@@ -110,20 +125,12 @@ class ForestBuffers(torch.nn.Module):
                 "the module was built from a Forest on the meta device, which has no contents: "
                 "load a state_dict, or build it from the real Forest with device='meta'"
             )
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or in_transform():
             return self._source.to(device)
         if device not in self._elsewhere:
             with torch.inference_mode(False):
                 self._elsewhere[device] = self._source.to(device)
         return self._elsewhere[device]
-
-    def require_own_mark(self, problem: str) -> None:
-        marks = _contents(self.mark)
-        if marks is not None and (np.sign(marks) != self._signs).any():
-            raise RuntimeError(
-                f"{problem}. Weights belong to the forest that they were made for, so modules "
-                "that exchange or stack them must be built from the same one"
-            )
 
     def __getattr__(self, name: str) -> Any:
         if name in _STORED and name in (state := self._here.state()):
@@ -237,10 +244,25 @@ def _contents(tensor: Tensor) -> np.ndarray | None:
     tensor = torch.func.debug_unwrap(tensor)
     if type(tensor) is not Tensor or tensor.is_meta:
         return None
-    with torch._C._DisableFuncTorch():
+    with outside_transforms():
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
+@run_while_tracing
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+@run_while_tracing
+def _require_mark(mark: Tensor, signs: list[int], problem: str) -> None:
+    if (marks := _contents(mark)) is not None and (marks * signs < 0).any():
+        raise RuntimeError(
+            f"{problem}. Weights belong to the forest that they were made for, so modules "
+            "that exchange or stack them must be built from the same one"
+        )
+
+
+@run_while_tracing
 def _warn_of_surplus(columns: int | None = None, features: int | None = None) -> None:
     sizes = "" if columns is None else f" ({columns} against {features})"
     warnings.warn(
@@ -249,8 +271,3 @@ def _warn_of_surplus(columns: int | None = None, features: int | None = None) ->
         "fitted on, or give Forest.from_arrays its n_features",
         stacklevel=2,
     )
-
-
-# What `torch.compiler.assume_constant_result` does, without its import of the whole compiler: the
-# warning is given while tracing, and does not break the graph.
-_warn_of_surplus._dynamo_marked_constant = True  # type: ignore[attr-defined]

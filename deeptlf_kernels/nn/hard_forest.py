@@ -11,9 +11,10 @@ from deeptlf_runtime.ensemble import Ensemble
 
 from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
+from ..torch_private import own_buffers, own_children
 from .booster_module import BoosterModule, check_leaf_table
 from .forest_buffers import ForestBuffers
-from .forest_module import home
+from .forest_module import initial_device
 from .rows import shaped_like
 
 
@@ -69,7 +70,7 @@ class HardForest(BoosterModule):
         self.register_buffer("leaves", leaves.detach().to(wide, copy=True))
         self.register_buffer("base", base.detach().to(wide, copy=True))
         self.dtype = dtype or torch.get_default_dtype()
-        self.to(home(device, forest.feature))
+        self.to(initial_device(device, forest.feature))
 
     @classmethod
     def from_model(
@@ -138,10 +139,8 @@ class HardForest(BoosterModule):
         return self.trees.outputs()
 
     def _margin(self, x: Tensor) -> Tensor:
-        # `Module.__getattr__` would be a fifth of the time of one row.
-        held: Any = self._buffers
-        trees: Any = self._modules["trees"]
-        rows, forest = trees.meet(x)
+        held, trees = own_buffers(self), own_children(self)["trees"]
+        rows, forest = trees.rows_and_forest(x)
         try:
             leaves, base = held["leaves"], held["base"]
         except KeyError:  # one was made a parameter, pruned or parametrized

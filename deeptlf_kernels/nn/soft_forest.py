@@ -12,9 +12,10 @@ from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
 from ..ops.soft_forest import soft_forest
 from ..reference.soft_forest import leaf_matrix
+from ..released import widen_soft_forest
 from .booster_module import BoosterModule, check_leaf_table
 from .forest_buffers import ForestBuffers
-from .forest_module import home
+from .forest_module import initial_device
 from .hard_forest import HardForest
 from .hardening import moved_forest, rule_table
 from .rows import shaped_like
@@ -85,7 +86,7 @@ class SoftForest(BoosterModule):
         check_leaf_table(forest, leaves, base, tree_output)
         self.forest = ForestBuffers(forest, tree_output=tree_output)
         # The scales are worked out where the forest is, and in float32 or wider.
-        device, dtype = home(device, forest.feature), dtype or torch.get_default_dtype()
+        device, dtype = initial_device(device, forest.feature), dtype or torch.get_default_dtype()
         wide = torch.promote_types(dtype, torch.float32)
         leaves = leaves.detach().to(
             leaves.device if leaves.is_meta else forest.feature.device, wide, copy=True
@@ -185,22 +186,7 @@ class SoftForest(BoosterModule):
         return cls(forest, leaves, base, tree_output=tree_output, dtype=base.dtype)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        # In release 0.1.0 each leaf of a booster with many classes had a value for every class.
-        stored = state_dict.get(f"{prefix}initial_leaves")
-        full = torch.Size([len(self.initial_leaves), len(self.base)])
-        if (
-            self.initial_leaves.shape != full
-            and f"{prefix}forest.roots" in state_dict
-            and f"{prefix}forest.tree_output" not in state_dict
-            and getattr(stored, "shape", None) == full
-        ):
-            self.initial_leaves = self.initial_leaves.new_zeros(full)
-            self.leaf_unit = torch.ones_like(self.base)
-            # The same Parameter, which an optimizer may already hold.
-            self.leaf_shift.data, self.leaf_shift.grad = self.leaf_shift.new_zeros(full), None
-            source = self._known_source()
-            self.forest.forget_outputs()
-            self._standing_for(source)
+        widen_soft_forest(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @torch.no_grad()
@@ -271,7 +257,7 @@ class SoftForest(BoosterModule):
         """With `hard`, a row reaches one leaf of each tree, and only leaves have gradients."""
         if isinstance(x, Proxy):
             return self._as_leaf(x, hard=hard)
-        rows, forest = self.forest.meet(x)
+        rows, forest = self.forest.rows_and_forest(x)
         values = self._leaves(), self._widened(self.base), self.forest.outputs(rows.device)
         if hard:
             out = hard_forest(rows, forest, *values, self._moved(forest))

@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Proxy
 
+from ..torch_private import has_forward_hooks
+
 
 class Opaque(torch.nn.Module):
     """A module that those do not look into."""
@@ -12,7 +14,7 @@ class Opaque(torch.nn.Module):
     def _as_leaf(self, x: Proxy, **options: Any) -> Any:
         """Record this call as one node, as `torch.fx` does for the modules of `torch.nn`."""
         tracer: Any = x.tracer
-        if self._forward_hooks or self._forward_pre_hooks:
+        if has_forward_hooks(self):
             raise RuntimeError(
                 f"torch.fx would run this {type(self).__name__}'s hooks twice: remove them, or "
                 "use a Tracer whose is_leaf_module names it"

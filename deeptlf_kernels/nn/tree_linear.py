@@ -1,4 +1,5 @@
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -6,8 +7,9 @@ from torch.fx import Proxy
 
 from ..forest import Forest
 from ..ops.tree_linear import build_table, tree_linear
+from ..torch_private import n_writes, own_buffers
 from .forest_buffers import ForestBuffers
-from .forest_module import ForestModule, home
+from .forest_module import ForestModule, initial_device
 from .rows import shaped_like
 
 
@@ -50,7 +52,7 @@ class TreeLinear(ForestModule):
             raise ValueError(f"out_features must be at least 1, got {out_features}")
         self.forest = ForestBuffers(forest)
         self.out_features = out_features
-        device = home(device, forest.feature)
+        device = initial_device(device, forest.feature)
         self.forest.to(device)
         weight = torch.empty(forest.n_nodes, out_features, device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(weight)
@@ -66,7 +68,7 @@ class TreeLinear(ForestModule):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy):
             return self._as_leaf(x)
-        rows, forest = self.forest.meet(x)
+        rows, forest = self.forest.rows_and_forest(x)
         return shaped_like(tree_linear(rows, forest, self.weight, self.bias), x)
 
     def freeze(self) -> torch.nn.Module:
@@ -92,8 +94,6 @@ class FrozenTreeLinear(ForestModule):
 
     weight: Tensor
     bias: Tensor | None
-    table: Tensor
-    _derived = ("table",)
 
     def __init__(self, forest: Forest, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -112,13 +112,15 @@ class FrozenTreeLinear(ForestModule):
                 table = self.weight.new_empty(0)
             else:
                 table = build_table(forest, self.weight)
-        self.register_buffer("table", table, persistent=False)
-        self._built = id(self.weight), id(table), _version(self.weight)
+        # The child's buffers are never cast or pickled. And DDP sends this one after the forest's
+        # mark, which arrives whole even if another rank's forest makes a table of another size.
+        self.forest.register_buffer("table", table, persistent=False)
+        self._built = id(self.weight), id(table), n_writes(self.weight)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # The table's layout belongs to the kernels of one release.
-        state = super().__getstate__()
-        return state | {"_buffers": state["_buffers"] | {"table": None}}
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._build()
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -127,25 +129,25 @@ class FrozenTreeLinear(ForestModule):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy):
             return self._as_leaf(x)
-        rows, forest = self.forest.meet(x)
+        rows, forest = self.forest.rows_and_forest(x)
         if not torch.compiler.is_compiling() and not self._table_is_current():
             return shaped_like(tree_linear(rows, forest, self.weight, self.bias), x)
         op = torch.ops.deeptlf._tree_linear_frozen.default
-        return shaped_like(op(rows, forest, self.weight, self.bias, self.table), x)
+        return shaped_like(op(rows, forest, self.weight, self.bias, self._table), x)
+
+    @property
+    def _table(self) -> Tensor:
+        return own_buffers(self.forest)["table"]
 
     def _table_is_current(self) -> bool:
         """Rebuilds it after a write to `weight`. False while `weight` alone is swapped out."""
         weight_id, table_id, version = self._built
-        weight, table = self.weight, self.table
+        weight, table = self.weight, self._table
         if id(weight) != weight_id or id(table) != table_id:
             return id(table) != table_id
-        if _version(weight) != version:
+        if n_writes(weight) != version:
             self._build()
         return True
 
     def extra_repr(self) -> str:
         return f"out_features={self.weight.shape[1]}, bias={self.bias is not None}"
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _unwrap_batched, current_level
 
-_BATCHED = torch.DispatchKeySet(torch.DispatchKey.FuncTorchBatched)
+from ..torch_private import (
+    add_batch_dim,
+    argument_names,
+    below_vmap,
+    remove_batch_dim,
+    transform_level,
+)
 
 
 def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) -> Callable[..., Any]:
@@ -18,13 +23,13 @@ def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) ->
     that dimension, and make one call. `torch.library.register_vmap` would spend the time of
     a thousand rows on walking a forest's tensors.
     """
-    names = [argument.name for argument in op._schema.arguments]
+    names = argument_names(op)
 
     def kernel(*batched: Any) -> Any:
-        level = current_level()
+        level = transform_level()
         args, dims = _unwrapped(batched, level)
         mapped = {index for index, dim in enumerate(dims) if _is_mapped(dim)}
-        with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
+        with below_vmap():
             if not mapped:
                 return op(*batched)
             size, named = _size(args, dims), dict(zip(names, args, strict=False))
@@ -35,8 +40,8 @@ def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) ->
             else:
                 out, dim = _in_turn(op, size, dims, args), 0
         if isinstance(out, Tensor):
-            return _add_batch_dim(out, dim, level)
-        return tuple(_add_batch_dim(part, dim, level) for part in out)
+            return add_batch_dim(out, dim, level)
+        return tuple(add_batch_dim(part, dim, level) for part in out)
 
     return kernel
 
@@ -44,7 +49,7 @@ def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) ->
 def _unwrapped(arg: Any, level: int) -> tuple[Any, Any]:
     """The argument without its wrapper of this level, and its mapped dimension, if it has one."""
     if isinstance(arg, Tensor):
-        return _unwrap_batched(arg, level)
+        return remove_batch_dim(arg, level)
     if isinstance(arg, list | tuple):
         pairs = [_unwrapped(part, level) for part in arg]
         return [value for value, _ in pairs], [dim for _, dim in pairs]

@@ -5,18 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import Function, forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd import Function
 
-
-def in_forward_mode() -> bool:
-    # While `torch.compile` traces `jvp`, only the transform shows it.
-    return forward_ad._current_level >= 0 or (
-        torch._C._are_functorch_transforms_active()
-        and any(level.key() == TransformType.Jvp for level in get_interpreter_stack() or ())
-    )
+from ..torch_private import SingleLevelFunction, allow_single_level, below_autograd, in_transform
 
 
 def recorder(function: type[Function]) -> Callable[..., Any]:
@@ -25,20 +16,20 @@ def recorder(function: type[Function]) -> Callable[..., Any]:
     A `Function` that `torch.func` accepts takes several times as long to call, even outside it.
     """
 
-    class AtOneLevel(_SingleLevelFunction):
+    class AtOneLevel(SingleLevelFunction):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
             # The transforms around this one record the call too.
-            with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
+            with torch.enable_grad(), below_autograd():
                 return function.forward(ctx, *args)
 
         backward = staticmethod(function.backward)
 
     def record(*args: Any) -> Any:
-        if not torch._C._are_functorch_transforms_active():
+        if not in_transform():
             return function.apply(*args)
-        with enable_single_level_autograd_function():
-            return AtOneLevel.apply(*args)  # type: ignore[attr-defined]
+        with allow_single_level():
+            return AtOneLevel.apply(*args)
 
     return record
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import reference
 from ..forest import Forest
 from ..reference.hard_forest import reached
+from ..torch_private import in_forward_mode, in_transform, n_dispatch_modes
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, in_blocks, row_blocks, summed_in
 from .checks import check_leaves, check_outputs, check_rows, check_trees, check_vector
@@ -103,10 +103,8 @@ def _is_plain(x: Tensor, leaves: Tensor, bias: Tensor | None) -> bool:
             x.requires_grad or leaves.requires_grad or (bias is not None and bias.requires_grad)
         )
         and not (
-            torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+            in_transform() or n_dispatch_modes() or in_forward_mode() or torch.jit.is_tracing()
         )
-        and forward_ad._current_level < 0
-        and not torch._C._is_tracing()
     )
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..torch_private import in_forward_mode, in_transform
 from . import backend
 from .blocks import gradients_in_blocks, in_blocks
 from .checks import MAX_DEPTH, check_float, check_like, depth_of
-from .derivatives import in_forward_mode
 from .register import register, widened
 
 _ops = torch.ops.deeptlf
@@ -58,7 +58,7 @@ class NeuroTreeFunction(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *args: Tensor) -> Tensor:
-        if torch._C._are_functorch_transforms_active() or in_forward_mode():
+        if in_transform() or in_forward_mode():
             return neurotree(*args)
         return super().apply(*args)
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..torch_private import AFTER_AUTOGRAD, below_autograd, in_forward_mode
 from .batching import batching_kernel
-from .derivatives import derived_by_twin, in_forward_mode, recorder
+from .derivatives import derived_by_twin, recorder
 
 LIBRARY = torch.library.Library("deeptlf", "FRAGMENT")
 
@@ -53,13 +54,13 @@ def register(
     def autograd(keyset: torch.DispatchKeySet, *args: Any) -> Any:
         if in_forward_mode():
             return checked_twin(*args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args[differentiable]):
+        if torch.is_grad_enabled() and _any_requires_grad(args[differentiable]):
             return record(*args)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             # Each trip through the dispatcher copies a forest's tensors, so skip an idle one.
             if keyset.raw_repr() in _PLAIN:
                 return kernel(*args)
-            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+            return op.redispatch(keyset & AFTER_AUTOGRAD, *args)
 
     LIBRARY.impl(name, kernel, "CPU")
     LIBRARY.impl(name, kernel, "CUDA")
@@ -70,6 +71,10 @@ def register(
     if with_grad is not None:
         for device in ("cpu", "cuda"):
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
+
+
+def _any_requires_grad(args: Sequence[Any]) -> bool:
+    return True in [getattr(arg, "requires_grad", False) for arg in args]
 
 
 def register_batching(

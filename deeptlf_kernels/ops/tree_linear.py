@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import reference
 from ..forest import Forest
 from ..reference.encode import goes_right
+from ..torch_private import in_transform
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, in_blocks, row_blocks, summed_in
 from .checks import check_device, check_float, check_like, check_rows
@@ -72,9 +73,9 @@ def _is_small(x: Tensor, forest: Forest, weight: Tensor, bias: Tensor | None) ->
     """Whether it is one dense block, for which an autograd function costs more than the work."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
         return False
-    if type(forest) is not Forest or not isinstance(weight, Tensor) or torch._C._is_tracing():
+    if type(forest) is not Forest or not isinstance(weight, Tensor) or torch.jit.is_tracing():
         return False
-    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+    if torch.is_autocast_enabled("cpu") or in_transform():
         return False
     forest = _check(x, forest, weight, bias)
     return (

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from ...torch_private import FunctionalTensorMode
 from ..register import LIBRARY
 from .forms import FORMS
 

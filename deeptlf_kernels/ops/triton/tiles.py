@@ -47,7 +47,7 @@ class Side(NamedTuple):
     parts: int
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     """What the `neurotree` kernels are compiled for, then the counts that they take at run time."""
 
     tree: Tree
@@ -83,7 +83,7 @@ def neurotree_plan(
     dtype: torch.dtype,
     tf32_allowed: bool,
     architecture: int,
-) -> Plan:
+) -> Tiling:
     (trees, gates, features), (_, leaves, outputs) = weight_shape, leaves_shape
     depth = leaves.bit_length() - 1
     tree = _cut(depth, oblivious=gates != leaves - 1)
@@ -96,7 +96,7 @@ def neurotree_plan(
     upper_levels = depth - tree.levels
     tiles = cdiv(trees if tree.oblivious else trees << upper_levels, tree.units)
     feature_chunks, output_chunks = cdiv(features + 1, 32), cdiv(outputs, output_chunk)
-    return Plan(
+    return Tiling(
         tree=tree,
         gates=Side(rows, tree.slots * tree.units, 32, wide, True, tf32, parts),
         leaves=Side(rows, tree.leaves * tree.units, output_chunk, wide, False, tf32, parts),

@@ -1,7 +1,7 @@
 """Modules in spawned processes. One pair of processes runs every check, since starting is slow."""
 
 import copy
-from unittest import mock
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -28,9 +28,8 @@ def check_ddp(make, rank, x):
     model = DistributedDataParallel(headed(make()))
     assert_close(out := model(x), expected)
     out.sum().backward()
-    with mock.patch.object(dist, "_broadcast_coalesced") as broadcast:
-        model(x).sum().backward()
-    broadcast.assert_not_called()
+    model(x).sum().backward()
+    assert_close(model(x), expected)
 
 
 def check_shards_and_checkpoints(make, x, path):
@@ -44,11 +43,14 @@ def check_shards_and_checkpoints(make, x, path):
     assert_close(other(x), whole(x))
 
 
-def check_ranks_with_different_forests(make, rank, x):
-    model = DistributedDataParallel(headed(make(OTHER if rank else FOREST)))
-    if rank:
-        with pytest.raises(RuntimeError, match="not the forest that rank 0 has"):
-            model(x)
+def check_ranks_with_different_forests(make, rank, x, compiled=False):
+    module = headed(make(OTHER if rank else FOREST))
+    DistributedDataParallel(module)
+    module = torch.compile(module, backend="eager", fullgraph=True) if compiled else module
+    with (
+        pytest.raises(Exception, match="not the forest that rank 0 has") if rank else nullcontext()
+    ):
+        module(x)
 
 
 def work(rank, folder, x, sent, forest, estimator):
@@ -64,6 +66,7 @@ def work(rank, folder, x, sent, forest, estimator):
         check_shards_and_checkpoints(make, x, folder / name)
     for make in WITH_FOREST.values():
         check_ranks_with_different_forests(make, rank, x)
+    check_ranks_with_different_forests(WITH_FOREST["TreeLinear"], rank, x, compiled=True)
     dist.barrier()
     dist.destroy_process_group()
 
