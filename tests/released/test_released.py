@@ -10,16 +10,16 @@ import torch
 from sklearn.base import clone
 
 import deeptlf_kernels as dk
-from tests.estimators.common import FIXTURES, problem
+from tests.estimators.common import problem
 
-from .write import ROWS, X, answers, modules
+from .answers import ROWS, X, answers, modules
 
 HERE = Path(__file__).parent
 MODULES = ["TreeLinear", "FrozenTreeLinear", "NeuroTree", "SoftForest"]
 
 
 def stored(*patterns):
-    files = sorted(file for pattern in patterns for file in HERE.glob(f"[0-9]*/{pattern}"))
+    files = sorted(file for pattern in patterns for file in HERE.glob(f"???????/{pattern}"))
     assert files
     return pytest.mark.parametrize("file", files, ids=lambda f: f"{f.parent.name}/{f.stem}")
 
@@ -28,8 +28,14 @@ def unpickle(file):
     return pickle.loads(file.read_bytes())
 
 
+def expected_of(file):
+    return json.loads(file.with_name("expected.json").read_bytes())[file.stem]
+
+
 def check(file, found):
-    expected = json.loads(file.with_name("expected.json").read_bytes())[file.stem]
+    """`found` is what was stored, or else its answers by method."""
+    found = found if isinstance(found, dict) else answers(found, file.stem)
+    expected = expected_of(file)
     for method, values in found.items():
         np.testing.assert_allclose(values, expected[method], rtol=1e-5, atol=1e-6, err_msg=method)
 
@@ -37,8 +43,15 @@ def check(file, found):
 @stored("*.pickle")
 def test_a_pickle_answers_the_same_and_pickles_again(file):
     thing = unpickle(file)
-    check(file, answers(thing))
-    check(file, answers(pickle.loads(pickle.dumps(thing))))
+    check(file, thing)
+    check(file, pickle.loads(pickle.dumps(thing)))
+
+
+@stored("*.safetensors")
+def test_a_model_file_answers_the_same_and_saves_again(file, tmp_path):
+    check(file, model := dk.load(file, "cpu"))
+    model.save(tmp_path / "model")
+    check(file, dk.load(tmp_path / "model", "cpu"))
 
 
 @stored("*Classifier.pickle", "*Regressor.pickle")
@@ -46,7 +59,7 @@ def test_a_pickled_estimator_saves_and_fits_again(file, tmp_path):
     model = unpickle(file)
     assert type(model) is getattr(dk, file.stem)
     model.save(tmp_path / "model")
-    check(file, answers(dk.load(tmp_path / "model", "cpu")))
+    check(file, dk.load(tmp_path / "model", "cpu"))
     table, y = problem(type(model), 60)
     assert clone(model).get_params() == model.get_params()
     assert len(model.fit(table, y).predict(table)) == 60
@@ -60,28 +73,41 @@ def test_a_pickled_encoder_names_its_bits(file):
 
 @stored("Forest.pt")
 def test_a_forest_loads_with_weights_only(file):
-    check(file, answers(torch.load(file, weights_only=True)))
+    check(file, torch.load(file, weights_only=True))
 
 
 @stored(*(f"{name}.pt" for name in MODULES))
 def test_a_state_dict_fills_a_new_module(file):
     module = modules(unpickle(file.with_name("Forest.pickle")))[file.stem]
     module.load_state_dict(torch.load(file, weights_only=True))
-    check(file, answers(module))
+    check(file, module)
 
 
-@stored("HybridRegressor.pt")
+@stored("HardForest*.pt", "SoftForest-*.pt")
+def test_a_state_dict_alone_gives_a_boosters_module(file):
+    module = getattr(dk, file.stem.split("-")[0]).from_state_dict(torch.load(file))
+    x = torch.tensor(expected_of(file).get("to_tensor", X.tolist()), dtype=torch.float64)
+    check(file, {"forward": module(x).tolist()})
+
+
+@stored("HybridRegressor.pt", "monotonic.pt")
 def test_a_state_dict_fills_an_estimators_module(file):
-    model = dk.load(FIXTURES / "v1-HybridRegressor.safetensors", "cpu")
+    model = unpickle(file.with_suffix(".pickle"))
     for parameter in model.module_.parameters():
         torch.nn.init.zeros_(parameter)
     model.module_.load_state_dict(torch.load(file, weights_only=True))
-    check(file, answers(model))
+    check(file, model)
 
 
-@stored(*(f"{name}.pt2" for name in MODULES))
+@stored("*.module")
+def test_an_estimators_module_that_was_saved_whole_runs(file):
+    x = unpickle(file.with_suffix(".pickle")).to_tensor(ROWS)
+    check(file, {"module_": torch.load(file, weights_only=False)(x).tolist()})
+
+
+@stored(*(f"{name}.pt2" for name in (*MODULES, "HardForest")))
 def test_an_exported_module_runs(file):
-    check(file, answers(torch.export.load(file).module()))
+    check(file, torch.export.load(file).module())
 
 
 @stored("HybridRegressor.pt2")
