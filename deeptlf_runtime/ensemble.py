@@ -55,7 +55,13 @@ class Ensemble:
     margin: Margin | str  # or why the leaves do not add up to the raw prediction
     inclusive: bool  # the source library tests x <= t, not x < t
     cover: np.ndarray | None = None  # float64 [leaves]: the training weight that reached each
-    classes: np.ndarray | None = None  # a classifier's, where the model records them
+    # A classifier's, where the model records them. One of several targets has a list.
+    classes: np.ndarray | list[np.ndarray] | None = None
+
+    def __post_init__(self) -> None:
+        if self.cover is not None and not (np.isfinite(self.cover) & (self.cover >= 0)).all():
+            # None is stored, or weights were negative. The model predicts all the same.
+            object.__setattr__(self, "cover", None)
 
     def require_margin(self) -> Margin:
         if isinstance(self.margin, str):

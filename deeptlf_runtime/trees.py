@@ -52,7 +52,7 @@ class Trees(NamedTuple):
 
     def tree_start(self) -> np.ndarray:
         """[T + 1]: each tree's first node, and then the end of the last tree's."""
-        ends = np.append(self.roots, len(self.links))
+        ends = np.concatenate([self.roots, [len(self.links)]])
         return np.minimum.accumulate(np.where(ends < 0, ends[-1], ends)[::-1])[::-1]
 
     def categories(self) -> np.ndarray:

@@ -39,12 +39,12 @@ _LINKS = common.by_member(
 )
 # Slots of the table of trees in a .cbm file.
 _DIMENSION, _SPLITS, _SIZES, _STARTS = range(4)
-_LEAF_VALUES, _, _STEPS, _NODE_VALUE = range(8, 12)
+_LEAF_VALUES, _LEAF_WEIGHTS, _STEPS, _NODE_VALUE = range(8, 12)
 _SCALE, _BIAS, _MULTI_BIAS = range(14, 17)
 _INFO = {"params", "loss_function", "class_params", "multiclass_params"}
 
 # Per node: "left", "right", "split" (an index into the model's tests) and "leaf_number";
-# and "values", a row per leaf number.
+# and per leaf number, a row of "values" and the "cover", which is NaN where none is stored.
 Tree = dict[str, np.ndarray]
 
 
@@ -73,6 +73,7 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
     if (sizes < 0).any() or not np.array_equal(first, stated):
         raise ValueError("the model is inconsistent: its tree sizes do not match its splits")
     values = model.vector(_LEAF_VALUES, "<f8").reshape(-1, n_outputs)
+    cover = _cover(model.vector(_LEAF_WEIGHTS, "<f8"), len(values))
     steps = model.vector(_STEPS, "<u4")
     node_value = integers(model.vector(_NODE_VALUE, "<u4"), "leaf indexes", len(steps))
 
@@ -88,7 +89,8 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
         else:
             tree = _symmetric(splits[own])
         n_leaves = int((tree["left"] == -1).sum())
-        trees.append(tree | {"values": values[used : used + n_leaves]})
+        leaves = slice(used, used + n_leaves)
+        trees.append(tree | {"values": values[leaves], "cover": cover[leaves]})
         used += n_leaves
     if options.n_rounds is None and used != len(values):
         raise ValueError("the model is inconsistent: its leaf values do not match its leaves")
@@ -129,12 +131,17 @@ def from_document(document: Any, options: Options) -> Ensemble:
             if not len(values) or len(values) % (1 << len(splits)):
                 raise ValueError("a tree is inconsistent: its leaf_values do not fit its depth")
             tree["values"] = values.reshape(1 << len(splits), -1)
+            tree["cover"] = _cover(entry.get("leaf_weights") or [], 1 << len(splits))
         else:
             tree = _nested(entry, split_index)
         trees.append(tree)
     scale, bias = document.get("scale_and_bias", (1, 0))
     info = document.get("model_info") or {}
     return _assemble(trees, features, float(scale), _one_or_more(bias or 0, "bias"), info, options)
+
+
+def _cover(weights: Any, n_leaves: int) -> np.ndarray:
+    return reals(weights, "leaf_weights", n_leaves) if len(weights) else np.full(n_leaves, np.nan)
 
 
 def _one_or_more(value: Any, name: str) -> np.ndarray:
@@ -181,7 +188,7 @@ def _nested(root: Any, split_index: Any) -> Tree:
     """Leaves are numbered depth first, but a leaf comes before a sibling that is not a leaf."""
     nodes, pending = [root], [0]
     values: list[np.ndarray] = []
-    found = {}
+    found, weights = {}, []
     while pending:
         at = pending.pop()
         node = nodes[at]
@@ -196,9 +203,10 @@ def _nested(root: Any, split_index: Any) -> Tree:
         else:
             found[at] = (-1, -1, 0, len(values))
             values.append(_one_or_more(node["value"], "a leaf value"))
+            weights.append(node.get("weight", np.nan))
     table = np.array([found[at] for at in range(len(nodes))]).T
     tree = dict(zip(("left", "right", "split", "leaf_number"), table, strict=True))
-    return tree | {"values": np.stack(values)}
+    return tree | {"values": np.stack(values), "cover": reals(weights, "the leaves' weights")}
 
 
 def _assemble(
@@ -250,8 +258,15 @@ def _assemble(
         values = scale * nodes["values"][row[leaf_node]]
     margin = Margin(np.resize(bias, n_outputs), values, np.zeros(len(trees), int), link=_link(info))
     classes = _entry(info, "class_params") or _entry(info, "multiclass_params")
-    leaf_number = nodes["leaf_number"][leaf_node]
-    return Ensemble(forest, rules, leaf_number, _all_classes(margin, classes), inclusive=True)
+    return Ensemble(
+        trees=forest,
+        rules=rules,
+        leaf_number=nodes["leaf_number"][leaf_node],
+        margin=_all_classes(margin, classes),
+        inclusive=True,
+        cover=nodes["cover"][row[leaf_node]],
+        classes=_classes(classes),
+    )
 
 
 def _entry(info: dict[str, Any], key: str) -> Any:
@@ -264,6 +279,16 @@ def _link(info: dict[str, Any]) -> Link:
     stated = _entry(info, "loss_function") or _entry(info, "params").get("loss_function", {})
     loss = stated.partition(":")[0] if isinstance(stated, str) else stated.get("type", "")
     return Link(_LINKS.get(loss, "unknown") if loss else "custom", objective=loss)
+
+
+def _classes(stated: Any) -> np.ndarray | None:
+    """The classes' names, or else as many numbers as are declared, or else those that rows had."""
+    if names := stated.get("class_names"):
+        return np.array(names, object if isinstance(names[0], str) else None)
+    if count := int(stated.get("classes_count", 0)):
+        return np.arange(common.output_count(count))
+    found = reals(stated.get("class_to_label") or [], "class_to_label")
+    return found.astype(np.int64) if len(found) else None
 
 
 def _all_classes(margin: Margin, classes: Any) -> Margin | str:

@@ -34,6 +34,7 @@ def from_wrapper(model: Any, options: Options) -> Ensemble:
     if not model.__sklearn_is_fitted__():
         raise common.not_fitted(model)
     ensemble = from_booster(model.booster_, options)
+    ensemble = replace(ensemble, classes=getattr(model, "classes_", None))
     return replace(ensemble, rules=replace(ensemble.rules, library="lightgbm-sklearn"))
 
 
@@ -57,7 +58,7 @@ def from_text(text: str, options: Options) -> Ensemble:
     blocks = blocks[: options.rounds(len(blocks) // n_outputs) * n_outputs]
 
     nodes = common.joined([_read_tree(block) for block in blocks])
-    values, leaf_number = nodes.pop("values"), nodes.pop("leaf_number")
+    values, cover, leaf_number = map(nodes.pop, ("values", "cover", "leaf_number"))
     source = SourceTrees(
         **nodes,
         n_features=int(header["max_feature_idx"]) + 1,
@@ -93,7 +94,9 @@ def from_text(text: str, options: Options) -> Ensemble:
         labelled=categorical if labels and _owners(labels, infos) == categorical else (),
         zero_missing=tuple(np.unique(nodes["feature"][nodes["zero_missing"]]).tolist()),
     )
-    return Ensemble(forest, rules, leaf_number[leaf_node], margin, inclusive=True)
+    return Ensemble(
+        forest, rules, leaf_number[leaf_node], margin, inclusive=True, cover=cover[leaf_node]
+    )
 
 
 def _sections(text: str) -> tuple[str, str]:
@@ -141,6 +144,8 @@ def _read_tree(block: dict[str, str]) -> dict[str, np.ndarray]:
     n_leaves = int(block["num_leaves"])
     n_inner = n_leaves - 1
     values = _numbers(block, "leaf_value", np.float64, n_leaves)
+    # A tree of one leaf may have no count, and needs none.
+    cover = _numbers(block, "leaf_count", np.float64, n_leaves) if n_inner else np.ones(1)
     threshold = _numbers(block, "threshold", np.float64, n_inner)
     feature, kind, left, right = (
         _numbers(block, key, np.int64, n_inner)
@@ -172,6 +177,7 @@ def _read_tree(block: dict[str, str]) -> dict[str, np.ndarray]:
         "category_node": category_node,
         "category": category,
         "values": np.append(np.zeros(n_inner), values),
+        "cover": np.append(np.zeros(n_inner), cover),
         "leaf_number": np.arange(-n_inner, n_leaves),
     }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees, flatten
 from ..links import Link
 from ..rules import InputRules, Label
-from ..trees import Trees
 from . import common
 from .common import Options
 
@@ -28,17 +28,14 @@ def from_forest(model: Any, options: Options) -> Ensemble:
     """A forest's raw prediction, or a single tree's, is its `predict` or `predict_proba`."""
     members = [model] * options.rounds(1) if hasattr(model, "tree_") else _members(model, options)
     trees = [member.tree_ for member in members]
-    forest, leaf_number, values = _flatten(model, trees, options)
+    bare, values = _flatten(model, trees, options)
     classifies = hasattr(model, "classes_")
     counts = trees[0].n_classes
     values = values[:, np.arange(values.shape[2]) < counts[:, None]] / len(trees)
     groups = tuple(counts.tolist()) if classifies and len(counts) > 1 else ()
-    margin: Margin | str = _summed(
-        values, len(trees), Link("identity"), keeps_axis=classifies, groups=groups
-    )
-    if not hasattr(model, "predict"):
-        margin = f"{type(model).__name__} makes no prediction"
-    return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
+    link = Link("identity", objective=str(members[0].criterion))
+    margin = _summed(values, len(trees), link, keeps_axis=classifies, groups=groups)
+    return replace(bare, margin=margin) if hasattr(model, "predict") else bare
 
 
 def from_boosting(model: Any, options: Options) -> Ensemble:
@@ -47,7 +44,7 @@ def from_boosting(model: Any, options: Options) -> Ensemble:
     if not hasattr(model, "estimators_"):
         raise common.not_fitted(model)
     members = model.estimators_[: options.rounds(len(model.estimators_))]
-    forest, leaf_number, values = _flatten(model, [m.tree_ for m in members.flat], options)
+    bare, values = _flatten(model, [m.tree_ for m in members.flat], options)
     init = model.init_
     dummy = isinstance(init, DummyClassifier | DummyRegressor) and init.strategy != "stratified"
     margin: Margin | str = f"its init estimator, {type(init).__name__}, depends on the row"
@@ -58,7 +55,7 @@ def from_boosting(model: Any, options: Options) -> Ensemble:
             tree_output=np.arange(members.size) % members.shape[1],
             link=_link(model),
         )
-    return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
+    return replace(bare, margin=margin)
 
 
 def from_bagging(model: Any, options: Options) -> Ensemble:
@@ -66,11 +63,10 @@ def from_bagging(model: Any, options: Options) -> Ensemble:
     members = _members(model, options)
     columns = model.estimators_features_[: len(members)]
     values = [_predictions(model, member) / len(members) for member in members]
-    forest, leaf_number, leaves = _flatten(
-        model, [m.tree_ for m in members], options, values, columns
-    )
-    margin = _summed(leaves, len(members), Link("identity"), keeps_axis=hasattr(model, "classes_"))
-    return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
+    bare, leaves = _flatten(model, [m.tree_ for m in members], options, values, columns)
+    link = Link("identity", objective=str(members[0].criterion))
+    margin = _summed(leaves, len(members), link, keeps_axis=hasattr(model, "classes_"))
+    return replace(bare, margin=margin)
 
 
 def from_adaboost(model: Any, options: Options) -> Ensemble:
@@ -78,9 +74,9 @@ def from_adaboost(model: Any, options: Options) -> Ensemble:
     members = _members(model, options)
     trees = [member.tree_ for member in members]
     if not hasattr(model, "classes_"):
-        forest, leaf_number, _ = _flatten(model, trees, options)
+        bare, _ = _flatten(model, trees, options)
         reason = "AdaBoostRegressor predicts a weighted median of its trees, which is not a sum"
-        return Ensemble(forest, _rules(model), leaf_number, reason, inclusive=True)
+        return replace(bare, margin=reason)
     weights = model.estimator_weights_[: options.n_rounds]
     others = max(model.n_classes_ - 1, 1)
     ballots = np.where(np.eye(model.n_classes_), 1, -1 / others) * (model.n_classes_ > 1)
@@ -89,10 +85,10 @@ def from_adaboost(model: Any, options: Options) -> Ensemble:
         ballots[tree.value[:, 0].argmax(axis=1)] * weight / weights.sum()
         for tree, weight in zip(trees, weights, strict=False)
     ]
-    forest, leaf_number, leaves = _flatten(model, trees, options, values)
+    bare, leaves = _flatten(model, trees, options, values)
     link = Link("logit") if model.n_classes_ == 2 else Link("softmax", 1 / others)
     margin = _summed(leaves, len(trees), link, keeps_axis=model.n_classes_ == 1)
-    return Ensemble(forest, _rules(model), leaf_number, margin, inclusive=True)
+    return replace(bare, margin=margin)
 
 
 def _members(model: Any, options: Options) -> list[Any]:
@@ -121,8 +117,9 @@ def _summed(leaves: np.ndarray, n_trees: int, link: Link, **shape: Any) -> Margi
 
 
 def _link(model: Any) -> Link:
-    name = type(model._loss.link).__name__
-    return _LINKS.get(name, Link("unknown", objective=name))
+    link = _LINKS.get(type(model._loss.link).__name__, Link("unknown"))
+    loss = model.loss
+    return link._replace(objective=loss if isinstance(loss, str) else type(loss).__name__)
 
 
 def _flatten(
@@ -131,8 +128,8 @@ def _flatten(
     options: Options,
     values: list[np.ndarray] | None = None,
     columns: list[np.ndarray] | None = None,
-) -> tuple[Trees, np.ndarray, np.ndarray]:
-    """The forest, its leaf numbers, and its leaves' `values`: by default `[targets, classes]`."""
+) -> tuple[Ensemble, np.ndarray]:
+    """The ensemble without a margin, and its leaves' `values`: by default `[targets, classes]`."""
     nodes = common.joined(
         [
             {
@@ -142,17 +139,27 @@ def _flatten(
                 "threshold": tree.threshold,
                 "default_left": tree.missing_go_to_left != 0,
                 "values": values[k] if values else tree.value,
+                "cover": tree.weighted_n_node_samples,
             }
             for k, tree in enumerate(trees)
         ]
     )
-    by_node = nodes.pop("values")
+    by_node, cover = nodes.pop("values"), nodes.pop("cover")
     source = SourceTrees(
         **nodes, n_features=model.n_features_in_, inclusive=True, missing=options.missing
     )
     # A tree that was pruned by hand keeps the nodes that were cut off.
     forest, leaf_node = flatten(source)
-    return forest, common.number_in_tree(leaf_node, source.tree_start), by_node[leaf_node]
+    bare = Ensemble(
+        trees=forest,
+        rules=_rules(model),
+        leaf_number=common.number_in_tree(leaf_node, source.tree_start),
+        margin=f"{type(model).__name__} makes no prediction",
+        inclusive=True,
+        cover=cover[leaf_node],
+        classes=getattr(model, "classes_", None),
+    )
+    return bare, by_node[leaf_node]
 
 
 def _names(model: Any) -> tuple[str, ...] | None:
@@ -186,7 +193,7 @@ def from_histogram(model: Any, options: Options) -> Ensemble:
     ]
     trees = [_read_predictor(tree, column, codes) for trees in rounds for tree in trees]
     nodes = common.joined(trees)
-    values = nodes.pop("values")
+    values, cover = nodes.pop("values"), nodes.pop("cover")
     source = SourceTrees(
         **nodes,
         n_features=n_features,
@@ -211,7 +218,8 @@ def from_histogram(model: Any, options: Options) -> Ensemble:
         base, values[leaf_node, None], np.arange(len(trees)) % len(base), link=_link(model)
     )
     leaf_number = common.number_in_tree(leaf_node, source.tree_start)
-    return Ensemble(forest, rules, leaf_number, margin, inclusive=True)
+    classes = getattr(model, "classes_", None)
+    return Ensemble(forest, rules, leaf_number, margin, True, cover[leaf_node], classes)
 
 
 def _labels(categories: np.ndarray) -> tuple[Label, ...]:
@@ -251,6 +259,7 @@ def _read_predictor(
         "category_node": np.repeat(np.flatnonzero(categorical), [len(v) for v in listed]),
         "category": np.concatenate([np.zeros(0), *listed]),
         "values": nodes["value"],
+        "cover": nodes["count"].astype(np.float64),
     }
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import warnings
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -37,7 +39,8 @@ def from_wrapper(model: Any, options: Options) -> Ensemble:
         raise common.not_fitted(model)
     if not options.missing_given and model.missing is not None:
         options = options._replace(missing=float(model.missing))
-    return from_booster(model.get_booster(), options, origin="wrapper")
+    ensemble = from_booster(model.get_booster(), options, origin="wrapper")
+    return replace(ensemble, classes=getattr(model, "classes_", None))
 
 
 def from_booster(booster: Any, options: Options, origin: Origin = "booster") -> Ensemble:
@@ -67,7 +70,7 @@ def from_document(document: Any, options: Options, origin: Origin = "file") -> E
     n_rounds = _rounds(attributes, len(round_start) - 1, options, origin)
     trees = model["trees"][: round_start[n_rounds]]
     nodes = common.joined([_read_tree(tree, n_outputs) for tree in trees])
-    values = nodes.pop("values")
+    values, cover = nodes.pop("values"), nodes.pop("cover")
     if n_outputs > n_stored * values.shape[1]:
         raise ValueError(f"the model is inconsistent: {n_stored} trees give {n_outputs} outputs")
     source = SourceTrees(
@@ -105,7 +108,17 @@ def from_document(document: Any, options: Options, origin: Origin = "file") -> E
         leaf_number=common.number_in_tree(leaf_node, source.tree_start),
         margin=margin,
         inclusive=False,
+        cover=cover[leaf_node],
+        classes=_classes(objective, n_outputs, attributes),
     )
+
+
+def _classes(objective: str, n_outputs: int, attributes: Any) -> np.ndarray | None:
+    """XGBoost's classes count from 0. Before 1.6 its wrapper took any, and saved them."""
+    if not objective.startswith(("binary:", "multi:")):
+        return None
+    saved = json.loads(attributes.get("scikit_learn", "{}")).get("classes_")
+    return np.array(saved) if saved else np.arange(n_outputs if "multi:" in objective else 2)
 
 
 def _rounds(attributes: Any, stored: int, options: Options, origin: Origin) -> int:
@@ -192,6 +205,8 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
         "category_node": np.repeat(owner, sizes),
         "category": category.astype(np.float64),
         "values": values,
+        # Vector leaves have none before 3.2.
+        "cover": _float32(tree.get("sum_hessian", [np.nan] * n_nodes), "sum_hessian", n_nodes),
     }
 
 
