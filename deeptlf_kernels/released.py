@@ -29,7 +29,7 @@ _MOVED = {
         "Column": "estimators.tables.schema.Column",
         "Schema": "estimators.tables.schema.Schema",
     },
-    "estimators.targets": {"Target": "estimators.fitting.target.Target"},
+    "estimators.targets": {"Target": "estimators.training.target.Target"},
     "nn.columns": {"Normalizer": "estimators.networks.columns.Normalizer"},
     "nn.features": {
         "Features": "estimators.networks.features.Features",

@@ -20,10 +20,11 @@ from .fitting.committee import Lineup
 from .fitting.design import Design, Plan
 from .fitting.families import DeepTLF, Growth
 from .fitting.interrupts import safe_interrupts
+from .fitting.task import Task
 from .networks.deeptlf import Bits, DeepTLFArchitecture
 from .streaming import StreamingModel
 from .tables.readers import Reader, matrix
-from .tables.targets import Outcome, Task
+from .tables.targets import Outcome
 from .tasks import Classifier, Regressor
 
 

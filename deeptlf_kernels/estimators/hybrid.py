@@ -12,8 +12,8 @@ from .docstrings import documented
 from .fitting.committee import Lineup
 from .fitting.design import Plan
 from .fitting.families import hybrid_families
+from .fitting.task import Task
 from .table_model import TableModel
-from .tables.targets import Task
 from .tasks import Classifier, Regressor
 
 FAMILIES = ("booster", "deeptlf", "mlp", "neurotree")

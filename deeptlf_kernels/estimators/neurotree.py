@@ -8,9 +8,9 @@ from .docstrings import documented
 from .fitting.committee import Lineup
 from .fitting.design import Plan
 from .fitting.families import NeuroTree
+from .fitting.task import Task
 from .networks.neurotree import NeuroTreeArchitecture
 from .streaming import StreamingModel
-from .tables.targets import Task
 from .tasks import Classifier, Regressor
 
 

@@ -21,9 +21,10 @@ from .fitting.committee import Lineup, fit_committee
 from .fitting.constraints import read_signs
 from .fitting.design import Design, Plan, Table
 from .fitting.splitting import read_splitting
+from .fitting.task import Task
 from .tables import readers
 from .tables.schema import Schema
-from .tables.targets import Outcome, Task
+from .tables.targets import Outcome
 from .training.clock import Clock
 from .training.loop import Recipe
 from .training.threads import Threads

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, d2_pinball_score, r2_score
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from . import arguments
+from .fitting.task import Task
 from .table_model import TableModel
-from .tables.targets import Task, read_classes, read_multilabel
-from .training.losses import REGRESSION_LOSSES, Loss, gaussian_std
-from .training.own_loss import OwnLoss
+from .tables.targets import read_classes, read_multilabel
+from .training import losses
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -78,7 +75,7 @@ class Classifier(ClassifierMixin, TableModel):
 
     def _multilabel(self) -> bool:
         check_is_fitted(self)
-        return self._fitted.target.loss.name == "multilabel"
+        return bool(self._fitted.row_shape)
 
     def _likeliest(self, X: Any, offset: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -113,11 +110,9 @@ class Regressor(RegressorMixin, TableModel):
         target, shape = self._fitted.target, (-1, *self._fitted.row_shape)
         if not return_std:
             return self._each_row(X, offset, lambda m, _: target.prediction(m)).reshape(shape)
-        if target.loss.name != "gaussian":
-            raise ValueError(f"return_std needs loss='gaussian', not {target.loss.name!r}")
 
         def both(mean: Tensor, output: Tensor) -> Tensor:
-            std = gaussian_std(output[:, mean.shape[1] :]) * output.new_tensor(target.scale)
+            std = target.loss.std(output) * output.new_tensor(target.scale)
             return torch.stack([mean, std], dim=1)
 
         return tuple(part.reshape(shape) for part in self._each_row(X, offset, both).swapaxes(0, 1))
@@ -125,41 +120,17 @@ class Regressor(RegressorMixin, TableModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """R²; for quantiles, the mean share of the pinball loss that is explained, D²."""
         self._check_offset(offset)
-        prediction = self.predict(X, offset)
-        if not (levels := self._fitted.target.loss.quantiles):
-            return r2_score(y, prediction, sample_weight=sample_weight)
-        pairs = zip(prediction.reshape(-1, len(levels)).T, levels, strict=True)
-        each = [d2_pinball_score(y, p, sample_weight=sample_weight, alpha=q) for p, q in pairs]
-        return float(np.mean(each))
+        return self._fitted.target.loss.score(y, self.predict(X, offset), sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = self.loss != "quantile"
-        tags.target_tags.positive_only = self.loss in ("poisson", "gamma", "tweedie")
+        kind = losses.LOSSES.get(str(self.loss), losses.OwnLoss)
+        tags.target_tags.multi_output = kind.several_targets
+        tags.target_tags.positive_only = kind.link == "log"
         return tags
 
     def _task(self, y: Any, weight: Any) -> Task:
         if self.loss != "quantile" and not np.array_equal(self.quantiles, Regressor.quantiles):
             warnings.warn("quantiles has no effect without loss='quantile'", stacklevel=3)
-        if isinstance(self.loss, type):
-            raise ValueError(f"loss must be a function, got the class {self.loss.__name__} itself")
-        if callable(self.loss):
-            return Task.regression(y, weight, Loss("own", own=OwnLoss(self.loss)))
-        name = arguments.choice("loss, if not a function,", self.loss, REGRESSION_LOSSES)
-        if name == "quantile":
-            loss = Loss(name, quantiles=_levels(self.quantiles))
-            return Task.regression(y, weight, loss, np.shape(self.quantiles))
-        power = {"poisson": 1.0, "gamma": 2.0}.get(name, 0.0)
-        if name == "tweedie":
-            power = arguments.real("tweedie_power", self.tweedie_power, 1)
-        return Task.regression(y, weight, Loss(name, power))
-
-
-def _levels(value: Any) -> tuple[float, ...]:
-    levels = np.array(value, dtype=object, ndmin=1).tolist()
-    numbers = bool(levels) and all(isinstance(level, Real) for level in levels)
-    if not (numbers and all(a < b for a, b in itertools.pairwise([0, *levels, 1]))):
-        raise ValueError(
-            f"quantiles must be a number between 0 and 1, or several that rise, got {value!r}"
-        )
-    return tuple(map(float, levels))
+        parameters = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Task.regression(y, weight, losses.from_parameters(parameters))

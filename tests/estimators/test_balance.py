@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.estimators.fitting import balance
+from deeptlf_kernels.estimators.training import margins
 
 from .common import quick, table
 
@@ -50,7 +50,7 @@ def test_a_class_of_no_weight_stays_unlikely():
 
 
 def test_a_stream_balances_on_all_its_rows_and_not_on_its_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(balance, "_KEPT_VALUES", 5000)
+    monkeypatch.setattr(margins, "_MEMORY_BYTES", 5000)
     X, signal = table(5000)
     y = np.digitize(signal, [-1.5, 1])
     X.assign(y=y).to_parquet(tmp_path / "rows.parquet")

@@ -14,11 +14,12 @@ from deeptlf_kernels.estimators.hybrid import FAMILIES
 from deeptlf_kernels.estimators.networks.columns import Normalizer
 from deeptlf_kernels.estimators.networks.features import Means
 from deeptlf_kernels.estimators.training.batches import Batch
-from deeptlf_kernels.estimators.training.losses import Loss, Objective
+from deeptlf_kernels.estimators.training.loss import Objective
+from deeptlf_kernels.estimators.training.losses import SquaredError
 
 from .common import quick, table
 
-SQUARED = Objective(Loss("squared_error"), torch.zeros(1))
+SQUARED = Objective(SquaredError(), torch.zeros(1))
 
 
 def batch(y, *inputs, weight=None):

@@ -16,10 +16,12 @@ from ..fitting.committee import Lineup, fit_committee
 from ..fitting.design import Design, Plan, Table
 from ..fitting.fitted import Fitted
 from ..fitting.splitting import Splitting
+from ..fitting.task import Task
 from ..storage import model_file
 from ..storage.checkpoints import Checkpoints, digest
 from ..tables.readers import matrix
-from ..tables.targets import Outcome, Task
+from ..tables.targets import Outcome
+from ..training.losses import OwnLoss
 from ..training.ranks import Ranks
 from ..training.spill import Spill
 from .roles import Roles, draw
@@ -102,7 +104,7 @@ def fit(
         # The ranks' exchanges must come in one order.
         plan = plan._replace(concurrent=plan.concurrent and ranks.size == 1)
         train = Streamed(spill, n_rows, ranks, checkpoints)
-        return fit_committee(table, lineup, plan, rng, train, train.all_rows(table))
+        return fit_committee(table, lineup, plan, rng, train, train.all_rows(table), ranks)
 
 
 def _agreed(design: Design, ranks: Ranks) -> Design:
@@ -124,7 +126,7 @@ def _facts(
     }
     if held:
         facts["eval_set"] = str(digest(0, held[0].numpy(), *held[1]))
-    if own := design.target.loss.own:
+    if isinstance(own := design.target.loss, OwnLoss):
         # All lambdas have one name, so a function is known by what it makes of the sample.
         facts["loss"] = " ".join(f"{value:.4g}" for value in (own.unit, *design.target.center))
     if lineup.frozen:

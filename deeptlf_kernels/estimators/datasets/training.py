@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..fitting.balance import Rows
 from ..fitting.design import Design, Table
 from ..fitting.members import Member
 from ..networks.committee import load_member
@@ -89,13 +88,13 @@ class Streamed:
         own = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
         network.load_state_dict(self.ranks.lead(lambda: own))
 
-    def all_rows(self, table: Table) -> Rows:
+    def all_rows(self, table: Table) -> SpillBatches:
         size, skip = (
             chunk_rows(table.design.target.n_outputs),
             np.zeros(len(table.strata) + 1, bool),
         )
         count, generator = sum(self.spill.blocks) // size + 1, torch.Generator(table.design.device)
-        return Rows(SpillBatches(self.spill, skip, count, size, generator), self.ranks)
+        return SpillBatches(self.spill, skip, count, size, generator)
 
     def _batches(self, member: Member, size: int, generator: torch.Generator) -> SpillBatches:
         table, rows = member.fold.table, member.fold.rows

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from ..training.batches import Batch
-from ..training.losses import Objective
+from ..training.loss import Objective
 
 # A family with less of the blend than this is not worth its time at prediction.
 _LEAST_WEIGHT = 0.03

@@ -15,7 +15,7 @@ from deeptlf_runtime.importers.xgboost import from_document
 from ...forest import Forest, from_trees
 from ..training.batches import Batch
 from ..training.clock import alarm
-from ..training.losses import Loss, Objective
+from ..training.loss import Objective
 from ..training.threads import stop_if_asked
 from .interrupts import safe_interrupts
 
@@ -85,13 +85,12 @@ def boost(
             **options,
         )
 
+    objective = objective._replace(loss=objective.loss.boosted)
     params, slopes = _for_xgboost(objective, rows)
     params |= _SHARED | {"nthread": torch.get_num_threads(), "max_bin": max_bin} | settings
     data = matrix(rows)
     held = [] if validation is None else [matrix(validation, ref=data)]
     booster = xgb.Booster(params, [data, *held])
-    means_only = objective._replace(loss=Loss("squared_error"))
-    judge = means_only if objective.loss.name == "gaussian" else objective
     best, best_loss, late = rounds, np.inf, alarm(_TIME_SHARE)
     for done in range(1, rounds + 1):
         stop_if_asked()
@@ -101,7 +100,9 @@ def boost(
         if validation is None or (done % _STRIDE and done < rounds):
             continue
         margin = torch.from_numpy(booster.predict(*held, output_margin=True, strict_shape=True))
-        value = judge.mean(margin.to(validation.offset) - judge.offset(validation), validation)
+        value = objective.mean(
+            margin.to(validation.offset) - objective.offset(validation), validation
+        )
         if value < best_loss:
             best, best_loss = done, float(value)
         elif done - best >= _STRIDE * _PATIENCE:
@@ -113,28 +114,12 @@ def _for_xgboost(
     objective: Objective, rows: Batch
 ) -> tuple[dict[str, Any], Callable[..., Any] | None]:
     loss = objective.loss
-    if loss.link == "logit":
-        return {"objective": "binary:logistic"}, None
-    if loss.link == "softmax":
-        return {"objective": "multi:softprob", "num_class": len(objective.start)}, None
-    if loss.name in ("squared_error", "gaussian"):
-        return {"objective": "reg:squarederror"}, None
-    y, weight = rows.target.numpy(force=True), rows.weight.numpy(force=True)
+    if loss.xgboost:
+        classes = {"num_class": len(objective.start)} if loss.link == "softmax" else {}
+        return {"objective": loss.xgboost, **classes}, None
+    y, weight = rows.target.cpu(), rows.weight.cpu()
 
-    # XGBoost's own deviances do not take several targets.
-    def slopes(margin: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-        margin = margin.reshape(y.shape)
-        if loss.own:
-            slope, bend = loss.own.newton(torch.tensor(margin), torch.tensor(y))
-            return weight * slope.numpy(), weight * bend.numpy()
-        if loss.link == "identity":
-            # Reweighted least squares, whose fixed point is the quantile.
-            level = np.array(loss.quantiles or 0.5)
-            side = 2 * np.where(y > margin, level, 1 - level)
-            curvature = side * weight / np.maximum(np.abs(margin - y), 0.1)
-            return curvature * (margin - y), curvature
-        mean = np.exp(margin)
-        factor = weight * mean ** (1 - loss.power)
-        return factor * (mean - y), factor * mean
+    def slopes(margin: np.ndarray, _: Any) -> tuple[np.ndarray, ...]:
+        return tuple((weight * t).numpy() for t in loss.newton(torch.tensor(margin).view_as(y), y))
 
     return {"max_delta_step": 1.0}, slopes

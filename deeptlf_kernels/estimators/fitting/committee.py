@@ -6,7 +6,7 @@ import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,11 @@ from ..networks.committee import Committee
 from ..serving.predictor import Predictor
 from ..training.batches import Batch
 from ..training.clock import Clock
+from ..training.margins import Margins
+from ..training.ranks import ALONE, Ranks
 from ..training.threads import run_all
-from .balance import Rows, balanced
+from .balance import balanced
 from .blend import blend, contenders
-from .coverage import covering
 from .design import Plan, Table
 from .families import Family
 from .fitted import Fitted
@@ -43,7 +44,8 @@ def fit_committee(
     plan: Plan,
     rng: np.random.Generator,
     train: Callable[[Member], None] = train_in_memory,
-    all_rows: Rows | None = None,
+    all_rows: Any = None,
+    ranks: Ranks = ALONE,
 ) -> tuple[Fitted, KeyboardInterrupt | None]:
     """After Ctrl-C, the model of the members so far, and the interrupt for the caller to raise."""
     folds = list(itertools.islice(make_folds(table, plan.validation_fraction, rng), plan.n_folds))
@@ -55,8 +57,11 @@ def fit_committee(
             if any(member.turn.hurried for member in group):
                 break
         weights = _weights(_in_time(members, plan.clock))
-        fitted = covering(_result(table, members, weights), weights)
-        return balanced(fitted, all_rows or Rows(table.batches(table.rows)), plan.device), None
+        fitted = _result(table, members, weights)
+        fitted.place(plan.device)
+        validated = {m: w for m, w in weights.items() if len(m.fold.validation_rows)}
+        margins = Margins(lambda: False, ranks)
+        return balanced(fitted, margins, all_rows or table.batches(table.rows), validated), None
     except KeyboardInterrupt as interrupt:
         # A half-trained network would only spoil the finished ones.
         kept = [m for m in members if m.finished] or [m for m in members if m.history][:1]

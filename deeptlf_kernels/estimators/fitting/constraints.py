@@ -15,7 +15,7 @@ from ..networks.deeptlf import Bits
 from ..networks.monotone import Steps
 from ..tables.readers import Reader, SourceReader
 from ..tables.schema import column_position
-from .target import Target
+from ..training.target import Target
 
 # A column's steps lie at so many even ranks, and at as many even normal scores, for its tails.
 _RANKS = 64

@@ -15,15 +15,16 @@ from ..networks.columns import Normalizer
 from ..networks.features import grouped_codes
 from ..networks.monotone import BENDS, Steps
 from ..tables.readers import Reader
-from ..tables.targets import Outcome, Task, largest_weight
+from ..tables.targets import Outcome, largest_weight
 from ..training.batches import Batch, DeviceBatches, chunk_rows
 from ..training.clock import Clock
 from ..training.loop import Recipe
-from ..training.losses import Objective
+from ..training.loss import Objective
+from ..training.target import Target
 from ..training.threads import Threads, conditions
 from .constraints import make_steps, read_signs
 from .splitting import Splitting
-from .target import Target
+from .task import Task
 
 
 class Plan(NamedTuple):
@@ -69,7 +70,7 @@ class Design:
         columns: bool = True,
     ) -> Design:
         """Without `columns`, x reaches the networks only through a forest."""
-        signs, target = read_signs(plan.monotonic_cst, reader), Target.fit(task, outcome)
+        signs, target = read_signs(plan.monotonic_cst, reader), task.target(outcome)
         n_labels, steps = reader.n_labels if columns else [], make_steps(signs, x, target)
         normalizer = Normalizer.fit(x, n_labels, plan.embedding_size, unread=signs)
         return cls(task, reader, normalizer.to(plan.device), target, plan.device, signs, steps)
@@ -114,7 +115,7 @@ class Table:
         self.design, self.splitting = design, splitting
         self.batch = design.prepare(x, outcome, blocks=splitting.blocks)
         self.objective: Objective = design.target.objective(design.device)
-        self.strata = design.task.strata(outcome.y)
+        self.strata = design.task.loss.strata(outcome.y)
         self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)
         if held:
             largest_weight("eval_set", held[1].weight)

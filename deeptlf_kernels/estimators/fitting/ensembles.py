@@ -19,8 +19,9 @@ from deeptlf_runtime.rules import InputRules
 
 from ...forest import Forest, from_trees
 from ..tables.readers import SourceReader
-from ..tables.targets import Outcome, Task
+from ..tables.targets import Outcome
 from .cloning import unfitted
+from .task import Task
 
 
 def is_frozen(estimator: Any) -> bool:
@@ -76,7 +77,7 @@ def fit_clone(estimator: Any, x: np.ndarray, task: Task, outcome: Outcome, seed:
         model.set_params(random_state=seed)
     y, weight, offset = outcome
     if loss.link == "identity":
-        y = (y - offset)[:, : 1 if loss.quantiles else None]
+        y = (y - offset)[:, : None if loss.several_targets else 1]
     elif loss.link == "log":
         # Not every library takes an offset, but all take a rate weighted by its exposure.
         y, weight = y / np.exp(offset), weight * np.exp(offset).mean(axis=1)

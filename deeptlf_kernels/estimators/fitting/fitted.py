@@ -15,7 +15,7 @@ from ..serving.predictor import Predictor
 from ..tables.readers import Reader
 from ..tables.targets import read_numbers, read_offset
 from ..training.batches import chunk_rows
-from .target import Target
+from ..training.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,4 +56,4 @@ class Fitted:
                 output, part = self.predictor(x), part if part.ndim == 2 else part[:, None]
                 yield self.target.margin(output) + torch.from_numpy(part.copy()), output
         # Only now, since a source on disk gives its number of rows last.
-        read_offset("offset", offset, n_rows, width, self.target.loss)
+        read_offset("offset", offset, n_rows, width, self.target.loss.link)

@@ -46,8 +46,10 @@ def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: in
     booster = boost(wide, held, n_labels, table.objective, rounds, seed=seed, **shape)
 
     network = as_network(booster, means, design.target.n_outputs).to(design.device).eval()
-    if design.task.loss.name == "gaussian":
-        _fit_spread(network, validation or rows, fold)
+    if design.target.n_outputs > width:
+        rows = validation or rows
+        error = table.outputs(network, rows)[:, :width] - rows.target
+        network.bias[width:] = design.target.loss.constant_outputs(error, rows.weight)
     return network
 
 
@@ -111,11 +113,3 @@ def _sharp_shape(n_rows: int) -> dict[str, Any]:
         "subsample": 1,
         **_ONE_LABEL_A_SPLIT,
     }
-
-
-def _fit_spread(network: HardBooster, rows: Batch, fold: Fold) -> None:
-    """Trees give the mean; the spread is one number for each target."""
-    width = rows.target.shape[1]
-    error = fold.table.outputs(network, rows)[:, :width] - rows.target
-    variance = (rows.weight * error.square()).sum(0) / rows.weight.sum()
-    network.bias[width:] = variance.clamp(min=1e-6).log() / 2

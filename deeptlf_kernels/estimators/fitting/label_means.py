@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..networks.features import MEAN_GROUPS, Means
 from ..training.batches import Batch, chunk_rows
-from ..training.losses import Objective
+from ..training.loss import Objective
 from .folds import Fold
 
 # Of many classes or targets, only this many get means.

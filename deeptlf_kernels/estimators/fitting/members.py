@@ -71,7 +71,7 @@ class Member:
 
         def note(epoch: Epoch) -> bool:
             losses = {
-                name: target.loss.in_units(values, target.scale)
+                name: target.in_units(values)
                 for name in ("train_loss", "valid_loss")
                 if (values := getattr(epoch, name)) is not None
             }
@@ -100,5 +100,9 @@ def _book_predictions(member: Member) -> None:
     """After training, a member is judged twice, and predicts every row for the balance."""
     fold, table = member.fold, member.fold.table
     trial, judged = fold.rows[:_TRIAL_ROWS], len(fold.validation_rows) or len(fold.rows)
-    times = 2 * (judged + len(table.rows) * fold.design.task.loss.predicts_mean) / len(trial)
+    times = (
+        2
+        * (judged + len(table.rows) * (fold.design.task.loss.balanced_on == "training"))
+        / len(trial)
+    )
     member.plan.clock.book(lambda: table.outputs(member.network, table.take(trial)).cpu(), times)

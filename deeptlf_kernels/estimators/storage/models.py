@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -13,12 +11,12 @@ from torch import Tensor
 
 from .. import limits
 from ..fitting.fitted import Fitted
-from ..fitting.target import Target
 from ..networks.committee import Committee, architecture_from_json
 from ..networks.weights import Stored
 from ..serving.predictor import Predictor
 from ..tables import readers
-from ..training.losses import Loss
+from ..training import losses
+from ..training.target import Target
 from .json_values import from_json, to_json
 
 
@@ -28,7 +26,7 @@ def describe(fitted: Fitted, name_families: bool) -> tuple[dict[str, Any], dict[
     values = fitted.classes if classifies else np.array(fitted.row_shape, np.int64)
     document = {
         "columns": fitted.reader.to_json(),
-        "loss": _describe_loss(fitted.target.loss),
+        "loss": fitted.target.loss.to_json(),
         "labels": {"dtype": values.dtype.str, "values": to_json(values.tolist(), _refuse_class)},
         "architectures": [
             {key: value for key, value in asdict(each).items() if name_families or key != "family"}
@@ -48,26 +46,16 @@ def describe(fitted: Fitted, name_families: bool) -> tuple[dict[str, Any], dict[
     return document, tensors
 
 
-def _describe_loss(loss: Loss) -> dict[str, Any]:
-    levels = {"quantiles": list(loss.quantiles)} if loss.quantiles else {}
-    return {"name": loss.name, "power": loss.power, **levels}
-
-
-def _read_loss(name: str, power: float, quantiles: Sequence[float] = ()) -> Loss:
-    return Loss(name, power, tuple(map(float, quantiles)))
-
-
 def rebuild(document: Any, tensors: dict[str, Tensor], classifies: bool) -> Fitted:
     """A file whose parts do not fit together must fail here, and not at its first prediction."""
-    loss, stored = _read_loss(**document["loss"]), Stored(tensors)
+    loss, stored = losses.from_json(document["loss"]), Stored(tensors)
     if loss.classifies != classifies:
         raise ValueError("its loss is that of another task")
     values = _array(document["labels"])
-    classes, row_shape = (values, ()) if classifies else (np.empty(0), tuple(values.tolist()))
-    row_shape = classes.shape if loss.name == "multilabel" else row_shape
-    width = len(classes) - (loss.name == "binary") if classifies else math.prod(row_shape)
-    if len(loss.quantiles) != (width if loss.name == "quantile" else 0):
-        raise ValueError("its quantiles do not match its outputs")
+    classes, row_shape = (values, loss.row_shape(values.shape))
+    if not classifies:
+        classes, row_shape = np.empty(0), tuple(values.tolist())
+    width = loss.width(classes, row_shape)
     center = stored.reals("target.center", width).numpy()
     scale = stored.reals("target.scale", 1 if classifies else width).numpy()
     target = Target(loss, center, scale, "had_offset" in document)

@@ -7,10 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..fitting.fitted import Fitted
-from ..fitting.target import Target
 from ..networks.committee import Committee, architecture_from_json
 from ..serving.predictor import Predictor
 from ..tables.readers import Reader
+from ..training import losses
+from ..training.target import Target
+
+
+class Loss1:
+    """The one class that stood for every loss. It becomes the class of its name as it is read."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        loss = losses.from_json(state)
+        vars(self).update(vars(loss))
+        self.__class__ = type(loss)  # type: ignore[assignment]
 
 
 class Fitted1(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .batches import Batch, Batches
 from .clock import alarm
-from .losses import Objective
+from .loss import Objective
 from .optimizers import Stepper
 from .ranks import ALONE, Ranks
 from .threads import stop_if_asked
