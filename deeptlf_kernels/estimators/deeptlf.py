@@ -17,7 +17,7 @@ from .fitting import ensembles, priors
 from .fitting.booster import Grown
 from .fitting.cloning import AroundEnsemble
 from .fitting.committee import Lineup
-from .fitting.design import Design, Plan
+from .fitting.design import Design, FitOptions
 from .fitting.families import DeepTLF, Growth
 from .fitting.interrupts import safe_interrupts
 from .fitting.task import Task
@@ -69,10 +69,10 @@ class DeepTLFModel(AroundEnsemble, StreamingModel):
         return getattr(network, "network", network).bits.forest.get()
 
     def _design(
-        self, X: Any, task: Task, outcome: Outcome, plan: Plan, rng: np.random.Generator
+        self, X: Any, task: Task, outcome: Outcome, options: FitOptions, rng: np.random.Generator
     ) -> tuple[Design, Tensor, Lineup]:
         architecture = DeepTLFArchitecture(
-            self.hidden_sizes, self.activation, self.dropout, plan.embedding_size
+            self.hidden_sizes, self.activation, self.dropout, options.embedding_size
         )
         growth = Growth(
             arguments.whole("n_trees", self.n_trees, 0),
@@ -88,8 +88,8 @@ class DeepTLFModel(AroundEnsemble, StreamingModel):
         trees: Growth | Bits = growth if growth.n_trees else Bits.none()
         if forest is not None:
             trees = priors.bits(Grown(forest), x, growth.unique, growth.normalize)
-        family = DeepTLF(architecture, plan.recipe, trees)
-        design = Design.fit(reader, x, task, outcome, plan, use_columns)
+        family = DeepTLF(architecture, options.recipe, trees)
+        design = Design.fit(reader, x, task, outcome, options, use_columns)
         return design, x, Lineup([family], frozen=forest if frozen else None)
 
     def _read_frozen(self, X: Any, outcome: Outcome) -> tuple[Reader, Tensor, Forest]:

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from . import arguments
 from .docstrings import documented
 from .fitting.committee import Lineup
-from .fitting.design import Plan
+from .fitting.design import FitOptions
 from .fitting.families import hybrid_families
 from .fitting.task import Task
 from .table_model import TableModel
@@ -45,12 +45,12 @@ class HybridModel(TableModel):
             total[architecture.family] = total.get(architecture.family, 0) + share
         return total
 
-    def _lineup(self, plan: Plan, task: Task) -> Lineup:
+    def _lineup(self, options: FitOptions, task: Task) -> Lineup:
         if not isinstance(self.members, list | tuple) or not self.members:
             raise ValueError(f"members must be a tuple of some of {FAMILIES}, got {self.members!r}")
         for name in self.members:
             arguments.choice("each of members", name, FAMILIES)
-        families = hybrid_families(plan.recipe, plan.embedding_size, task.width)
+        families = hybrid_families(options.recipe, options.embedding_size, task.width)
         return Lineup([f for f in families if f.architecture.family in self.members], blended=True)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .docstrings import documented
 from .fitting.committee import Lineup
-from .fitting.design import Plan
+from .fitting.design import FitOptions
 from .fitting.families import NeuroTree
 from .fitting.task import Task
 from .networks.neurotree import NeuroTreeArchitecture
@@ -35,7 +35,7 @@ class NeuroTreeModel(StreamingModel):
     learning_rate: float = 0.02
     weight_decay: float = 0.1
 
-    def _lineup(self, plan: Plan, task: Task) -> Lineup:
+    def _lineup(self, options: FitOptions, task: Task) -> Lineup:
         architecture = NeuroTreeArchitecture(
             n_trees=self.n_trees,
             depth=self.depth,
@@ -43,9 +43,9 @@ class NeuroTreeModel(StreamingModel):
             n_layers=self.n_layers,
             hidden_size=self.hidden_size,
             gate_activation=self.gate_activation,
-            embedding_size=plan.embedding_size,
+            embedding_size=options.embedding_size,
         )
-        return Lineup([NeuroTree(architecture, plan.recipe)])
+        return Lineup([NeuroTree(architecture, options.recipe)])
 
 
 @documented

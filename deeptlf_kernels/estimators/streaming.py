@@ -63,8 +63,8 @@ class StreamingModel(TableModel):
         roles = assign_roles(rows, held, columns, target, sample_weight, offset)
         size = dataset.default_sample_rows(roles) if sample_rows is None else sample_rows
         size = arguments.whole("sample_rows", size, 1, limits.MAX_ROWS // 4)
-        plan = self._plan(rows.n_rows, settings.own_device(self.device), Clock())
-        ranks, owner = join(plan.device), type(self).__name__
+        options = self._options(rows.n_rows, settings.own_device(self.device), Clock())
+        ranks, owner = join(options.device), type(self).__name__
         data = dataset.Dataset(
             rows, held, roles, size, is_classifier(self), self.categorical_features, owner, ranks
         )
@@ -74,9 +74,11 @@ class StreamingModel(TableModel):
         if checkpoints:
             checkpoints.insist("settings", self._settings(data))
         rng = np.random.default_rng(checkpoints.run["seed"] if checkpoints else seed)
-        with plan.conditions():
-            fitted, interrupt = dataset.fit(data, self._task, self._design, plan, rng, checkpoints)
-            return self._adopt(fitted, plan.device, interrupt)
+        with options.conditions():
+            fitted, interrupt = dataset.fit(
+                data, self._task, self._design, options, rng, checkpoints
+            )
+            return self._adopt(fitted, options.device, interrupt)
 
     def _settings(self, data: dataset.Dataset) -> dict[str, str]:
         values = saving.parameters(self, deep=True) | data.roles._asdict()

@@ -19,7 +19,7 @@ from . import arguments, limits, settings
 from .fitted_model import FittedModel
 from .fitting.committee import Lineup, fit_committee
 from .fitting.constraints import read_signs
-from .fitting.design import Design, Plan, Table
+from .fitting.design import Design, FitOptions, TrainingSet
 from .fitting.splitting import read_splitting
 from .fitting.task import Task
 from .tables import readers
@@ -149,18 +149,18 @@ class TableModel(FittedModel):
             limits.check_table(given)
         task = self._task(y, sample_weight)
         outcome = task.read(y, sample_weight, offset)
-        plan = self._plan(len(outcome.y), settings.device(self.device), clock, verbose)
+        options = self._options(len(outcome.y), settings.device(self.device), clock, verbose)
         rng, held = settings.random(self.random_state), None
-        with plan.conditions():
-            design, x, lineup = self._design(X, task, outcome, plan, rng)
+        with options.conditions():
+            design, x, lineup = self._design(X, task, outcome, options, rng)
             if eval_pair:
                 known = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
                 owner, name = type(self).__name__, "eval_set's X"
                 held = readers.matrix(design.reader, eval_pair[0], owner, known, name), known
-            splitting = read_splitting(self.cv, X, y, groups, outcome.weight, plan.n_folds)
-            table = Table(design, x, outcome, held, splitting)
-            fitted, interrupt = fit_committee(table, lineup, plan, rng)
-            return self._adopt(fitted, plan.device, interrupt)
+            splitting = read_splitting(self.cv, X, y, groups, outcome.weight, options.n_folds)
+            table = TrainingSet(design, x, outcome, held, splitting)
+            fitted, interrupt = fit_committee(table, lineup, options, rng)
+            return self._adopt(fitted, options.device, interrupt)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -170,16 +170,16 @@ class TableModel(FittedModel):
     def _task(self, y: Any, weight: Any) -> Task:
         raise NotImplementedError
 
-    def _lineup(self, plan: Plan, task: Task) -> Lineup:
+    def _lineup(self, options: FitOptions, task: Task) -> Lineup:
         raise NotImplementedError
 
     def _design(
-        self, X: Any, task: Task, outcome: Outcome, plan: Plan, rng: np.random.Generator
+        self, X: Any, task: Task, outcome: Outcome, options: FitOptions, rng: np.random.Generator
     ) -> tuple[Design, Tensor, Lineup]:
         """How rows reach the networks, X as a tensor, and the families to train."""
-        lineup = self._lineup(plan, task)
+        lineup = self._lineup(options, task)
         schema, x = self._read_table(X, outcome)
-        return Design.fit(schema, x, task, outcome, plan), x, lineup
+        return Design.fit(schema, x, task, outcome, options), x, lineup
 
     def _read_table(
         self, X: Any, outcome: Outcome, calendar: bool = True, missing: float | None = None
@@ -191,9 +191,9 @@ class TableModel(FittedModel):
             schema = schema.with_calendar(X, outcome.y, but=read_signs(self.monotonic_cst, schema))
         return schema, readers.matrix(schema, X, type(self).__name__, outcome)
 
-    def _plan(
+    def _options(
         self, n_rows: int, device: torch.device, clock: Clock, verbose: bool | int | None = None
-    ) -> Plan:
+    ) -> FitOptions:
         fraction = arguments.real("validation_fraction", self.validation_fraction, 0, 1)
         if isinstance(self.cv, Integral):
             fraction = 1 / arguments.whole("cv, if a number,", self.cv, 2)
@@ -213,7 +213,7 @@ class TableModel(FittedModel):
             annealed=self.max_epochs == "auto",
             lenience=_LENIENCE if self.patience == "auto" else 0,
         )
-        return Plan(
+        return FitOptions(
             recipe=recipe,
             n_folds=arguments.whole("n_networks", self.n_networks, 1),
             validation_fraction=fraction,

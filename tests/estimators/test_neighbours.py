@@ -142,7 +142,7 @@ def test_a_step_reads_nothing_back_and_runs_the_same_operations(kind, monkeypatc
 def test_nothing_is_rows_times_classes(kind, monkeypatch):
     monkeypatch.setattr("deeptlf_kernels.estimators.training.batches._CHUNK_OUTPUTS", 2**14)
     monkeypatch.setattr("deeptlf_kernels.estimators.fitting.folds._BOOSTED_OUTPUTS", 2**14)
-    monkeypatch.setattr("deeptlf_kernels.estimators.fitting.folds._JUDGED_OUTPUTS", 2**14)
+    monkeypatch.setattr("deeptlf_kernels.estimators.fitting.folds._VALIDATED_OUTPUTS", 2**14)
     rows, classes = 3000, 500
     X, y = np.random.default_rng(0).normal(size=(rows, 2)), np.arange(rows) % classes
     settings = {"members": ("mlp",)} if hasattr(kind, "members") else {}

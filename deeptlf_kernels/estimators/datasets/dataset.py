@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from ..fitting.committee import Lineup, fit_committee
-from ..fitting.design import Design, Plan, Table
+from ..fitting.design import Design, FitOptions, TrainingSet
 from ..fitting.fitted import Fitted
 from ..fitting.splitting import Splitting
 from ..fitting.task import Task
@@ -77,7 +77,7 @@ def fit(
     data: Dataset,
     read_task: Callable[[Any, Any], Task],
     make_design: Callable[..., tuple[Design, Tensor, Lineup]],
-    plan: Plan,
+    options: FitOptions,
     rng: np.random.Generator,
     checkpoints: Checkpoints | None,
 ) -> tuple[Fitted, KeyboardInterrupt | None]:
@@ -87,10 +87,10 @@ def fit(
     with _located("a sample of source"):
         task = read_task(y, weight)
         outcome = task.read(y, weight, offset)
-    design, x, lineup = make_design(X, task, outcome, plan, rng)
+    design, x, lineup = make_design(X, task, outcome, options, rng)
     design = _agreed(design, ranks)
     held = data.read(design, data.sample(data.held, rng)[1]) if data.held else None
-    table = Table(design, x, outcome, held, Splitting())
+    table = TrainingSet(design, x, outcome, held, Splitting())
 
     unit = outcome.weight[table.rows].mean()
     shuffling = np.random.default_rng([int(rng.integers(2**63)), ranks.rank])
@@ -102,9 +102,9 @@ def fit(
             checkpoints.insist("data", _facts(design, lineup, held, sum(hashes)))
         n_rows = sum(ranks.gather(lambda: sum(spill.blocks)))
         # The ranks' exchanges must come in one order.
-        plan = plan._replace(concurrent=plan.concurrent and ranks.size == 1)
+        options = options._replace(concurrent=options.concurrent and ranks.size == 1)
         train = Streamed(spill, n_rows, ranks, checkpoints)
-        return fit_committee(table, lineup, plan, rng, train, train.all_rows(table), ranks)
+        return fit_committee(table, lineup, options, rng, train, train.all_rows(table), ranks)
 
 
 def _agreed(design: Design, ranks: Ranks) -> Design:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..fitting.design import Design, Table
+from ..fitting.design import Design, TrainingSet
 from ..fitting.members import Member
 from ..networks.committee import load_member
 from ..networks.weights import Stored
@@ -88,7 +88,7 @@ class Streamed:
         own = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
         network.load_state_dict(self.ranks.lead(lambda: own))
 
-    def all_rows(self, table: Table) -> SpillBatches:
+    def all_rows(self, table: TrainingSet) -> SpillBatches:
         size, skip = (
             chunk_rows(table.design.target.n_outputs),
             np.zeros(len(table.strata) + 1, bool),

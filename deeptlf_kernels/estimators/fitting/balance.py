@@ -43,7 +43,7 @@ def _add_training(margins: Margins, fitted: Fitted, rows: Iterable[Batch]) -> No
 
 def _add_validation(margins: Margins, weights: Mapping[Member, float]) -> None:
     for fold in dict.fromkeys(member.fold for member in weights):
-        rows = fold.judged()
+        rows = fold.validation_sample()
         assert rows
         own = {member: weight for member, weight in weights.items() if member.fold is fold}
         output = sum(weight * fold.table.outputs(m.network, rows) for m, weight in own.items())

@@ -22,7 +22,7 @@ from ..training.ranks import ALONE, Ranks
 from ..training.threads import run_all
 from .balance import balanced
 from .blend import blend, contenders
-from .design import Plan, Table
+from .design import FitOptions, TrainingSet
 from .families import Family
 from .fitted import Fitted
 from .folds import Fold, branch, make_folds
@@ -39,26 +39,28 @@ class Lineup(NamedTuple):
 
 
 def fit_committee(
-    table: Table,
+    table: TrainingSet,
     lineup: Lineup,
-    plan: Plan,
+    options: FitOptions,
     rng: np.random.Generator,
     train: Callable[[Member], None] = train_in_memory,
     all_rows: Any = None,
     ranks: Ranks = ALONE,
 ) -> tuple[Fitted, KeyboardInterrupt | None]:
     """After Ctrl-C, the model of the members so far, and the interrupt for the caller to raise."""
-    folds = list(itertools.islice(make_folds(table, plan.validation_fraction, rng), plan.n_folds))
+    folds = list(
+        itertools.islice(make_folds(table, options.validation_fraction, rng), options.n_folds)
+    )
     members: list[Member] = []
     try:
-        for group in _groups(folds, lineup, plan):
+        for group in _groups(folds, lineup, options):
             members += group
-            _train(group, lineup, plan, train)
+            _train(group, lineup, options, train)
             if any(member.turn.hurried for member in group):
                 break
-        weights = _weights(_in_time(members, plan.clock))
+        weights = _weights(_in_time(members, options.clock))
         fitted = _result(table, members, weights)
-        fitted.place(plan.device)
+        fitted.place(options.device)
         validated = {m: w for m, w in weights.items() if len(m.fold.validation_rows)}
         margins = Margins(lambda: False, ranks)
         return balanced(fitted, margins, all_rows or table.batches(table.rows), validated), None
@@ -70,7 +72,7 @@ def fit_committee(
         return _result(table, kept, _equal([m for m in kept if not m.given_up])), interrupt
 
 
-def _groups(folds: Sequence[Fold], lineup: Lineup, plan: Plan) -> Iterator[list[Member]]:
+def _groups(folds: Sequence[Fold], lineup: Lineup, options: FitOptions) -> Iterator[list[Member]]:
     """Members that can train at the same time. Each group is trained before the next is made.
 
     Rival families go a fold at a time, so that one that adds nothing can be given up.
@@ -80,35 +82,35 @@ def _groups(folds: Sequence[Fold], lineup: Lineup, plan: Plan) -> Iterator[list[
     while folds:
         count = 1 if len(families) > 1 else len(folds)
         group = [
-            Member(family, fold, branch(fold.rng), plan, next(numbers) if family.recipe else -1)
+            Member(family, fold, branch(fold.rng), options, next(numbers) if family.recipe else -1)
             for fold in folds[:count]
             for family in families
         ]
         yield group
         folds, members = folds[count:], members + group
-        if folds and len(families) > 1 and (judged := _out_of_fold(members)):
-            kept = contenders(group[0].fold.table.objective, *judged)
+        if folds and len(families) > 1 and (held := _out_of_fold(members)):
+            kept = contenders(group[0].fold.table.objective, *held)
             families = list(itertools.compress(families, kept))
             for member in members:
                 member.given_up = all(member.family is not family for family in families)
 
 
 def _train(
-    group: Sequence[Member], lineup: Lineup, plan: Plan, train: Callable[[Member], None]
+    group: Sequence[Member], lineup: Lineup, options: FitOptions, train: Callable[[Member], None]
 ) -> None:
     def work(member: Member) -> None:
         others_hurried = any(m.turn.hurried and m.fold is not member.fold for m in group)
-        if others_hurried or plan.clock.left <= 0:
+        if others_hurried or options.clock.left <= 0:
             member.turn.hurried = True
             return
         with member.turn.taken():
             train(member)
-        if lineup.blended and (rows := member.fold.judged()):
+        if lineup.blended and (rows := member.fold.validation_sample()):
             member.outputs = member.fold.table.outputs(member.network, rows)
         member.finished = True
 
-    workers = plan.threads.workers(len(group)) if plan.concurrent else 1
-    run_all(work, group, workers, plan.threads.each(workers))
+    workers = options.threads.workers(len(group)) if options.concurrent else 1
+    run_all(work, group, workers, options.threads.each(workers))
 
 
 def _in_time(members: Sequence[Member], clock: Clock) -> list[Member]:
@@ -131,15 +133,17 @@ def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, Batch] | None:
             outputs.setdefault(member.fold, []).append(member.outputs)
     if not outputs:
         return None
-    rows = Batch.join(batch._replace(inputs=()) for fold in outputs if (batch := fold.judged()))
+    rows = Batch.join(
+        batch._replace(inputs=()) for fold in outputs if (batch := fold.validation_sample())
+    )
     return torch.cat([torch.stack(each, dim=2) for each in outputs.values()]), rows
 
 
 def _weights(members: Sequence[Member]) -> dict[Member, float]:
     kept = [member for member in members if not member.given_up]
-    if not (judged := _out_of_fold(kept)):
+    if not (held := _out_of_fold(kept)):
         return _equal(kept)
-    shares = blend(kept[0].fold.table.objective, *judged)
+    shares = blend(kept[0].fold.table.objective, *held)
     n_folds = len(kept) // len(shares)
     weights = np.tile(shares, n_folds) / n_folds
     return {member: weight for member, weight in zip(kept, weights, strict=True) if weight}
@@ -152,7 +156,7 @@ def _equal(members: Sequence[Member]) -> dict[Member, float]:
     return {member: 1 / len(counts) / counts[name] for member, name in names.items()}
 
 
-def _result(table: Table, trained: Sequence[Member], weights: dict[Member, float]) -> Fitted:
+def _result(table: TrainingSet, trained: Sequence[Member], weights: dict[Member, float]) -> Fitted:
     design = table.design
     shares = torch.tensor(list(weights.values()), dtype=torch.float64)
     module = Committee(design.normalizer, (member.network for member in weights), shares)

@@ -1,4 +1,4 @@
-"""What a fit settles before it trains: a plan from the parameters, and a design from the table."""
+"""What a fit settles before it trains: options from the parameters, and a design from the table."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from .splitting import Splitting
 from .task import Task
 
 
-class Plan(NamedTuple):
+class FitOptions(NamedTuple):
     """The parameters that all estimators share, checked."""
 
     recipe: Recipe
@@ -66,14 +66,16 @@ class Design:
         x: Tensor,
         task: Task,
         outcome: Outcome,
-        plan: Plan,
+        options: FitOptions,
         columns: bool = True,
     ) -> Design:
         """Without `columns`, x reaches the networks only through a forest."""
-        signs, target = read_signs(plan.monotonic_cst, reader), task.target(outcome)
+        signs, target = read_signs(options.monotonic_cst, reader), task.target(outcome)
         n_labels, steps = reader.n_labels if columns else [], make_steps(signs, x, target)
-        normalizer = Normalizer.fit(x, n_labels, plan.embedding_size, unread=signs)
-        return cls(task, reader, normalizer.to(plan.device), target, plan.device, signs, steps)
+        normalizer = Normalizer.fit(x, n_labels, options.embedding_size, unread=signs)
+        return cls(
+            task, reader, normalizer.to(options.device), target, options.device, signs, steps
+        )
 
     @property
     def network_outputs(self) -> int:
@@ -98,7 +100,7 @@ class Design:
         return Batch((x, dense, codes), y, weight[:, None], offset)
 
 
-class Table:
+class TrainingSet:
     """The rows of X, then those of any `eval_set`, on the device.
 
     `rows` and `eval_rows` are the ones of each that have weight.

@@ -35,7 +35,7 @@ class Growth:
 
     def __call__(self, fold: Fold) -> tuple[Bits, Tensor]:
         """Its bits, and each column's importance."""
-        rows, n_labels = fold.boosted(), fold.design.reader.n_labels
+        rows, n_labels = fold.training_sample(), fold.design.reader.n_labels
         seed = int(fold.rng.integers(2**31))
         grown = grow_forest(rows, n_labels, fold.table.objective, self.n_trees, self.depth, seed)
         bits = priors.bits(grown, rows.inputs[0], self.unique, self.normalize)

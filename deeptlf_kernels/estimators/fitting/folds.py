@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..training.batches import Batch
-from .design import Table
+from .design import TrainingSet
 from .splitting import Split
 
 T = TypeVar("T")
@@ -21,14 +21,18 @@ _LEAST_VALIDATION = 5
 _LEAST_STRATIFIED = 10
 # Work that holds a value for each row and output takes a sample, beyond this many values a row and
 # beyond these in all: to boost on, and to judge a finished member by.
-_OUTPUTS_A_ROW, _BOOSTED_OUTPUTS, _JUDGED_OUTPUTS = 16, 2**22, 2**19
+_OUTPUTS_A_ROW, _BOOSTED_OUTPUTS, _VALIDATED_OUTPUTS = 16, 2**22, 2**19
 
 
 class Fold:
     """One split of a table's rows."""
 
     def __init__(
-        self, table: Table, rows: np.ndarray, validation_rows: np.ndarray, rng: np.random.Generator
+        self,
+        table: TrainingSet,
+        rows: np.ndarray,
+        validation_rows: np.ndarray,
+        rng: np.random.Generator,
     ) -> None:
         self.table, self.design = table, table.design
         self.rows, self.validation_rows, self.rng = rows, validation_rows, rng
@@ -42,14 +46,14 @@ class Fold:
                 self._made[make] = make(self)
             return self._made[make]
 
-    def boosted(self) -> Batch:
+    def training_sample(self) -> Batch:
         """The training rows, or with very many classes an even sample of them."""
         return self._sample(self.rows, _BOOSTED_OUTPUTS)
 
-    def judged(self) -> Batch | None:
+    def validation_sample(self) -> Batch | None:
         """Likewise the validation rows, if there are any."""
         rows = self.validation_rows
-        return self._sample(rows, _JUDGED_OUTPUTS) if len(rows) else None
+        return self._sample(rows, _VALIDATED_OUTPUTS) if len(rows) else None
 
     def _sample(self, rows: np.ndarray, outputs: int) -> Batch:
         count = max(outputs, _OUTPUTS_A_ROW * len(rows)) // self.design.task.width
@@ -59,7 +63,7 @@ class Fold:
         return self.table.take(rows)
 
 
-def make_folds(table: Table, fraction: float, rng: np.random.Generator) -> Iterator[Fold]:
+def make_folds(table: TrainingSet, fraction: float, rng: np.random.Generator) -> Iterator[Fold]:
     """Endless folds, each validating on the `eval_set`, a split of `cv`, or the next `fraction`."""
     splits: Iterator[Split]
     groups, given, _ = table.splitting

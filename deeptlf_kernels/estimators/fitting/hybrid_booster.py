@@ -27,14 +27,14 @@ _ONE_LABEL_A_SPLIT = {"max_cat_to_onehot": MAX_SET_LABELS + 1}
 
 def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: int) -> HardBooster:
     design, table = fold.design, fold.table
-    rows, validation = fold.boosted(), fold.judged()
+    rows, validation = fold.training_sample(), fold.validation_sample()
     lookup = LabelMeans(means).to(design.device)
     wide = _with_means(rows, lookup.train())
     held = validation and _with_means(validation, lookup.eval())
 
     x, width = wide.inputs[0], design.task.width
     n_labels = design.reader.n_labels + [0] * (x.shape[1] - rows.inputs[0].shape[1])
-    rounds, rate = _pace(x.numel(), width, max_epochs)
+    rounds, rate = _rounds_and_rate(x.numel(), width, max_epochs)
     rounds = rounds if held else min(rounds, _UNSTOPPED_ROUNDS)
     n_classes = width if design.task.loss.link == "softmax" else None
     shape = _sharp_shape(len(x)) if sharp else _smooth_shape(n_classes)
@@ -68,7 +68,7 @@ def _with_means(rows: Batch, lookup: LabelMeans) -> Batch:
     return rows._replace(inputs=(torch.cat([x, lookup(codes)], dim=1),))
 
 
-def _pace(cells: int, width: int, max_epochs: int) -> tuple[int, float]:
+def _rounds_and_rate(cells: int, width: int, max_epochs: int) -> tuple[int, float]:
     """The most rounds, and the learning rate. A round grows `width` trees."""
     affordable = max(_CELL_VISITS // (cells * width), _LEAST_ROUNDS)
     by_trees = -(-2 * _MAX_TREES // (width + 1))

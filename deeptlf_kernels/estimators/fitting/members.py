@@ -17,7 +17,7 @@ from ..training.batches import Batches
 from ..training.clock import Turn
 from ..training.loop import Epoch, Recipe, Trainer
 from ..training.ranks import ALONE, Ranks
-from .design import Plan
+from .design import FitOptions
 from .families import Family
 from .folds import Fold
 
@@ -31,19 +31,19 @@ class Member:
     family: Family
     fold: Fold
     rng: np.random.Generator
-    plan: Plan
+    options: FitOptions
     # Its place among the networks that are trained by gradient descent.
     number: int
     network: torch.nn.Module = field(init=False)
     history: list[dict[str, Any]] = field(default_factory=list)
-    # On `fold.judged()`, where there is a blend to fit.
+    # On `fold.validation_sample()`, where there is a blend to fit.
     outputs: Tensor | None = None
     finished: bool = False
     given_up: bool = False
     turn: Turn = field(init=False)
 
     def __post_init__(self) -> None:
-        self.turn = Turn(self.plan.clock)
+        self.turn = Turn(self.options.clock)
 
     def start(self) -> torch.nn.Module:
         """The untrained network, on the CPU."""
@@ -66,7 +66,7 @@ class Member:
             initial=trainer.epoch,
             desc=f"network {self.number + 1}",
             unit="epoch",
-            disable=not self.plan.verbose or trainer.ranks.rank > 0,
+            disable=not self.options.verbose or trainer.ranks.rank > 0,
         )
 
         def note(epoch: Epoch) -> bool:
@@ -80,7 +80,7 @@ class Member:
             bar.update()
             if after_epoch:
                 after_epoch()
-            stops = self.plan.stops
+            stops = self.options.stops
             return stops is not None and trainer.ranks.lead(lambda: stops(self.history[-1]))
 
         with bar:
@@ -97,12 +97,12 @@ def train_in_memory(member: Member) -> None:
 
 
 def _book_predictions(member: Member) -> None:
-    """After training, a member is judged twice, and predicts every row for the balance."""
+    """After training, a member is validated twice, and predicts every row for the balance."""
     fold, table = member.fold, member.fold.table
-    trial, judged = fold.rows[:_TRIAL_ROWS], len(fold.validation_rows) or len(fold.rows)
+    trial, held = fold.rows[:_TRIAL_ROWS], len(fold.validation_rows) or len(fold.rows)
     times = (
         2
-        * (judged + len(table.rows) * (fold.design.task.loss.balanced_on == "training"))
+        * (held + len(table.rows) * (fold.design.task.loss.balanced_on == "training"))
         / len(trial)
     )
-    member.plan.clock.book(lambda: table.outputs(member.network, table.take(trial)).cpu(), times)
+    member.options.clock.book(lambda: table.outputs(member.network, table.take(trial)).cpu(), times)

@@ -40,7 +40,7 @@ class Recipe(NamedTuple):
     # Further patience, as a share of the epochs that the best weights took. Late gains are rarer.
     lenience: float = 0.0
 
-    def pace(self, done: int) -> float:
+    def rate_factor(self, done: int) -> float:
         """The share of the learning rate for the epoch that follows so many."""
         return min(2 * (1 - done / self.max_epochs), 1) if self.annealed else 1
 
@@ -82,9 +82,9 @@ class Trainer:
             recipe.weight_decay,
             recipe.optimizer_params,
         )
-        self.judged = copy.deepcopy(network) if recipe.averaging else network
+        self.averaged = copy.deepcopy(network) if recipe.averaging else network
         self.weights = [weight.detach() for weight in network.parameters()]
-        self.averages = [weight.detach() for weight in self.judged.parameters()]
+        self.averages = [weight.detach() for weight in self.averaged.parameters()]
         self.best = [weight.clone() for weight in self.weights]
         self.epoch, self.best_epoch, self.start_loss, self.best_loss = 0, 0, math.inf, math.inf
 
@@ -95,16 +95,18 @@ class Trainer:
 
         It also ends on a true result of `on_epoch`, and when time is up, even within an epoch.
         """
-        recipe, witness, late = self.recipe, validation or batches, alarm()
+        recipe, monitored, late = self.recipe, validation or batches, alarm()
         if not self.epoch:
-            self.start_loss = float(self._evaluate(self.network, witness).mean())
+            self.start_loss = float(self._evaluate(self.network, monitored).mean())
         try:
             while self.epoch < recipe.last_epoch(self.best_epoch):
                 train_loss = self._train_epoch(batches, late)
                 self.epoch += 1
                 if not np.isfinite(train_loss).all():
                     raise _diverged(f"is {train_loss.mean()} in epoch {self.epoch}")
-                valid_loss = None if validation is None else self._evaluate(self.judged, validation)
+                valid_loss = (
+                    None if validation is None else self._evaluate(self.averaged, validation)
+                )
                 if valid_loss is None or valid_loss.mean() < self.best_loss:
                     # One assignment, so that an interrupt cannot leave a mix of two epochs.
                     self.best = [average.clone() for average in self.averages]
@@ -117,7 +119,7 @@ class Trainer:
                 weight.copy_(best)
             self.network.zero_grad()
             self.network.eval()
-        end = self.best_loss if validation else self._evaluate(self.network, witness).mean()
+        end = self.best_loss if validation else self._evaluate(self.network, monitored).mean()
         # Adam's steps are bounded, so it can lose its way without ever reaching infinity.
         if not end < 10 * (1 + abs(self.start_loss)):
             raise _diverged(f"went from {self.start_loss:.3g} to {end:.3g}")
@@ -145,7 +147,7 @@ class Trainer:
         entropy = np.random.SeedSequence([self.seed, self.epoch, self.ranks.rank])
         self.generator.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
         recipe, count, running = self.recipe, len(batches), _Mean()
-        self.stepper.set_pace(recipe.pace(self.epoch))
+        self.stepper.set_rate_factor(recipe.rate_factor(self.epoch))
         for i, batch in enumerate(batches):
             stop_if_asked()
             running.add(*self._step(batch, batches.mean_rows))
@@ -162,7 +164,7 @@ class Trainer:
     def _step(self, batch: Batch, mean_rows: float) -> tuple[Tensor, Tensor]:
         """Returns each row's loss before the step, and its share of the batch's objective."""
         share = batch.weight / (mean_rows * batch.target.shape[1])
-        # An optimizer that evaluates several times must meet the same dropout each time.
+        # An optimizer that evaluates several times must see the same dropout each time.
         noise = None if self.stepper.fused else self.generator.get_state()
         evaluations: list[Tensor] = []
 

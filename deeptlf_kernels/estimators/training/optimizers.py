@@ -55,14 +55,14 @@ class Stepper:
         else:
             self.optimizers = [kind(self.parameters, **options)]
 
-        self.pace, self.rates = 1.0, [group.get("lr") for group in self._groups()]
+        self.rate_factor, self.rates = 1.0, [group.get("lr") for group in self._groups()]
 
-    def set_pace(self, pace: float) -> None:
+    def set_rate_factor(self, rate_factor: float) -> None:
         """Take this share of the learning rate, and of the decay, from now on."""
-        self.pace = pace
+        self.rate_factor = rate_factor
         for group, rate in zip(self._groups(), self.rates, strict=True):
             if rate is not None:  # an optimizer may find its own
-                group["lr"] = pace * rate
+                group["lr"] = rate_factor * rate
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -90,4 +90,4 @@ class Stepper:
         if self.decay:
             with torch.no_grad():
                 for parameter in self.decayed:
-                    parameter.mul_(1 - self.pace * self.decay)
+                    parameter.mul_(1 - self.rate_factor * self.decay)
