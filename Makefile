@@ -27,7 +27,8 @@ lint: $(VENV)/dev
 	find csrc tests -regex '.*\.\(h\|cpp\|cuh?\)' | xargs $(BIN)/clang-format --dry-run -Werror
 
 docs: $(VENV)/dev
-	$(BIN)/python -m sphinx -q --fail-on-warning --fresh-env docs build/docs
+	$(BIN)/python -m sphinx -q --fail-on-warning --fresh-env --conf-dir docs . build/manual
+	@echo "The manual starts at build/manual/docs/index.html"
 
 compile-check: $(VENV)/test
 	$(BIN)/python -m tools.compile_check

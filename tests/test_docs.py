@@ -17,13 +17,17 @@ CODE = {
 
 
 def requirements(page):
-    """The extras that the page names, and the packages that its code imports in plain sight."""
+    """The extras that the page names, and the packages that its code imports in plain sight.
+
+    A page that imports only the runtime gets only that.
+    """
     text = next(text for path, text in PAGES.items() if path.name == page)
-    extras = re.findall(r"`(\w+)`\s+extra|pip install \S*\[([\w,]+)\]", text)
+    extras = re.findall(r"`(\w+)`\s+extra|pip install \"?\.\S*\[([\w,]+)\]", text)
     imported = re.findall(r"^\s*(?:import|from) (\w+)", CODE[page], re.MULTILINE)
     owners = only.owners_of_modules()
+    alone = "deeptlf_runtime" in imported and "deeptlf_kernels" not in imported
     return [
-        f".[{','.join(filter(None, sum(extras, ())))}]",
+        f"{'./runtime' if alone else '.'}[{','.join(filter(None, sum(extras, ())))}]",
         *{owner for name in set(imported) - {*only.OURS["."]} for owner in owners.get(name, ())},
     ]
 

@@ -19,6 +19,8 @@ FILES = {
     for package in PACKAGES
     for file in (ROOT / package).rglob("*.py")
 }
+# Its files stand on its folders, which may share only those that stand on none.
+FACE = "deeptlf_kernels.estimators"
 TREE_LIBRARIES = {"sklearn", "xgboost", "lightgbm", "catboost"}
 
 
@@ -84,21 +86,27 @@ def test_a_folder_imports_only_those_above_it_in_the_manual():
     def within(module, folder):
         return f"{module}.".startswith(f"{folder}.")
 
+    def stands_on_a_folder(module):
+        below = [other for other in OURS[module] if within(other, FACE)]
+        return order[place(module)] != FACE or any(map(stands_on_a_folder, below))
+
     def allowed(module, other):
         own, theirs = order[place(module)], order[place(other)]
-        if theirs == "deeptlf_kernels.estimators" and own != theirs:
-            return own == "deeptlf_kernels"  # the face stands on its folders, not they on it
+        if theirs == FACE != own and within(own, FACE):
+            return not stands_on_a_folder(other)
         return place(other) <= place(module) or within(other, own)
 
-    assert [(m, other) for m in OURS for other in OURS[m] if not allowed(m, other)] == []
+    wrong = [f"{m} imports {other}" for m in OURS for other in OURS[m] if not allowed(m, other)]
+    assert not wrong, "\n".join(wrong)
 
 
 def test_every_import_is_declared():
-    """pandas and Polars are called only when a table of theirs arrives."""
+    """But for libraries that are called only when a table or a model of theirs arrives."""
+    guests = {"pandas", "polars", "scipy", *TREE_LIBRARIES}
     for package, requirement in zip(
         PACKAGES, ["./runtime[explain,parquet]", ".[explain,onnx,parquet]"], strict=True
     ):
-        others = top_level(package) - {"deeptlf_runtime", "pandas", "polars"}
+        others = top_level(package) - {"deeptlf_runtime", *guests}
         declared = only.names(only.declared([requirement]))
         for name in others - sys.stdlib_module_names:
             assert declared & only.names(only.owners_of_modules()[name]), f"{package}: {name}"
@@ -107,6 +115,10 @@ def test_every_import_is_declared():
 def test_the_runtime_imports_nothing_that_only_some_systems_have():
     unix = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "syslog", "termios", "tty"}
     assert not top_level("deeptlf_runtime") & unix
+    for folder in ("core", "cpu", "python"):
+        for file in (ROOT / "csrc" / folder).iterdir():
+            headers = set(re.findall(r"#include <((?!pybind11/).*\.h)>", file.read_text("utf-8")))
+            assert headers <= {"Python.h", "immintrin.h", "arm_neon.h"}, file
 
 
 def modules_after(script, *args):
@@ -138,3 +150,14 @@ soft = dk.SoftForest.from_file(sys.argv[-1], x)
 (soft(x) + dk.NeuroTree(4, 1)(dk.TreeLinear(forest, 4)(x))).sum().backward()
 """
     assert not modules_after(script, *files) & {*TREE_LIBRARIES, "pandas", "triton"}
+
+
+def test_the_runtime_imports_no_library_but_numpy(files):
+    script = """
+import sys
+from deeptlf_runtime import TreeModel
+for file in sys.argv[1:]:
+    TreeModel.from_file(file).predict({"age": 40, "plan": "b"})
+"""
+    added = modules_after(script, *files) - modules_after("import numpy")
+    assert added - sys.stdlib_module_names - {"tqdm"} == {"deeptlf_runtime"}

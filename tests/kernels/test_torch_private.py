@@ -1,6 +1,5 @@
 """If a release of PyTorch changes a private name, the test that fails here says which."""
 
-
 import pytest
 import torch
 from torch.autograd import forward_ad
