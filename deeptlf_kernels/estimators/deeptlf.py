@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
 from ..forest import Forest
 from . import arguments
 from .docstrings import documented
-from .fitting import ensembles, priors
-from .fitting.booster import Grown
 from .fitting.cloning import AroundEnsemble
-from .fitting.committee import Lineup
-from .fitting.design import Design, FitOptions
-from .fitting.families import DeepTLF, Growth
-from .fitting.interrupts import safe_interrupts
+from .fitting.ensembles import GivenEnsemble
+from .fitting.families import DeepTLF, Family
+from .fitting.folds import Growth
+from .fitting.options import FitOptions
 from .fitting.task import Task
-from .networks.deeptlf import Bits, DeepTLFArchitecture
+from .networks.deeptlf import DeepTLFArchitecture
 from .streaming import StreamingModel
-from .tables.readers import Reader, matrix
-from .tables.targets import Outcome
 from .tasks import Classifier, Regressor
 
 
@@ -42,6 +36,11 @@ class DeepTLFModel(AroundEnsemble, StreamingModel):
     estimator: Any = field(default=None, kw_only=False)
     """Any supported tree ensemble, of which a clone is fitted; or a `FrozenEstimator`, a booster or
     a `Forest`, taken as it is. By default each network grows its own XGBoost forest."""
+    categories: Mapping[Any, Sequence[Any]] | None = None
+    """`{column: labels}` in training order, where a frozen ensemble does not settle them."""
+    new_rows: bool = False
+    """Whether a frozen CatBoost was fitted on none of the rows that `fit` is given. Only then are
+    its statistics of the target, and the nodes that test them, used."""
     n_trees: int = 200
     """Trees of the default forest; 0 gives a plain MLP."""
     depth: int = 5
@@ -65,52 +64,40 @@ class DeepTLFModel(AroundEnsemble, StreamingModel):
     @property
     def forest_(self) -> Forest:
         check_is_fitted(self)
-        network: Any = self.module_.members[0]
+        network: Any = self._fitted.module.members[0]
         return getattr(network, "network", network).bits.forest.get()
 
-    def _design(
-        self, X: Any, task: Task, outcome: Outcome, options: FitOptions, rng: np.random.Generator
-    ) -> tuple[Design, Tensor, Lineup]:
+    def _options(self, *given: Any) -> FitOptions:
+        if isinstance(self.estimator, str):
+            raise ValueError(
+                f"estimator must be a tree ensemble, got the text {self.estimator!r}. A loaded "
+                "model keeps only the name of its ensemble: to fit it again, call "
+                "set_params(estimator=...)."
+            )
+        unique, normalize, new_rows, use_columns = (
+            arguments.flag(name, getattr(self, name))
+            for name in ("unique", "normalize", "new_rows", "use_columns")
+        )
+        ensemble = None
+        if self.estimator is not None:
+            ensemble = GivenEnsemble(self.estimator, unique, normalize, self.categories, new_rows)
+        frozen = ensemble and ensemble.frozen
+        if frozen and self.categorical_features is not None:
+            raise ValueError("a frozen ensemble has its own categories: omit categorical_features")
+        if not frozen and self.categories is not None:
+            raise ValueError("categories is for a frozen ensemble: use categorical_features")
+        return super()._options(*given)._replace(ensemble=ensemble, use_columns=use_columns)
+
+    def _families(self, options: FitOptions, task: Task) -> list[Family]:
         architecture = DeepTLFArchitecture(
             self.hidden_sizes, self.activation, self.dropout, options.embedding_size
         )
+        n_trees = arguments.whole("n_trees", self.n_trees, 0)
         growth = Growth(
-            arguments.whole("n_trees", self.n_trees, 0),
-            arguments.whole("depth", self.depth, 1),
-            arguments.flag("unique", self.unique),
-            arguments.flag("normalize", self.normalize),
+            n_trees, arguments.whole("depth", self.depth, 1), self.unique, self.normalize
         )
-        use_columns = arguments.flag("use_columns", self.use_columns)
-        frozen = self.estimator is not None and ensembles.is_frozen(self.estimator)
-        reader, x, forest = (
-            self._read_frozen(X, outcome) if frozen else self._read_and_fit(X, task, outcome, rng)
-        )
-        trees: Growth | Bits = growth if growth.n_trees else Bits.none()
-        if forest is not None:
-            trees = priors.bits(Grown(forest), x, growth.unique, growth.normalize)
-        family = DeepTLF(architecture, options.recipe, trees)
-        design = Design.fit(reader, x, task, outcome, options, use_columns)
-        return design, x, Lineup([family], frozen=forest if frozen else None)
-
-    def _read_frozen(self, X: Any, outcome: Outcome) -> tuple[Reader, Tensor, Forest]:
-        if self.categorical_features is not None:
-            raise ValueError("a frozen ensemble has its own categories: omit categorical_features")
-        forest, source = ensembles.read_frozen(self.estimator, X)
-        return source, matrix(source, X, type(self).__name__, outcome), forest
-
-    def _read_and_fit(
-        self, X: Any, task: Task, outcome: Outcome, rng: np.random.Generator
-    ) -> tuple[Reader, Tensor, Forest | None]:
-        """The table, and the forest of a clone of `estimator`, if there is one."""
-        if self.estimator is None:
-            return *self._read_table(X, outcome), None
-        # An estimator's own settings may have an entry for each column of X, and no more.
-        missing = ensembles.missing_of(self.estimator)
-        schema, x = self._read_table(X, outcome, calendar=False, missing=missing)
-        seed = int(rng.integers(2**31))
-        with safe_interrupts():
-            forest = ensembles.fit_clone(self.estimator, x.numpy(), task, outcome, seed)
-        return schema, x, forest
+        grows = n_trees and not options.ensemble
+        return [DeepTLF(architecture, options.recipe, growth if grows else None)]
 
 
 @documented

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
 from . import arguments
 from .docstrings import documented
-from .fitting.committee import Lineup
-from .fitting.design import FitOptions
-from .fitting.families import hybrid_families
+from .fitting.families import Family, hybrid_families
+from .fitting.options import FitOptions
 from .fitting.task import Task
 from .table_model import TableModel
 from .tasks import Classifier, Regressor
@@ -40,18 +40,21 @@ class HybridModel(TableModel):
     def weights_(self) -> dict[str, float]:
         check_is_fitted(self)
         total: dict[str, float] = {}
-        shares = self.module_.weights.tolist()
+        shares = self._fitted.module.weights.tolist()
         for architecture, share in zip(self._fitted.architectures, shares, strict=True):
             total[architecture.family] = total.get(architecture.family, 0) + share
         return total
 
-    def _lineup(self, options: FitOptions, task: Task) -> Lineup:
+    def _options(self, *given: Any) -> FitOptions:
+        return super()._options(*given)._replace(blended=True)
+
+    def _families(self, options: FitOptions, task: Task) -> list[Family]:
         if not isinstance(self.members, list | tuple) or not self.members:
             raise ValueError(f"members must be a tuple of some of {FAMILIES}, got {self.members!r}")
         for name in self.members:
             arguments.choice("each of members", name, FAMILIES)
         families = hybrid_families(options.recipe, options.embedding_size, task.width)
-        return Lineup([f for f in families if f.architecture.family in self.members], blended=True)
+        return [f for f in families if f.architecture.family in self.members]
 
 
 @documented

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .docstrings import documented
-from .fitting.committee import Lineup
-from .fitting.design import FitOptions
-from .fitting.families import NeuroTree
+from .fitting.families import Family, NeuroTree
+from .fitting.options import FitOptions
 from .fitting.task import Task
 from .networks.neurotree import NeuroTreeArchitecture
 from .streaming import StreamingModel
@@ -35,7 +34,7 @@ class NeuroTreeModel(StreamingModel):
     learning_rate: float = 0.02
     weight_decay: float = 0.1
 
-    def _lineup(self, options: FitOptions, task: Task) -> Lineup:
+    def _families(self, options: FitOptions, task: Task) -> list[Family]:
         architecture = NeuroTreeArchitecture(
             n_trees=self.n_trees,
             depth=self.depth,
@@ -45,7 +44,7 @@ class NeuroTreeModel(StreamingModel):
             gate_activation=self.gate_activation,
             embedding_size=options.embedding_size,
         )
-        return Lineup([NeuroTree(architecture, options.recipe)])
+        return [NeuroTree(architecture, options.recipe)]
 
 
 @documented

@@ -74,10 +74,13 @@ class StreamingModel(TableModel):
         if checkpoints:
             checkpoints.insist("settings", self._settings(data))
         rng = np.random.default_rng(checkpoints.run["seed"] if checkpoints else seed)
+        sample = data.sample(rows, rng)
+        _, y, weight, _ = roles.split(sample[1])
+        with dataset.located("a sample of source"):
+            task = self._task(y, weight)
+        families = self._families(options, task)
         with options.conditions():
-            fitted, interrupt = dataset.fit(
-                data, self._task, self._design, options, rng, checkpoints
-            )
+            fitted, interrupt = dataset.fit(data, sample, task, families, options, rng, checkpoints)
             return self._adopt(fitted, options.device, interrupt)
 
     def _settings(self, data: dataset.Dataset) -> dict[str, str]:

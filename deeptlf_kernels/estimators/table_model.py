@@ -13,18 +13,16 @@ import numpy as np
 import torch
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
 from . import arguments, limits, settings
 from .fitted_model import FittedModel
-from .fitting.committee import Lineup, fit_committee
-from .fitting.constraints import read_signs
-from .fitting.design import Design, FitOptions, TrainingSet
+from .fitting.committee import fit_committee
+from .fitting.design import TrainingSet, fit_design
+from .fitting.families import Family
+from .fitting.options import FitOptions
 from .fitting.splitting import read_splitting
 from .fitting.task import Task
 from .tables import readers
-from .tables.schema import Schema
-from .tables.targets import Outcome
 from .training.clock import Clock
 from .training.loop import Recipe
 from .training.threads import Threads
@@ -35,7 +33,7 @@ _PATIENCE_STEPS, _PATIENCE_EPOCHS, _LENIENCE = 50, 2, 0.25
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TableModel(FittedModel):
-    """A model family supplies `_lineup`, and a task supplies `_task`.
+    """A model family supplies `_families`, and a task supplies `_task`.
 
     Attributes
     ----------
@@ -69,7 +67,9 @@ class TableModel(FittedModel):
     5 such rows, every epoch runs."""
     cv: Any = None
     """What splits the rows instead: a scikit-learn splitter, a list of (training, validation) row
-    numbers, or a number of folds. The networks take the splits in turn, from the last."""
+    numbers, or a number of folds. The networks take the splits in turn, from the last. If none
+    trains on some split's validation rows, as in `TimeSeriesSplit`, the splits only choose the
+    epochs and the blend, and the model is then trained on every row."""
     batch_size: int | str = "auto"
     """Rows a step. "auto" is the power of two nearest to 4 * sqrt(rows), from 32 to 4,096."""
     learning_rate: float = 1e-3
@@ -150,16 +150,23 @@ class TableModel(FittedModel):
         task = self._task(y, sample_weight)
         outcome = task.read(y, sample_weight, offset)
         options = self._options(len(outcome.y), settings.device(self.device), clock, verbose)
-        rng, held = settings.random(self.random_state), None
+        families, rng, held = (
+            self._families(options, task),
+            settings.random(self.random_state),
+            None,
+        )
         with options.conditions():
-            design, x, lineup = self._design(X, task, outcome, options, rng)
+            design, x = fit_design(X, task, outcome, options, rng)
             if eval_pair:
                 known = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
-                owner, name = type(self).__name__, "eval_set's X"
-                held = readers.matrix(design.reader, eval_pair[0], owner, known, name), known
+                name = "eval_set's X"
+                held = (
+                    readers.matrix(design.reader, eval_pair[0], options.owner, known, name),
+                    known,
+                )
             splitting = read_splitting(self.cv, X, y, groups, outcome.weight, options.n_folds)
-            table = TrainingSet(design, x, outcome, held, splitting)
-            fitted, interrupt = fit_committee(table, lineup, options, rng)
+            data = TrainingSet(design, x, outcome, held, splitting)
+            fitted, interrupt = fit_committee(data, families, options, rng)
             return self._adopt(fitted, options.device, interrupt)
 
     def __sklearn_tags__(self) -> Tags:
@@ -170,26 +177,8 @@ class TableModel(FittedModel):
     def _task(self, y: Any, weight: Any) -> Task:
         raise NotImplementedError
 
-    def _lineup(self, options: FitOptions, task: Task) -> Lineup:
+    def _families(self, options: FitOptions, task: Task) -> list[Family]:
         raise NotImplementedError
-
-    def _design(
-        self, X: Any, task: Task, outcome: Outcome, options: FitOptions, rng: np.random.Generator
-    ) -> tuple[Design, Tensor, Lineup]:
-        """How rows reach the networks, X as a tensor, and the families to train."""
-        lineup = self._lineup(options, task)
-        schema, x = self._read_table(X, outcome)
-        return Design.fit(schema, x, task, outcome, options), x, lineup
-
-    def _read_table(
-        self, X: Any, outcome: Outcome, calendar: bool = True, missing: float | None = None
-    ) -> tuple[Schema, Tensor]:
-        # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
-        schema = Schema.fit(X, self.categorical_features, min_count=2, missing=missing)
-        if calendar:
-            # Through its weekday, a constrained date could move the prediction either way.
-            schema = schema.with_calendar(X, outcome.y, but=read_signs(self.monotonic_cst, schema))
-        return schema, readers.matrix(schema, X, type(self).__name__, outcome)
 
     def _options(
         self, n_rows: int, device: torch.device, clock: Clock, verbose: bool | int | None = None
@@ -214,6 +203,7 @@ class TableModel(FittedModel):
             lenience=_LENIENCE if self.patience == "auto" else 0,
         )
         return FitOptions(
+            owner=type(self).__name__,
             recipe=recipe,
             n_folds=arguments.whole("n_networks", self.n_networks, 1),
             validation_fraction=fraction,
@@ -222,9 +212,10 @@ class TableModel(FittedModel):
             threads=Threads.here(min(batch_size, n_rows)),
             concurrent=device.type == "cpu",
             verbose=bool(self.verbose if verbose is None else verbose),
-            monotonic_cst=self.monotonic_cst,
             clock=clock,
-            stops=settings.callback(self.callback),
+            callback=settings.callback(self.callback),
+            categorical_features=self.categorical_features,
+            monotonic_cst=self.monotonic_cst,
         )
 
     def _check_offset(self, offset: Any) -> None:

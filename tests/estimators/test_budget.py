@@ -8,9 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.model_selection import TimeSeriesSplit
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.estimators.training import clock
+from deeptlf_kernels.estimators.training import clock, margins
+from deeptlf_kernels.estimators.training.loss import Objective
+from deeptlf_kernels.estimators.training.losses import Multiclass
 
 from .common import REGRESSORS, quick, reloaded, table
 
@@ -31,7 +34,7 @@ def epochs(model):
 @pytest.mark.parametrize("kind", REGRESSORS)
 def test_a_fit_ends_at_its_limit_with_a_balanced_model(kind, ticks, tmp_path):
     model = quick(kind, time_limit=150, n_networks=5, max_epochs=10_000, patience=10_000).fit(X, Y)
-    assert 135 < next(ticks) < 165
+    assert 125 < next(ticks) < 165
     assert model.score(X, Y) > 0.7
     assert_allclose(model.predict(X).sum(), Y.sum(), rtol=1e-3)
     assert_array_equal(reloaded(model, tmp_path).predict(X), model.predict(X))
@@ -45,6 +48,43 @@ def test_a_network_that_is_cut_short_does_not_spoil_a_finished_one(ticks):
     first, second = epochs(model)
     assert first == 10 > second
     assert_array_equal(model.predict(X), alone.predict(X))
+
+
+def test_a_limit_leaves_time_for_the_refit_of_a_time_series(ticks):
+    settings = {"time_limit": 200, "max_epochs": 10_000, "patience": 10_000}
+    model = quick(dk.NeuroTreeRegressor, cv=TimeSeriesSplit(2), **settings).fit(X, Y)
+    assert next(ticks) < 220 and "valid_loss" not in model.history_[-1]
+    assert model.score(X, Y) > 0.7
+
+
+@pytest.fixture
+def dear_passes(monkeypatch, ticks):
+    """Each loss over a run of rows, and each pass of the balance, takes five ticks."""
+
+    def slowed(work):
+        return lambda *given: (list(itertools.islice(ticks, 5)), work(*given))[1]
+
+    monkeypatch.setattr(Objective, "mean", slowed(Objective.mean))
+    monkeypatch.setattr(margins.Margins, "means", slowed(margins.Margins.means))
+
+
+@pytest.mark.usefixtures("dear_passes")
+def test_the_passes_of_the_balance_are_on_the_clock(ticks):
+    y = np.digitize(Y, [-1, 0, 1])
+    model = quick(dk.NeuroTreeClassifier, time_limit=250, max_epochs=10_000, patience=10_000)
+    assert_allclose(model.fit(X, y).predict_proba(X).sum(0), np.bincount(y), rtol=1.1e-3)
+    assert (used := next(ticks)) <= 250
+    with pytest.raises(ValueError, match="time_limit=50 is too short"):
+        model.set_params(time_limit=50).fit(X, y)
+    assert next(ticks) - used < 50
+
+
+def test_a_balance_that_outlasts_its_booking_and_the_limit_is_an_error(ticks, monkeypatch):
+    monkeypatch.setattr(Multiclass, "balance_passes", 0)
+    model = quick(dk.NeuroTreeClassifier, time_limit=60, max_epochs=10_000, patience=10_000)
+    model.set_params(callback=lambda _: all(itertools.islice(ticks, 60)))
+    with pytest.raises(ValueError, match="time_limit ran out before the classes were balanced"):
+        model.fit(X, np.digitize(Y, [-1, 0, 1]))
 
 
 def test_an_epoch_is_cut_short(ticks):

@@ -72,6 +72,21 @@ def test_ctrl_c_waits_for_xgboosts_matrix_and_keeps_the_finished_network(monkeyp
     assert_array_equal(model.predict(X), quick(DeepTLFRegressor).fit(X, y).predict(X))
 
 
+@pytest.mark.usefixtures("interruptible")
+@pytest.mark.parametrize("kind", [xgboost.XGBRegressor, xgboost.XGBRFRegressor])
+def test_ctrl_c_stops_an_xgboost_estimator_after_its_matrix_and_one_round(kind, monkeypatch):
+    rounds, feed, update = [], xgboost.data.SingleBatchInternalIter.next, xgboost.Booster.update
+    monkeypatch.setattr(
+        xgboost.data.SingleBatchInternalIter,
+        "next",
+        lambda *given: signal.raise_signal(signal.SIGINT) or feed(*given),
+    )
+    monkeypatch.setattr(xgboost.Booster, "update", lambda *a, **k: rounds.append(update(*a, **k)))
+    with pytest.raises(KeyboardInterrupt):
+        quick(DeepTLFRegressor, estimator=kind(n_estimators=5)).fit(*table())
+    assert len(rounds) == 1
+
+
 @pytest.mark.parametrize(
     ("allowed", "cores", "batch_size", "networks", "workers", "each"),
     [

@@ -8,6 +8,7 @@ from sklearn.model_selection import (
     GroupKFold,
     KFold,
     LeaveOneOut,
+    ShuffleSplit,
     TimeSeriesSplit,
     cross_validate,
 )
@@ -16,7 +17,6 @@ from sklearn.pipeline import make_pipeline
 import deeptlf_kernels as dk
 from deeptlf_kernels.estimators.fitting import committee
 from deeptlf_kernels.estimators.fitting.folds import grouped_splits
-from deeptlf_kernels.estimators.fitting.label_means import label_means
 
 from .common import REGRESSORS, quick, reloaded, table
 
@@ -60,7 +60,7 @@ def test_label_means_leave_out_a_rows_whole_group_or_block(folds):
     quick(dk.NeuroTreeRegressor).fit(X, y)
     quick(dk.NeuroTreeRegressor).fit(X, y, groups=[f"#{k}" for k in who])
     quick(dk.NeuroTreeRegressor, cv=TimeSeriesSplit(4)).fit(X, y)
-    assert [bool(label_means(fold).overall.any()) for fold in folds] == [True, False, False]
+    assert [bool(fold.label_means().overall.any()) for fold in folds] == [True, False, False]
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 49, 200])
@@ -88,6 +88,59 @@ def test_the_networks_take_a_splitters_last_splits_in_turn(folds, tmp_path):
     assert_array_equal(reloaded(model, tmp_path).predict(X), model.predict(X))
 
 
+def trend(n=600):
+    rng = np.random.default_rng(2)
+    X = pd.DataFrame({"day": np.arange(n), "a": rng.normal(size=n)})
+    return X, 100 * X.day / n + X.a + rng.normal(size=n)
+
+
+@pytest.mark.parametrize("kind", REGRESSORS)
+def test_the_model_of_a_time_series_has_seen_its_last_rows(kind):
+    X, y = trend()
+    model = quick(kind, cv=TimeSeriesSplit(2), n_networks=2, max_epochs=25, batch_size=64)
+    # The last split's own member has seen no y above 70.
+    assert abs(model.fit(X[:-10], y[:-10]).predict(X[-10:]).mean() - y[-10:].mean()) < 10
+
+
+def test_the_splits_choose_the_epochs_of_the_refit():
+    X, y = table(300)
+    order, y = (
+        np.random.default_rng(0).permutation(300),
+        y + np.random.default_rng(1).normal(size=300),
+    )
+    splits = [(order[a], order[b]) for a, b in TimeSeriesSplit(2).split(X)]
+    model = quick(dk.DeepTLFRegressor, cv=splits, n_networks=2, max_epochs=30, patience=2).fit(X, y)
+    history = pd.DataFrame(model.history_).set_index("epoch")
+    best = [history[history.network == k].valid_loss.idxmin() for k in (0, 1)]
+    epochs = round(np.average(best, weights=[200, 100]))
+    assert epochs < 25 and len(model.module_.members) == 2
+    assert history[history.network > 1].index.tolist() == [*range(1, epochs + 1)] * 2
+
+
+def test_a_refitted_booster_keeps_the_spread_of_rows_that_it_had_not_seen():
+    X, y = table(400)
+    y = y + np.random.default_rng(1).normal(size=400)
+    model = quick(dk.HybridRegressor, members=["booster"], loss="gaussian", cv=TimeSeriesSplit(3))
+    assert 0.95 < model.fit(X, y).predict(X, return_std=True)[1].mean() < 1.3
+
+
+@pytest.mark.parametrize("cv", [KFold(4), ShuffleSplit(2, random_state=0)])
+def test_splits_whose_validation_rows_train_elsewhere_need_no_refit(cv):
+    history = quick(dk.NeuroTreeRegressor, cv=cv).fit(*table()).history_
+    assert {entry["network"] for entry in history} == {0}
+
+
+def test_ctrl_c_before_the_refit_keeps_only_the_split_of_most_rows():
+    def interrupt(entry):
+        if entry["network"] == 2:
+            raise KeyboardInterrupt
+
+    model = quick(dk.NeuroTreeRegressor, cv=TimeSeriesSplit(2), n_networks=2, callback=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*table())
+    assert len(model.module_.members) == 1
+
+
 def test_a_splitter_is_given_the_groups_and_a_number_is_folds(folds):
     X, y, who = customers()
     quick(dk.HybridClassifier, cv=GroupKFold(4), members=["booster"]).fit(X, y > 0, groups=who)
@@ -108,7 +161,7 @@ def test_cross_validation_routes_the_offset_and_the_groups(folds):
     _, test = next(GroupKFold(2).split(X, y, who))
     expected = r2_score(y[test], found["estimator"][0].predict(X.iloc[test], offset[test]))
     assert_allclose(found["test_score"][0], expected)
-    assert expected > 0.98 and len(set(folds[0].table.splitting.groups)) == 30
+    assert expected > 0.98 and len(set(folds[0].data.splitting.groups)) == 30
     with pytest.warns(UserWarning, match="fitted with an offset, but is scored without"):
         cross_validate(model, X, y, params={"offset": offset}, cv=2)
 

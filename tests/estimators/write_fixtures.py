@@ -21,7 +21,8 @@ from deeptlf_kernels import (
 )
 from deeptlf_kernels.estimators import hybrid
 from deeptlf_kernels.estimators.fitting import committee, hybrid_booster
-from deeptlf_kernels.estimators.fitting.families import Growth, hybrid_families
+from deeptlf_kernels.estimators.fitting.families import hybrid_families
+from deeptlf_kernels.estimators.fitting.folds import Growth
 from deeptlf_kernels.estimators.storage.model_file import FORMAT_VERSION
 
 from .common import (
@@ -53,7 +54,7 @@ def small_hybrid(kind, X, y):
         if not family.recipe:
             return family
         own = {name: size for name, size in sizes.items() if hasattr(family.architecture, name)}
-        return replace(family, architecture=replace(family.architecture, **own), trees=Growth(6))
+        return replace(family, architecture=replace(family.architecture, **own), growth=Growth(6))
 
     with (
         mock.patch.object(hybrid, "hybrid_families", lambda *a: map(small, hybrid_families(*a))),

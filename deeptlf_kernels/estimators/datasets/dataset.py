@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from ..fitting.committee import Lineup, fit_committee
-from ..fitting.design import Design, FitOptions, TrainingSet
+from ..fitting.committee import fit_committee
+from ..fitting.design import Design, TrainingSet, fit_design
+from ..fitting.families import Family
 from ..fitting.fitted import Fitted
+from ..fitting.options import FitOptions
 from ..fitting.splitting import Splitting
 from ..fitting.task import Task
 from ..storage import model_file
@@ -68,43 +70,44 @@ class Dataset:
     def chunks(self, design: Design) -> Iterator[tuple[int, Tensor, Outcome]]:
         """This rank's rows, each run with the number of its first."""
         for first, table in self.source.chunks(self.roles.columns, self.ranks):
-            with _located(f"the rows of source from {first} on"):
+            with located(f"the rows of source from {first} on"):
                 x, outcome = self.read(design, table)
             yield first, x, outcome
 
 
 def fit(
     data: Dataset,
-    read_task: Callable[[Any, Any], Task],
-    make_design: Callable[..., tuple[Design, Tensor, Lineup]],
+    sample: tuple[np.ndarray, Any],
+    task: Task,
+    families: Sequence[Family],
     options: FitOptions,
     rng: np.random.Generator,
     checkpoints: Checkpoints | None,
 ) -> tuple[Fitted, KeyboardInterrupt | None]:
-    ranks = data.ranks
-    sampled, sample = data.sample(data.source, rng)
-    X, y, weight, offset = data.roles.split(sample)
-    with _located("a sample of source"):
-        task = read_task(y, weight)
+    ranks, sampled = data.ranks, sample[0]
+    X, y, weight, offset = data.roles.split(sample[1])
+    with located("a sample of source"):
         outcome = task.read(y, weight, offset)
-    design, x, lineup = make_design(X, task, outcome, options, rng)
+    design, x = fit_design(X, task, outcome, options, rng)
     design = _agreed(design, ranks)
     held = data.read(design, data.sample(data.held, rng)[1]) if data.held else None
-    table = TrainingSet(design, x, outcome, held, Splitting())
+    prepared = TrainingSet(design, x, outcome, held, Splitting())
 
-    unit = outcome.weight[table.rows].mean()
+    unit = outcome.weight[prepared.rows].mean()
     shuffling = np.random.default_rng([int(rng.integers(2**63)), ranks.rank])
     with tempfile.TemporaryFile() as file:
-        spill = Spill(file, table.batch, shuffling)
+        spill = Spill(file, prepared.batch, shuffling)
         chunks, hashed = data.chunks(design), checkpoints is not None
         hashes = ranks.gather(lambda: spill_rows(spill, chunks, design, sampled, unit, hashed))
         if checkpoints:
-            checkpoints.insist("data", _facts(design, lineup, held, sum(hashes)))
+            checkpoints.insist("data", _facts(design, options, held, sum(hashes)))
         n_rows = sum(ranks.gather(lambda: sum(spill.blocks)))
         # The ranks' exchanges must come in one order.
         options = options._replace(concurrent=options.concurrent and ranks.size == 1)
         train = Streamed(spill, n_rows, ranks, checkpoints)
-        return fit_committee(table, lineup, options, rng, train, train.all_rows(table), ranks)
+        return fit_committee(
+            prepared, families, options, rng, train, train.all_rows(prepared), ranks
+        )
 
 
 def _agreed(design: Design, ranks: Ranks) -> Design:
@@ -116,7 +119,7 @@ def _agreed(design: Design, ranks: Ranks) -> Design:
 
 
 def _facts(
-    design: Design, lineup: Lineup, held: tuple[Tensor, Outcome] | None, rows_hash: int
+    design: Design, options: FitOptions, held: tuple[Tensor, Outcome] | None, rows_hash: int
 ) -> dict[str, str]:
     """What a checkpoint must have been made with."""
     facts = {
@@ -129,13 +132,13 @@ def _facts(
     if isinstance(own := design.target.loss, OwnLoss):
         # All lambdas have one name, so a function is known by what it makes of the sample.
         facts["loss"] = " ".join(f"{value:.4g}" for value in (own.unit, *design.target.center))
-    if lineup.frozen:
-        facts["estimator"] = model_file.checksum("", lineup.frozen.state())
+    if options.ensemble and options.ensemble.frozen:
+        facts["estimator"] = model_file.checksum("", design.bits.forest.state())
     return {name: model_file.checksum(fact, {}) for name, fact in facts.items()}
 
 
 @contextmanager
-def _located(where: str) -> Iterator[None]:
+def located(where: str) -> Iterator[None]:
     """The checks count rows from the start of what they are given, so say what that was."""
     try:
         yield

@@ -88,19 +88,19 @@ class Streamed:
         own = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
         network.load_state_dict(self.ranks.lead(lambda: own))
 
-    def all_rows(self, table: TrainingSet) -> SpillBatches:
+    def all_rows(self, data: TrainingSet) -> SpillBatches:
         size, skip = (
-            chunk_rows(table.design.target.n_outputs),
-            np.zeros(len(table.strata) + 1, bool),
+            chunk_rows(data.design.target.n_outputs),
+            np.zeros(len(data.strata) + 1, bool),
         )
-        count, generator = sum(self.spill.blocks) // size + 1, torch.Generator(table.design.device)
+        count, generator = sum(self.spill.blocks) // size + 1, torch.Generator(data.design.device)
         return SpillBatches(self.spill, skip, count, size, generator)
 
     def _batches(self, member: Member, size: int, generator: torch.Generator) -> SpillBatches:
-        table, rows = member.fold.table, member.fold.rows
-        skip = np.ones(len(table.strata) + 1, bool)
+        data, rows = member.fold.data, member.fold.rows
+        skip = np.ones(len(data.strata) + 1, bool)
         skip[rows] = skip[-1] = False
-        total = self.n_rows - len(table.rows) + len(rows)
+        total = self.n_rows - len(data.rows) + len(rows)
         count = -(-total // size)
         return SpillBatches(self.spill, skip, count, total / count / self.ranks.size, generator)
 

@@ -21,13 +21,14 @@ from .members import Member
 def balanced(
     fitted: Fitted, margins: Margins, rows: Iterable[Batch], validated: Mapping[Member, float]
 ) -> Fitted:
-    """`rows` are all of this rank's, and `validated` the members that had validation rows."""
+    """`rows` are all of this rank's, and `validated` the members that the folds trained."""
     target = fitted.target
+    held = {m: weight for m, weight in validated.items() if len(m.fold.validation_rows)}
     with closing(margins):
         if target.loss.balanced_on == "training":
             margins.ranks.gather(lambda: _add_training(margins, fitted, rows))
-        elif target.loss.balanced_on == "validation" and validated:
-            _add_validation(margins, validated)
+        elif target.loss.balanced_on == "validation" and held:
+            _add_validation(margins, held)
         else:
             return fitted
         return replace(fitted, target=target.shifted(target.loss.balance(margins)))
@@ -46,6 +47,6 @@ def _add_validation(margins: Margins, weights: Mapping[Member, float]) -> None:
         rows = fold.validation_sample()
         assert rows
         own = {member: weight for member, weight in weights.items() if member.fold is fold}
-        output = sum(weight * fold.table.outputs(m.network, rows) for m, weight in own.items())
+        output = sum(weight * fold.data.outputs(m.network, rows) for m, weight in own.items())
         output *= sum(weights.values()) / sum(own.values())
-        margins.add(output + fold.table.objective.offset(rows), rows.target, rows.weight)
+        margins.add(output + fold.data.objective.offset(rows), rows.target, rows.weight)

@@ -1,6 +1,6 @@
 """The weight of each family, from its members' outputs on rows that they never saw.
 
-`outputs` is `[rows, n_outputs, families]` throughout.
+`outputs` is `[rows, n_outputs, families]` throughout, on the CPU.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _PRIOR_ROWS = 10
 
 def contenders(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
     """Which families are worth more training. Of two that do one job, the later is given up."""
-    outputs, rows = outputs.cpu().double(), _on_cpu(rows)
+    outputs = outputs.double()
 
     def relative(losses: Tensor) -> np.ndarray:
         if objective.loss.starts_at_zero:
@@ -63,7 +63,7 @@ def blend(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
 
     Their sum is free, since members that were stopped early are a little timid.
     """
-    outputs, rows = outputs.cpu().double(), _on_cpu(rows)
+    outputs = outputs.double()
     equal = np.full(outputs.shape[2], 1 / outputs.shape[2])
     # A likelihood has its own unit; the other losses are measured against their size.
     size = float(objective.mean(outputs.mean(2), rows)) + 1e-12
@@ -84,7 +84,3 @@ def blend(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
         weights = solve(weights >= _LEAST_WEIGHT)
     # With nothing to learn from, every weight may fall to zero, but a model needs a member.
     return weights if weights.any() else equal * _LEAST_WEIGHT
-
-
-def _on_cpu(rows: Batch) -> Batch:
-    return Batch((), *(tensor.cpu() for tensor in rows[1:]))

@@ -17,7 +17,7 @@ from ..training.batches import Batch
 from ..training.clock import alarm
 from ..training.loss import Objective
 from ..training.threads import stop_if_asked
-from .interrupts import safe_interrupts
+from .interrupts import deferred_interrupts
 
 # Splits into sets overfit a category with more labels.
 MAX_SET_LABELS = 64
@@ -57,7 +57,6 @@ def grow_forest(
     return Grown(forest, np.concatenate(gains, dtype=np.float64))
 
 
-@safe_interrupts()
 def boost(
     rows: Batch,
     validation: Batch | None,
@@ -88,26 +87,26 @@ def boost(
     objective = objective._replace(loss=objective.loss.boosted)
     params, slopes = _for_xgboost(objective, rows)
     params |= _SHARED | {"nthread": torch.get_num_threads(), "max_bin": max_bin} | settings
-    data = matrix(rows)
-    held = [] if validation is None else [matrix(validation, ref=data)]
-    booster = xgb.Booster(params, [data, *held])
     best, best_loss, late = rounds, np.inf, alarm(_TIME_SHARE)
-    for done in range(1, rounds + 1):
-        stop_if_asked()
-        booster.update(data, done - 1, slopes)
-        if late():
-            return booster[: best if best < done - _STRIDE else done]
-        if validation is None or (done % _STRIDE and done < rounds):
-            continue
-        margin = torch.from_numpy(booster.predict(*held, output_margin=True, strict_shape=True))
-        value = objective.mean(
-            margin.to(validation.offset) - objective.offset(validation), validation
-        )
-        if value < best_loss:
-            best, best_loss = done, float(value)
-        elif done - best >= _STRIDE * _PATIENCE:
-            break
-    return booster[:best]
+    with deferred_interrupts() as take_interrupt:
+        data = matrix(rows)
+        held = [] if validation is None else [matrix(validation, ref=data)]
+        booster = xgb.Booster(params, [data, *held])
+        for done in range(1, rounds + 1):
+            take_interrupt()
+            stop_if_asked()
+            booster.update(data, done - 1, slopes)
+            if late():
+                return booster[: best if best < done - _STRIDE else done]
+            if validation is None or (done % _STRIDE and done < rounds):
+                continue
+            margin = torch.from_numpy(booster.predict(*held, output_margin=True, strict_shape=True))
+            output = margin.to(validation.offset) - objective.offset(validation)
+            if (value := float(objective.mean(output, validation))) < best_loss:
+                best, best_loss = done, value
+            elif done - best >= _STRIDE * _PATIENCE:
+                break
+        return booster[:best]
 
 
 def _for_xgboost(

@@ -1,84 +1,85 @@
-"""From a prepared table to a fitted model: folds, members, blend, result."""
+"""From a training set to a fitted model: folds, members, blend, any refit, and the balance."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...forest import Forest
 from ..networks.committee import Committee
 from ..serving.predictor import Predictor
 from ..training.batches import Batch
-from ..training.clock import Clock
+from ..training.clock import Clock, OutOfTime
 from ..training.margins import Margins
 from ..training.ranks import ALONE, Ranks
 from ..training.threads import run_all
 from .balance import balanced
 from .blend import blend, contenders
-from .design import FitOptions, TrainingSet
+from .design import TrainingSet
 from .families import Family
 from .fitted import Fitted
 from .folds import Fold, branch, make_folds
-from .members import Member, train_in_memory
+from .members import Member, as_long_as, train_in_memory
+from .options import FitOptions
 
+# Of the time that is left, what the folds leave for a refit, whose every epoch has more rows.
+_REFIT_SHARE = 0.6
 
-class Lineup(NamedTuple):
-    """The families that train on each fold. Unless they are `blended`, all count equally."""
-
-    families: Sequence[Family]
-    blended: bool = False
-    # The user's own forest, if it was taken as it is.
-    frozen: Forest | None = None
+Weights = dict[Member, float]
 
 
 def fit_committee(
-    table: TrainingSet,
-    lineup: Lineup,
+    data: TrainingSet,
+    families: Sequence[Family],
     options: FitOptions,
     rng: np.random.Generator,
     train: Callable[[Member], None] = train_in_memory,
-    all_rows: Any = None,
+    all_rows: Iterable[Batch] | None = None,
     ranks: Ranks = ALONE,
 ) -> tuple[Fitted, KeyboardInterrupt | None]:
     """After Ctrl-C, the model of the members so far, and the interrupt for the caller to raise."""
-    folds = list(
-        itertools.islice(make_folds(table, options.validation_fraction, rng), options.n_folds)
-    )
+    clock, refit = options.clock, data.splitting.refit
+    folds = [*itertools.islice(make_folds(data, options.validation_fraction, rng), options.n_folds)]
     members: list[Member] = []
     try:
-        for group in _groups(folds, lineup, options):
-            members += group
-            _train(group, lineup, options, train)
-            if any(member.turn.hurried for member in group):
-                break
-        weights = _weights(_in_time(members, options.clock))
-        fitted = _result(table, members, weights)
+        data.book_losses(clock, len(data.rows) * data.design.task.loss.balance_passes)
+        with clock.keeping(_REFIT_SHARE * refit):
+            _train_folds(members, folds, families, options, train)
+        weights = validated = _weights(_in_time(members, clock))
+        if refit:
+            whole = [Fold(data, data.rows, data.rows[:0], branch(rng)) for _ in folds]
+            shares, first = _refit_shares(validated), len(members)
+            _train_folds(members, whole, list(shares), options, train)
+            weights = _shared_out(shares, _in_time(members[first:], clock))
+        fitted = _result(data, members, weights)
         fitted.place(options.device)
-        validated = {m: w for m, w in weights.items() if len(m.fold.validation_rows)}
-        margins = Margins(lambda: False, ranks)
-        return balanced(fitted, margins, all_rows or table.batches(table.rows), validated), None
+        margins = Margins(lambda: clock.used > clock.limit, ranks)
+        return balanced(fitted, margins, all_rows or data.batches(data.rows), validated), None
     except KeyboardInterrupt as interrupt:
         # A half-trained network would only spoil the finished ones.
         kept = [m for m in members if m.finished] or [m for m in members if m.history][:1]
         if not kept:
             raise
-        return _result(table, kept, _equal([m for m in kept if not m.given_up])), interrupt
+        if refit:  # and so would one that saw less of the past
+            kept = [m for m in kept if len(m.fold.rows) == max(len(k.fold.rows) for k in kept)]
+        return _result(data, members, _equal([m for m in kept if not m.given_up])), interrupt
 
 
-def _groups(folds: Sequence[Fold], lineup: Lineup, options: FitOptions) -> Iterator[list[Member]]:
-    """Members that can train at the same time. Each group is trained before the next is made.
-
-    Rival families go a fold at a time, so that one that adds nothing can be given up.
-    """
-    families, numbers = lineup.families, itertools.count()
-    members: list[Member] = []
+def _train_folds(
+    members: list[Member],
+    folds: Sequence[Fold],
+    families: Sequence[Family],
+    options: FitOptions,
+    train: Callable[[Member], None],
+) -> None:
+    """Add to `members`. Rival families go a fold at a time, so that a useless one is given up."""
+    numbers, first = itertools.count(sum(m.number >= 0 for m in members)), len(members)
     while folds:
         count = 1 if len(families) > 1 else len(folds)
         group = [
@@ -86,28 +87,30 @@ def _groups(folds: Sequence[Fold], lineup: Lineup, options: FitOptions) -> Itera
             for fold in folds[:count]
             for family in families
         ]
-        yield group
-        folds, members = folds[count:], members + group
-        if folds and len(families) > 1 and (held := _out_of_fold(members)):
-            kept = contenders(group[0].fold.table.objective, *held)
+        folds = folds[count:]
+        members += group
+        _train_together(group, options, train)
+        if any(member.turn.hurried for member in group):
+            return
+        if folds and len(families) > 1 and (held := _out_of_fold(members[first:])):
+            kept = contenders(folds[0].data.objective, *held)
             families = list(itertools.compress(families, kept))
             for member in members:
-                member.given_up = all(member.family is not family for family in families)
+                member.given_up = member.family not in families
 
 
-def _train(
-    group: Sequence[Member], lineup: Lineup, options: FitOptions, train: Callable[[Member], None]
+def _train_together(
+    group: Sequence[Member], options: FitOptions, train: Callable[[Member], None]
 ) -> None:
     def work(member: Member) -> None:
         others_hurried = any(m.turn.hurried and m.fold is not member.fold for m in group)
-        if others_hurried or options.clock.left <= 0:
-            member.turn.hurried = True
-            return
-        with member.turn.taken():
-            train(member)
-        if lineup.blended and (rows := member.fold.validation_sample()):
-            member.outputs = member.fold.table.outputs(member.network, rows)
-        member.finished = True
+        if not others_hurried and options.clock.left > 0:
+            with suppress(OutOfTime), member.turn.taken():
+                train(member)
+                if options.blended and (rows := member.fold.validation_sample()):
+                    member.outputs = member.fold.data.outputs(member.network, rows)
+                member.finished = True
+        member.turn.hurried |= not member.finished
 
     workers = options.threads.workers(len(group)) if options.concurrent else 1
     run_all(work, group, workers, options.threads.each(workers))
@@ -118,10 +121,7 @@ def _in_time(members: Sequence[Member], clock: Clock) -> list[Member]:
     hurried = {member.fold for member in members if member.turn.hurried}
     finished = [member for member in members if member.finished]
     if not finished:
-        raise ValueError(
-            f"time_limit={clock.limit:g} is too short for any model: reading the table and "
-            f"preparing to train took {clock.used:.2g} seconds"
-        )
+        raise clock.too_short()
     return [member for member in finished if member.fold not in hurried] or finished
 
 
@@ -133,31 +133,44 @@ def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, Batch] | None:
             outputs.setdefault(member.fold, []).append(member.outputs)
     if not outputs:
         return None
-    rows = Batch.join(
-        batch._replace(inputs=()) for fold in outputs if (batch := fold.validation_sample())
-    )
-    return torch.cat([torch.stack(each, dim=2) for each in outputs.values()]), rows
+    samples = filter(None, (fold.validation_sample() for fold in outputs))
+    rows = Batch.join(sample.outcome_on_cpu() for sample in samples)
+    return torch.cat([torch.stack(each, dim=2) for each in outputs.values()]).cpu(), rows
 
 
-def _weights(members: Sequence[Member]) -> dict[Member, float]:
+def _weights(members: Sequence[Member]) -> Weights:
     kept = [member for member in members if not member.given_up]
     if not (held := _out_of_fold(kept)):
         return _equal(kept)
-    shares = blend(kept[0].fold.table.objective, *held)
+    shares = blend(kept[0].fold.data.objective, *held)
     n_folds = len(kept) // len(shares)
     weights = np.tile(shares, n_folds) / n_folds
     return {member: weight for member, weight in zip(kept, weights, strict=True) if weight}
 
 
-def _equal(members: Sequence[Member]) -> dict[Member, float]:
+def _equal(members: Sequence[Member]) -> Weights:
     """The same weight for each name of a family, however many members have it."""
     names = {member: member.family.architecture.family for member in members}
     counts = Counter(names.values())
     return {member: 1 / len(counts) / counts[name] for member, name in names.items()}
 
 
-def _result(table: TrainingSet, trained: Sequence[Member], weights: dict[Member, float]) -> Fitted:
-    design = table.design
+def _refit_shares(weights: Weights) -> dict[Family, float]:
+    """Each family's part of the blend, with the length of training that its members chose."""
+    families = dict.fromkeys(member.family for member in weights)
+    own = ([member for member in weights if member.family is family] for family in families)
+    return {as_long_as(members): sum(map(weights.__getitem__, members)) for members in own}
+
+
+def _shared_out(shares: dict[Family, float], members: Sequence[Member]) -> Weights:
+    """They sum to 1. What the folds added to that made up for the rows that each had not seen."""
+    counts = Counter(member.family for member in members)
+    total = sum(shares[family] for family in counts)
+    return {m: shares[m.family] / total / counts[m.family] for m in members}
+
+
+def _result(data: TrainingSet, trained: Sequence[Member], weights: Weights) -> Fitted:
+    design = data.design
     shares = torch.tensor(list(weights.values()), dtype=torch.float64)
     module = Committee(design.normalizer, (member.network for member in weights), shares)
     return Fitted(

@@ -104,10 +104,7 @@ def _cuts(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cuts, 1 - np.searchsorted(values, cuts) / max(len(values), 1)
 
 
-def reads(forest: Forest, signs: Mapping[int, int]) -> Tensor:
-    """Whether each node tests a constrained column."""
-    return torch.isin(forest.feature, forest.feature.new_tensor(list(signs)))
-
-
 def blinded(bits: Bits, signs: Mapping[int, int]) -> Bits:
-    return bits._replace(scales=bits.scales.masked_fill(reads(bits.forest, signs), 0))
+    """Without the nodes that test a constrained column."""
+    constrained = torch.isin(bits.forest.feature, bits.forest.feature.new_tensor(list(signs)))
+    return bits._replace(scales=bits.scales.masked_fill(constrained, 0))

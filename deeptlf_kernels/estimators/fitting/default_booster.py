@@ -11,7 +11,7 @@ import scipy.sparse
 from .. import limits
 from ..tables.schema import Schema
 from ..tables.targets import read_either
-from .interrupts import safe_interrupts
+from .interrupts import fit_ensemble
 
 MAX_CLASSES = 1000
 
@@ -43,8 +43,7 @@ def fit_default(
     if len(target) != X.shape[0]:
         raise ValueError(f"X has {X.shape[0]} rows, but y has {len(target)}")
     booster = (xgboost.XGBClassifier if n_classes > 1 else xgboost.XGBRegressor)(**settings)
-    with safe_interrupts():
-        return booster.fit(X, target, **fit_params), schema
+    return fit_ensemble(booster, X, target, **fit_params), schema
 
 
 def _keep_numbers(schema: Schema) -> Schema:

@@ -1,49 +1,34 @@
-"""What a fit settles before it trains: options from the parameters, and a design from the table."""
+"""From a raw table to what the members train on: a design, and the rows prepared by it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..networks.columns import Normalizer
+from ..networks.deeptlf import Bits
 from ..networks.features import grouped_codes
 from ..networks.monotone import BENDS, Steps
-from ..tables.readers import Reader
+from ..tables.readers import Reader, matrix
+from ..tables.schema import Schema
 from ..tables.targets import Outcome, largest_weight
 from ..training.batches import Batch, DeviceBatches, chunk_rows
 from ..training.clock import Clock
-from ..training.loop import Recipe
 from ..training.loss import Objective
 from ..training.target import Target
-from ..training.threads import Threads, conditions
+from . import ensembles, priors
+from .booster import Grown
 from .constraints import make_steps, read_signs
+from .options import FitOptions
 from .splitting import Splitting
 from .task import Task
 
-
-class FitOptions(NamedTuple):
-    """The parameters that all estimators share, checked."""
-
-    recipe: Recipe
-    n_folds: int
-    validation_fraction: float
-    embedding_size: int
-    device: torch.device
-    threads: Threads
-    concurrent: bool  # whether members may train at the same time
-    verbose: bool
-    monotonic_cst: Any  # as it was given, since only the table can check it
-    clock: Clock
-    stops: Callable[[dict[str, Any]], bool] | None  # the user's callback
-
-    def conditions(self) -> AbstractContextManager[None]:
-        return conditions(self.threads.each(1), self.device)
+# The rows on which a pass is timed.
+_TRIAL_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,24 +43,7 @@ class Design:
     # The constrained columns, and the only way by which they reach a network.
     signs: dict[int, int]
     steps: Steps | None
-
-    @classmethod
-    def fit(
-        cls,
-        reader: Reader,
-        x: Tensor,
-        task: Task,
-        outcome: Outcome,
-        options: FitOptions,
-        columns: bool = True,
-    ) -> Design:
-        """Without `columns`, x reaches the networks only through a forest."""
-        signs, target = read_signs(options.monotonic_cst, reader), task.target(outcome)
-        n_labels, steps = reader.n_labels if columns else [], make_steps(signs, x, target)
-        normalizer = Normalizer.fit(x, n_labels, options.embedding_size, unread=signs)
-        return cls(
-            task, reader, normalizer.to(options.device), target, options.device, signs, steps
-        )
+    bits: Bits  # of the user's own ensemble, if any
 
     @property
     def network_outputs(self) -> int:
@@ -98,6 +66,36 @@ class Design:
         given = None if blocks is None else torch.from_numpy(blocks).to(self.device)
         codes = grouped_codes(codes, self.normalizer.n_codes, x, given)
         return Batch((x, dense, codes), y, weight[:, None], offset)
+
+
+def fit_design(
+    X: Any, task: Task, outcome: Outcome, options: FitOptions, rng: np.random.Generator
+) -> tuple[Design, Tensor]:
+    """The design, and X as a tensor."""
+    given, forest, leaking = options.ensemble, None, list[int]()
+    reader: Reader
+    if given and given.frozen:
+        forest, reader, leaking = ensembles.read_frozen(given, X)
+    else:
+        # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
+        missing = ensembles.missing_of(given.estimator) if given else None
+        reader = Schema.fit(X, options.categorical_features, min_count=2, missing=missing)
+    signs = read_signs(options.monotonic_cst, reader)
+    # An ensemble's own settings may have an entry for each column of X, and no more. And through
+    # its weekday, a constrained date could move the prediction either way.
+    if isinstance(reader, Schema) and not given:
+        reader = reader.with_calendar(X, outcome.y, but=signs)
+    x, bits = matrix(reader, X, options.owner, outcome), Bits.none()
+    if given:
+        if forest is None:
+            seed = int(rng.integers(2**31))
+            forest = ensembles.fit_clone(given.estimator, x.numpy(), task, outcome, seed)
+        bits = priors.bits(Grown(forest), x, given.unique, given.normalize)
+
+    target, n_labels = task.target(outcome), reader.n_labels if options.use_columns else []
+    steps, device = make_steps(signs, x, target), options.device
+    normalizer = Normalizer.fit(x, n_labels, options.embedding_size, unread={*signs, *leaking})
+    return Design(task, reader, normalizer.to(device), target, device, signs, steps, bits), x
 
 
 class TrainingSet:
@@ -123,6 +121,13 @@ class TrainingSet:
             largest_weight("eval_set", held[1].weight)
             self.eval_rows = len(x) + np.flatnonzero(held[1].weight)
             self.batch = Batch.join([self.batch, design.prepare(*held, whose="eval_set's ")])
+        self.trial = self.take(self.rows[: min(_TRIAL_ROWS, chunk_rows(design.target.n_outputs))])
+
+    def book_losses(self, clock: Clock, n_rows: int) -> None:
+        """Set aside the time to work out the loss of so many rows, in float64."""
+        rows = self.trial.outcome_on_cpu()
+        output = torch.zeros(len(rows.weight), self.design.target.n_outputs, dtype=torch.float64)
+        clock.book(lambda: self.objective.mean(output, rows), n_rows / len(output))
 
     def take(self, rows: np.ndarray) -> Batch:
         return self.batch.take(torch.from_numpy(rows).to(self.design.device))

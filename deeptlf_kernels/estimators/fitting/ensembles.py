@@ -5,36 +5,53 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 from sklearn.ensemble import AdaBoostClassifier
 from sklearn.frozen import FrozenEstimator
 
+from deeptlf_runtime.derived import KINDS
 from deeptlf_runtime.importers import import_model
 from deeptlf_runtime.reading import source_input
 from deeptlf_runtime.reading.containers import as_table
 from deeptlf_runtime.rules import InputRules
+from deeptlf_runtime.trees import selected
 
 from ...forest import Forest, from_trees
 from ..tables.readers import SourceReader
 from ..tables.targets import Outcome
 from .cloning import unfitted
+from .interrupts import fit_ensemble
 from .task import Task
 
-
-def is_frozen(estimator: Any) -> bool:
-    """Whether it is wrapped as frozen, or is something that cannot be fitted, such as a Booster."""
-    if isinstance(estimator, str):
-        raise ValueError(
-            f"estimator must be a tree ensemble, got the text {estimator!r}. A loaded model keeps "
-            "only the name of its ensemble: to fit it again, call set_params(estimator=...)."
-        )
-    return isinstance(estimator, FrozenEstimator) or not hasattr(estimator, "fit")
+# The columns that CatBoost derives from labels alone.
+_WITHOUT_TARGET = ("Counter", "FeatureFreq", "OneHot")
 
 
-def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
+class GivenEnsemble(NamedTuple):
+    """DeepTLF's `estimator`, and its parameters that go with that."""
+
+    estimator: Any
+    unique: bool
+    normalize: bool
+    categories: Any
+    new_rows: bool
+
+    @property
+    def frozen(self) -> bool:
+        """Whether it is wrapped as such, or is something that cannot be fitted, as a Booster."""
+        return isinstance(self.estimator, FrozenEstimator) or not hasattr(self.estimator, "fit")
+
+
+def read_frozen(given: GivenEnsemble, X: Any) -> tuple[Forest, SourceReader, list[int]]:
+    """The forest, how it reads X, and the columns of that tensor which no network may read.
+
+    Those are CatBoost's statistics of the target. Each holds the y of the rows that it was made of,
+    so a network that trains on those rows would learn to trust it far too much.
+    """
+    estimator, leaking = given.estimator, []
     table = as_table(X)
     estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
     if isinstance(estimator, Forest):
@@ -43,9 +60,15 @@ def read_frozen(estimator: Any, X: Any) -> tuple[Forest, SourceReader]:
         forest, rules = estimator.to("cpu"), InputRules("histogram", table.shape[1])
     else:
         ensemble = import_model(estimator)
-        forest, rules = from_trees(ensemble.trees), ensemble.rules
+        trees, rules = ensemble.trees, ensemble.rules
+        if rules.derived and not given.new_rows:
+            kinds = np.take(KINDS, rules.derived.table_kind[rules.derived.column_table])
+            leaking = (rules.n_features + np.flatnonzero(~np.isin(kinds, _WITHOUT_TARGET))).tolist()
+        if (reads := np.isin(trees.feature, leaking)).any():
+            trees = selected(trees, ~reads)
+        forest = from_trees(trees)
     rules = source_input.settled(rules, table, "the frozen ensemble")
-    return forest, SourceReader(rules, next(iter(forest.missing.tolist()), None))
+    return forest, SourceReader(rules, next(iter(forest.missing.tolist()), None)), leaking
 
 
 def _check_bare(forest: Forest, table: Any) -> None:
@@ -85,7 +108,7 @@ def fit_clone(estimator: Any, x: np.ndarray, task: Task, outcome: Outcome, seed:
     # scikit-learn's boosters cannot take a column of gaps alone, which an identifier becomes.
     x = np.where(np.isnan(x).all(axis=0), np.float32(0), x)
     try:
-        model.fit(x, y[:, 0] if y.shape[1] == 1 else y, **weights)
+        fit_ensemble(model, x, y[:, 0] if y.shape[1] == 1 else y, **weights)
     except Exception as error:
         error.add_note(
             "DeepTLF fits its estimator on an array without names, with codes for labels and NaN "

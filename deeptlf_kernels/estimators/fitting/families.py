@@ -14,100 +14,65 @@ from ..networks.neurotree import NeuroTreeArchitecture, NeuroTreeNetwork, NeuroT
 from ..networks.weights import Drawn
 from ..training.loop import Recipe
 from . import priors
-from .booster import grow_forest
 from .constraints import blinded
-from .folds import Fold
-from .hybrid_booster import fit_booster
-from .label_means import label_means
+from .folds import Fold, Growth, seed
+from .hybrid_booster import Stopped, fit_booster
 
 # Columns with learned curves: beside a forest's bits, and without them.
 _CURVED_WITH_BITS, _CURVED = 8, 12
 
 
-@dataclass(frozen=True)
-class Growth:
-    """A forest for each fold. One that had seen the validation rows would stop training late."""
-
-    n_trees: int = 200
-    depth: int = 5
-    unique: bool = True
-    normalize: bool = True
-
-    def __call__(self, fold: Fold) -> tuple[Bits, Tensor]:
-        """Its bits, and each column's importance."""
-        rows, n_labels = fold.training_sample(), fold.design.reader.n_labels
-        seed = int(fold.rng.integers(2**31))
-        grown = grow_forest(rows, n_labels, fold.table.objective, self.n_trees, self.depth, seed)
-        bits = priors.bits(grown, rows.inputs[0], self.unique, self.normalize)
-        return bits, priors.importance(grown, n_labels)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DeepTLF:
-    """`trees` are grown on each fold, or else are the bits that all folds share."""
+    """Without a `growth`, it reads the design's bits. An "mlp" learns only which columns matter."""
 
     architecture: DeepTLFArchitecture
     recipe: Recipe
-    trees: Growth | Bits
+    growth: Growth | None
 
     def start(self, fold: Fold, rng: np.random.Generator) -> DeepTLFNetwork:
-        if isinstance(self.trees, Bits):
-            bits = self.trees
-            features = FeatureSettings(fold.design.normalizer, fold.shared(label_means))
+        design, is_mlp = fold.design, self.architecture.family == "mlp"
+        if self.growth:
+            bits, importance = fold.grow(self.growth)
+            features = _features(fold, _CURVED if is_mlp else _CURVED_WITH_BITS, importance)
         else:
-            bits, importance = fold.shared(self.trees)
-            features = _features(fold, _CURVED_WITH_BITS, importance)
-        bits = blinded(bits, fold.design.signs)
-        settings = DeepTLFSettings(self.architecture, fold.design.network_outputs, features, bits)
-        return DeepTLFNetwork(settings, _drawn(rng))
+            bits, features = design.bits, FeatureSettings(design.normalizer, fold.label_means())
+        bits = Bits.none() if is_mlp else blinded(bits, design.signs)
+        settings = DeepTLFSettings(self.architecture, design.network_outputs, features, bits)
+        return DeepTLFNetwork(settings, Drawn(seed(rng)))
 
 
-@dataclass(frozen=True)
-class MLP:
-    """It reads no bits: `trees` only tell it which columns matter."""
-
-    architecture: DeepTLFArchitecture
-    recipe: Recipe
-    trees: Growth
-
-    def start(self, fold: Fold, rng: np.random.Generator) -> DeepTLFNetwork:
-        _, importance = fold.shared(self.trees)
-        features, n_outputs = _features(fold, _CURVED, importance), fold.design.network_outputs
-        settings = DeepTLFSettings(self.architecture, n_outputs, features, Bits.none())
-        return DeepTLFNetwork(settings, _drawn(rng))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NeuroTree:
-    """Any `trees` only tell it which columns matter."""
+    """Any `growth` only tells it which columns matter."""
 
     architecture: NeuroTreeArchitecture
     recipe: Recipe
-    trees: Growth | None = None
+    growth: Growth | None = None
 
     def start(self, fold: Fold, rng: np.random.Generator) -> NeuroTreeNetwork:
         # A root, since its gates already make the columns compete.
-        importance = None if self.trees is None else fold.shared(self.trees)[1].sqrt()
+        importance = fold.grow(self.growth)[1].sqrt() if self.growth else None
         features = _features(fold, _CURVED, importance)
         settings = NeuroTreeSettings(self.architecture, fold.design.network_outputs, features)
-        return NeuroTreeNetwork(settings, _drawn(rng))
+        return NeuroTreeNetwork(settings, Drawn(seed(rng)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Booster:
     """It is whole from the start, and so has no recipe. `max_epochs` bounds its rounds."""
 
     max_epochs: int
     sharp: bool = False
+    stopped: Stopped | None = None
     architecture: BoosterArchitecture = field(default_factory=BoosterArchitecture)
     recipe: None = None
 
     def start(self, fold: Fold, rng: np.random.Generator) -> HardBooster:
-        seed = int(rng.integers(2**31))
-        return fit_booster(fold, fold.shared(label_means), self.sharp, self.max_epochs, seed)
+        return fit_booster(fold, self.sharp, self.max_epochs, seed(rng, 31), self.stopped)
 
 
-Family = Booster | DeepTLF | MLP | NeuroTree
+Family = Booster | DeepTLF | NeuroTree
 
 
 def hybrid_families(recipe: Recipe, embedding_size: int, width: int) -> list[Family]:
@@ -134,7 +99,7 @@ def hybrid_families(recipe: Recipe, embedding_size: int, width: int) -> list[Fam
         # A tree for each output makes a second booster too dear.
         *([Booster(recipe.max_epochs, sharp=True)] if width == 1 else []),
         DeepTLF(deeptlf, recipe, Growth()),
-        MLP(mlp, scaled(rate=5, decay=3), Growth()),
+        DeepTLF(mlp, scaled(rate=5, decay=3), Growth()),
         NeuroTree(neurotree, scaled(rate=6, decay=1.5), Growth()),
     ]
 
@@ -142,8 +107,4 @@ def hybrid_families(recipe: Recipe, embedding_size: int, width: int) -> list[Fam
 def _features(fold: Fold, most_curved: int, importance: Tensor | None) -> FeatureSettings:
     normalizer = fold.design.normalizer
     curved = priors.curved(normalizer, most_curved, importance)
-    return FeatureSettings(normalizer, fold.shared(label_means), importance, curved)
-
-
-def _drawn(rng: np.random.Generator) -> Drawn:
-    return Drawn(int(rng.integers(2**63)))
+    return FeatureSettings(normalizer, fold.label_means(), importance, curved)

@@ -4,47 +4,67 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from ..networks.deeptlf import Bits
+from ..networks.features import Means
 from ..training.batches import Batch
+from . import priors
+from .booster import grow_forest
 from .design import TrainingSet
+from .label_means import label_means
 from .splitting import Split
-
-T = TypeVar("T")
 
 # Fewer validation rows than this would stop training by chance.
 _LEAST_VALIDATION = 5
 # Fewer groups than this in a validation set cannot be shared out by class.
 _LEAST_STRATIFIED = 10
 # Work that holds a value for each row and output takes a sample, beyond this many values a row and
-# beyond these in all: to boost on, and to judge a finished member by.
+# beyond these in all: to boost on, and to validate a finished member by.
 _OUTPUTS_A_ROW, _BOOSTED_OUTPUTS, _VALIDATED_OUTPUTS = 16, 2**22, 2**19
 
 
+class Growth(NamedTuple):
+    """A forest for each fold. One that had seen the validation rows would stop training late."""
+
+    n_trees: int = 200
+    depth: int = 5
+    unique: bool = True
+    normalize: bool = True
+
+
 class Fold:
-    """One split of a table's rows."""
+    """One split of the rows. What its members share is worked out once, for the first that asks."""
 
     def __init__(
-        self,
-        table: TrainingSet,
-        rows: np.ndarray,
-        validation_rows: np.ndarray,
-        rng: np.random.Generator,
+        self, data: TrainingSet, rows: np.ndarray, validation: np.ndarray, rng: np.random.Generator
     ) -> None:
-        self.table, self.design = table, table.design
-        self.rows, self.validation_rows, self.rng = rows, validation_rows, rng
-        self._made: dict[Hashable, Any] = {}
+        self.data, self.design = data, data.design
+        self.rows, self.validation_rows, self.rng = rows, validation, rng
+        self._means: Means | None = None
+        self._grown: dict[Growth, tuple[Bits, Tensor]] = {}
         self._making = threading.Lock()
 
-    def shared(self, make: Callable[[Fold], T]) -> T:
-        """`make(self)`, worked out once for all the members that ask."""
+    def label_means(self) -> Means:
         with self._making:
-            if make not in self._made:
-                self._made[make] = make(self)
-            return self._made[make]
+            self._means = self._means or label_means(self.data, self.rows)
+            return self._means
+
+    def grow(self, growth: Growth) -> tuple[Bits, Tensor]:
+        """A forest's bits, and each column's importance."""
+        n_trees, depth, unique, normalize = growth
+        with self._making:
+            if growth not in self._grown:
+                rows, n_labels = self.training_sample(), self.design.reader.n_labels
+                objective = self.data.objective
+                grown = grow_forest(rows, n_labels, objective, n_trees, depth, seed(self.rng, 31))
+                bits = priors.bits(grown, rows.inputs[0], unique, normalize)
+                self._grown[growth] = bits, priors.importance(grown, n_labels)
+            return self._grown[growth]
 
     def training_sample(self) -> Batch:
         """The training rows, or with very many classes an even sample of them."""
@@ -58,29 +78,33 @@ class Fold:
     def _sample(self, rows: np.ndarray, outputs: int) -> Batch:
         count = max(outputs, _OUTPUTS_A_ROW * len(rows)) // self.design.task.width
         if count < len(rows):
-            ordered = rows[self.table.batch.target[rows, 0].argsort(stable=True).numpy(force=True)]
+            ordered = rows[self.data.batch.target[rows, 0].argsort(stable=True).numpy(force=True)]
             rows = ordered[np.linspace(0, len(rows) - 1, max(count, 1), dtype=np.int64)]
-        return self.table.take(rows)
+        return self.data.take(rows)
 
 
-def make_folds(table: TrainingSet, fraction: float, rng: np.random.Generator) -> Iterator[Fold]:
+def make_folds(data: TrainingSet, fraction: float, rng: np.random.Generator) -> Iterator[Fold]:
     """Endless folds, each validating on the `eval_set`, a split of `cv`, or the next `fraction`."""
     splits: Iterator[Split]
-    groups, given, _ = table.splitting
-    if len(table.eval_rows):
-        splits = itertools.repeat((table.rows, table.eval_rows))
+    groups, given = data.splitting.groups, data.splitting.splits
+    if len(data.eval_rows):
+        splits = itertools.repeat((data.rows, data.eval_rows))
     elif given:
         splits = itertools.cycle(given)
     elif groups is not None and fraction:
-        splits = grouped_splits(table.strata, groups, table.rows, fraction, rng)
+        splits = grouped_splits(data.strata, groups, data.rows, fraction, rng)
     else:
-        splits = rotating_splits(table.strata, table.rows, fraction, rng)
-    return (Fold(table, *split, branch(rng)) for split in splits)
+        splits = rotating_splits(data.strata, data.rows, fraction, rng)
+    return (Fold(data, *split, branch(rng)) for split in splits)
+
+
+def seed(rng: np.random.Generator, bits: int = 63) -> int:
+    return int(rng.integers(2**bits))
 
 
 def branch(rng: np.random.Generator) -> np.random.Generator:
     """A generator for one task, so that the order in which tasks run changes nothing."""
-    return np.random.default_rng(rng.integers(2**63))
+    return np.random.default_rng(seed(rng))
 
 
 def grouped_splits(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +25,17 @@ _MANY_ROWS = 100_000
 _ONE_LABEL_A_SPLIT = {"max_cat_to_onehot": MAX_SET_LABELS + 1}
 
 
-def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: int) -> HardBooster:
-    design, table = fold.design, fold.table
+class Stopped(NamedTuple):
+    """What validation rows chose, for a booster that has none."""
+
+    rounds: int
+    bias: Tensor
+
+
+def fit_booster(
+    fold: Fold, sharp: bool, max_epochs: int, seed: int, stopped: Stopped | None
+) -> HardBooster:
+    design, means = fold.design, fold.label_means()
     rows, validation = fold.training_sample(), fold.validation_sample()
     lookup = LabelMeans(means).to(design.device)
     wide = _with_means(rows, lookup.train())
@@ -35,20 +44,23 @@ def fit_booster(fold: Fold, means: Means, sharp: bool, max_epochs: int, seed: in
     x, width = wide.inputs[0], design.task.width
     n_labels = design.reader.n_labels + [0] * (x.shape[1] - rows.inputs[0].shape[1])
     rounds, rate = _rounds_and_rate(x.numel(), width, max_epochs)
-    rounds = rounds if held else min(rounds, _UNSTOPPED_ROUNDS)
+    if not held:
+        rounds = stopped.rounds if stopped else min(rounds, _UNSTOPPED_ROUNDS)
     n_classes = width if design.task.loss.link == "softmax" else None
     shape = _sharp_shape(len(x)) if sharp else _smooth_shape(n_classes)
     shape["eta"] = rate
     if not sharp and design.task.loss.link == "log":
-        shape |= _rare_events_shape(rows.target, rate, stopped=bool(held))
+        shape |= _rare_events_shape(rows.target, rate, stopped=bool(held or stopped))
     if design.signs:
         shape["monotone_constraints"] = tuple(design.signs.get(j, 0) for j in range(x.shape[1]))
-    booster = boost(wide, held, n_labels, table.objective, rounds, seed=seed, **shape)
+    booster = boost(wide, held, n_labels, fold.data.objective, rounds, seed=seed, **shape)
 
     network = as_network(booster, means, design.target.n_outputs).to(design.device).eval()
-    if design.target.n_outputs > width:
+    if stopped:
+        network.bias.copy_(stopped.bias)
+    elif design.target.n_outputs > width:
         rows = validation or rows
-        error = table.outputs(network, rows)[:, :width] - rows.target
+        error = fold.data.outputs(network, rows)[:, :width] - rows.target
         network.bias[width:] = design.target.loss.constant_outputs(error, rows.weight)
     return network
 

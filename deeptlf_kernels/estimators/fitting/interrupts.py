@@ -1,52 +1,55 @@
-"""Ctrl-C while XGBoost builds a matrix.
+"""Ctrl-C while XGBoost works.
 
-XGBoost then calls back into Python, and a KeyboardInterrupt raised there leaves its C++ with half a
-matrix: the process crashes, or the interrupt comes out as another error.
+It calls back into Python as it builds a matrix, and a KeyboardInterrupt raised there leaves its C++
+with half of one: the process crashes, or the interrupt comes out as another error.
 """
 
 from __future__ import annotations
 
-import _thread
 import signal
 import threading
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
-
-_RETRY_SECONDS = 0.05
+from typing import Any
 
 
 @contextmanager
-def safe_interrupts() -> Iterator[None]:
-    """Put an interrupt off until the matrix is built. At any other moment it acts at once."""
-    usual = signal.getsignal(signal.SIGINT)
+def deferred_interrupts() -> Iterator[Callable[[], None]]:
+    """Ctrl-C waits for the end of the block, or for a call of the function that this gives."""
+    usual: Any = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield
+        yield lambda: None
         return
-    retries: list[threading.Timer] = []
+    pending: list[Any] = []
 
-    def handle(number: int, frame: FrameType | None) -> None:
-        while retries:
-            retries.pop().cancel()
-        if any(_makes_or_frees_a_matrix(each) for each, _ in traceback.walk_stack(frame)):
-            retries.append(threading.Timer(_RETRY_SECONDS, _thread.interrupt_main))
-            retries[-1].start()
-        else:
-            usual(number, frame)
+    def deliver() -> None:
+        if pending:
+            usual(*pending.pop())
 
+    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
     try:
-        signal.signal(signal.SIGINT, handle)
-        yield
+        yield deliver
     finally:
+        signal.signal(signal.SIGINT, usual)
+        deliver()
+
+
+def fit_ensemble(model: Any, X: Any, y: Any, **arguments: Any) -> Any:
+    """`model.fit`. One of XGBoost's takes Ctrl-C between its rounds."""
+    if not hasattr(model, "get_xgb_params"):
+        return model.fit(X, y, **arguments)
+    from xgboost.callback import TrainingCallback
+
+    class BetweenRounds(TrainingCallback):
+        def after_iteration(self, *_: Any, **__: Any) -> bool:
+            deliver()
+            return False
+
+    own = model.callbacks
+    with deferred_interrupts() as deliver:
+        if model.get_num_boosting_rounds() > 1:  # its random forests refuse any callback
+            model.callbacks = [*(own or ()), BetweenRounds()]
         try:
-            if retries:
-                signal.raise_signal(signal.SIGINT)
+            return model.fit(X, y, **arguments)
         finally:
-            signal.signal(signal.SIGINT, usual)
-
-
-def _makes_or_frees_a_matrix(frame: FrameType) -> bool:
-    """Python would swallow an interrupt in `__del__`."""
-    in_xgboost = frame.f_globals.get("__name__", "").startswith("xgboost.")
-    return in_xgboost and frame.f_code.co_name in ("__init__", "__del__")
+            model.callbacks = own

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..networks.features import MEAN_GROUPS, Means
 from ..training.batches import Batch, chunk_rows
 from ..training.loss import Objective
-from .folds import Fold
+from .design import TrainingSet
 
 # Of many classes or targets, only this many get means.
 _MAX_OUTPUTS = 8
 
 
-def label_means(fold: Fold) -> Means:
+def label_means(data: TrainingSet, training_rows: np.ndarray) -> Means:
     """From a fold's training rows, on the CPU."""
-    sizes = (fold.design.normalizer.embedded_sizes + 1).tolist()
-    n_outputs = fold.design.target.n_outputs
+    sizes = (data.design.normalizer.embedded_sizes + 1).tolist()
+    n_outputs = data.design.target.n_outputs
     tables = [torch.zeros(MEAN_GROUPS + 1, 0, min(n_outputs, _MAX_OUTPUTS))]
     if sizes:
-        rows = fold.table.take(fold.rows)
+        rows = data.take(training_rows)
         grouped = rows.inputs[2].cpu()
-        residual = _residuals(rows, fold.table.objective, n_outputs)
+        residual = _residuals(rows, data.objective, n_outputs)
         groups, codes = grouped[:, 0] // sum(sizes), grouped % sum(sizes)
         weight = rows.weight.cpu().double()
         for j, size in enumerate(sizes):

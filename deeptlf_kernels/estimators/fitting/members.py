@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from ..training.batches import Batches
 from ..training.clock import Turn
 from ..training.loop import Epoch, Recipe, Trainer
 from ..training.ranks import ALONE, Ranks
-from .design import FitOptions
-from .families import Family
-from .folds import Fold
+from .families import Booster, Family
+from .folds import Fold, seed
+from .hybrid_booster import Stopped
+from .options import FitOptions
 
-_TRIAL_ROWS = 2048
+# About how often the blend works out the loss, for each family.
+_BLEND_PASSES = 20
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class Member:
     history: list[dict[str, Any]] = field(default_factory=list)
     # On `fold.validation_sample()`, where there is a blend to fit.
     outputs: Tensor | None = None
+    best_epoch: int = 0
     finished: bool = False
     given_up: bool = False
     turn: Turn = field(init=False)
@@ -49,13 +52,13 @@ class Member:
         """The untrained network, on the CPU."""
         network: torch.nn.Module = self.family.start(self.fold, self.rng)
         if self.family.recipe and (steps := self.fold.design.steps):
-            network = Monotone(network, steps, Drawn(int(self.rng.integers(2**63))))
+            network = Monotone(network, steps, Drawn(seed(self.rng)))
         return network.to("cpu", torch.float32)
 
     def trainer(self, recipe: Recipe, ranks: Ranks = ALONE) -> Trainer:
         device = self.fold.design.device
-        generator = torch.Generator(device).manual_seed(int(self.rng.integers(2**63)))
-        return Trainer(self.network, self.fold.table.objective, recipe, generator, ranks)
+        generator = torch.Generator(device).manual_seed(seed(self.rng))
+        return Trainer(self.network, self.fold.data.objective, recipe, generator, ranks)
 
     def run(
         self, trainer: Trainer, batches: Batches, after_epoch: Callable[[], None] | None = None
@@ -80,29 +83,45 @@ class Member:
             bar.update()
             if after_epoch:
                 after_epoch()
-            stops = self.options.stops
-            return stops is not None and trainer.ranks.lead(lambda: stops(self.history[-1]))
+            callback = self.options.callback
+            return callback is not None and trainer.ranks.lead(lambda: callback(self.history[-1]))
 
         with bar:
-            trainer.run(batches, self.fold.table.batches(validation) or None, note)
+            trainer.run(batches, self.fold.data.batches(validation) or None, note)
+        self.best_epoch = trainer.best_epoch
 
 
 def train_in_memory(member: Member) -> None:
     fold, recipe = member.fold, member.family.recipe
     member.network = member.start().to(fold.design.device).eval()
-    _book_predictions(member)
+    _book_passes(member)
     if recipe:
         trainer = member.trainer(recipe)
-        member.run(trainer, fold.table.batches(fold.rows, recipe.batch_size, trainer.generator))
+        member.run(trainer, fold.data.batches(fold.rows, recipe.batch_size, trainer.generator))
 
 
-def _book_predictions(member: Member) -> None:
-    """After training, a member is validated twice, and predicts every row for the balance."""
-    fold, table = member.fold, member.fold.table
-    trial, held = fold.rows[:_TRIAL_ROWS], len(fold.validation_rows) or len(fold.rows)
-    times = (
-        2
-        * (held + len(table.rows) * (fold.design.task.loss.balanced_on == "training"))
-        / len(trial)
+def as_long_as(members: Sequence[Member]) -> Family:
+    """Their family, set to train as long as they did. One of more rows has more say in that."""
+    first, rows = members[0], [len(member.fold.rows) for member in members]
+    if isinstance(first.family, Booster):
+        boosters: list[Any] = [member.network for member in members]
+        trees = np.average([len(booster.tree_output) for booster in boosters], weights=rows)
+        rounds = round(trees / first.fold.design.task.width)
+        return replace(first.family, stopped=Stopped(rounds, boosters[0].bias))
+    epochs = round(np.average([member.best_epoch for member in members], weights=rows))
+    return replace(first.family, recipe=first.family.recipe._replace(stop_epoch=epochs))
+
+
+def _book_passes(member: Member) -> None:
+    """After training it is validated twice, is blended, and predicts every row for the balance."""
+    fold, data, clock = member.fold, member.fold.data, member.options.clock
+    n_held = len(fold.validation_rows)
+    if member.options.blended:
+        data.book_losses(clock, _BLEND_PASSES * n_held)
+    balanced = fold.design.task.loss.balanced_on == "training" and not (
+        data.splitting.refit and n_held
     )
-    member.options.clock.book(lambda: table.outputs(member.network, table.take(trial)).cpu(), times)
+    n_rows = 2 * ((n_held or len(fold.rows)) + balanced * len(data.rows))
+    clock.book(
+        lambda: data.outputs(member.network, data.trial).cpu(), n_rows / len(data.trial.weight)
+    )

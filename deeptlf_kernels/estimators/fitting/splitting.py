@@ -29,6 +29,9 @@ class Splitting(NamedTuple):
     groups: np.ndarray | None = None
     splits: Sequence[Split] = ()
     blocks: np.ndarray | None = None
+    # Whether some split validates on rows that none trains on, as the last of a time series does.
+    # The splits then only choose how to train, and the model is trained again on every row.
+    refit: bool = False
 
 
 def read_splitting(
@@ -48,17 +51,18 @@ def read_splitting(
             f"validation) row numbers, got {cv!r}"
         )
     splits: deque[Split] = deque(maxlen=n_folds)
-    blocks = np.zeros(len(weight), np.int64)
+    blocks, trained = np.zeros(len(weight), np.int64), np.zeros(len(weight), bool)
     given = iter(cv.split(X, y, groups) if hasattr(cv, "split") else cv)
     for number, pair in enumerate(itertools.islice(given, _MAX_SPLITS), 1):
         splits.appendleft(_checked(pair, number, weight))
-        blocks[splits[0][1]] = number
+        trained[splits[0][0]], blocks[splits[0][1]] = True, number
     if not splits or next(given, None) is not None:
         count = "more" if splits else "none. A generator can be used only once"
         raise ValueError(f"cv must give from 1 to {_MAX_SPLITS:,} splits, but gave {count}")
+    refit = bool(np.setdiff1d(blocks[blocks > 0], blocks[trained]).size)
     if codes is None and len(np.unique(blocks)) >= _LEAST_BLOCKS:
-        return Splitting(None, list(splits), blocks)
-    return Splitting(codes, list(splits), codes)
+        return Splitting(None, list(splits), blocks, refit)
+    return Splitting(codes, list(splits), codes, refit)
 
 
 def _checked(pair: Any, number: int, weight: np.ndarray) -> Split:

@@ -39,6 +39,9 @@ class Batch(NamedTuple):
     def tensors(self) -> tuple[Tensor, ...]:
         return (*self.inputs, self.target, self.weight, self.offset)
 
+    def outcome_on_cpu(self) -> Batch:
+        return Batch((), self.target.cpu(), self.weight.cpu(), self.offset.cpu())
+
     def take(self, rows: Tensor) -> Batch:
         return Batch.of(tensor.index_select(0, rows) for tensor in self.tensors)
 

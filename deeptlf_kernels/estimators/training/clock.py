@@ -10,6 +10,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+# Bookings are generous, so they may pass the limit by this share of it.
+_GRACE = 0.1
+
+
+class OutOfTime(ValueError):
+    """No model fits in the time."""
+
 
 class Clock:
     """It runs from its making. The work that must follow training is booked on it in advance."""
@@ -27,12 +34,28 @@ class Clock:
         return self.limit - self._booked - self.used
 
     def book(self, trial: Callable[[], object], times: float) -> None:
-        """Set aside the time for `times` as much work as `trial`."""
+        """Set aside the time for `times` as much work as `trial`, or raise if there is none."""
         if self.limit < math.inf:
             # A first run also pays for what is done only once.
             seconds = times * min(_seconds(trial), _seconds(trial))
             with self._booking:
+                if seconds > self.left + _GRACE * self.limit:
+                    raise self.too_short()
                 self._booked += seconds
+
+    def too_short(self) -> OutOfTime:
+        return OutOfTime(
+            f"time_limit={self.limit:g} is too short for any model: {self.used:.2g} seconds have "
+            "gone, and the rest would not do to train one and then predict every row"
+        )
+
+    @contextmanager
+    def keeping(self, share: float) -> Iterator[None]:
+        """Keep this share of the time that is left for after the block."""
+        seconds = share * max(self.left, 0) if self.limit < math.inf else 0
+        self._booked += seconds
+        yield
+        self._booked -= seconds
 
 
 @dataclass

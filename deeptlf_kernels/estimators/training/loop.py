@@ -39,14 +39,17 @@ class Recipe(NamedTuple):
     annealed: bool = False
     # Further patience, as a share of the epochs that the best weights took. Late gains are rarer.
     lenience: float = 0.0
+    # Where validation rows of another fit said to stop. The rate still falls as it did there.
+    stop_epoch: float = math.inf
 
     def rate_factor(self, done: int) -> float:
         """The share of the learning rate for the epoch that follows so many."""
         return min(2 * (1 - done / self.max_epochs), 1) if self.annealed else 1
 
-    def last_epoch(self, best_epoch: int) -> int:
+    def last_epoch(self, best_epoch: int) -> float:
         """Unless a later one is better."""
-        return min(int(best_epoch * (1 + self.lenience)) + self.patience, self.max_epochs)
+        patient = int(best_epoch * (1 + self.lenience)) + self.patience
+        return min(patient, self.max_epochs, self.stop_epoch)
 
 
 class Epoch(NamedTuple):

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -415,21 +414,16 @@ def _search(loss: Loss, margins: Margins, observed: np.ndarray, size: np.ndarray
         value, predicted = margins.means(terms)
         miss = (abs(predicted - observed) * unit**2).max()
         tried.append((value[0], miss, step * unit))
-        if miss <= _TOLERANCE or margins.late():
+        if miss <= _TOLERANCE:
             raise StopIteration
+        if len(tried) >= loss.balance_passes and margins.late():
+            raise ValueError("time_limit ran out before the classes were balanced: raise it")
         return value[0], (predicted - observed) * unit
 
     with contextlib.suppress(StopIteration):
         options = {"ftol": 0, "gtol": 0, "maxfun": _MAX_PASSES}
         minimize(misfit, np.zeros(len(unit)), jac=True, method="L-BFGS-B", options=options)
-    _, miss, shift = min(tried, key=lambda each: (each[1] > _TOLERANCE, each[0]))
-    if miss > _TOLERANCE and margins.late():
-        warnings.warn(
-            f"time_limit ran out during the balance, which leaves a class's predicted total "
-            f"{miss:.1%} from the observed one",
-            stacklevel=2,
-        )
-    return shift
+    return min(tried, key=lambda each: (each[1] > _TOLERANCE, each[0]))[2]
 
 
 @functools.lru_cache(16)
