@@ -9,6 +9,9 @@
 // A tree of up to 255 nodes is folded whole, and its exits are its leaves. Of a larger one the
 // first nodes are folded, and rows walk on from the exits. A symmetric tree has one step for each
 // level.
+//
+// Before a tree is folded, each of its categorical nodes becomes a column of its own, so that no
+// step branches. Where a feature has few categories, that is a byte shuffle of the node's set.
 #pragma once
 
 #include <span>
@@ -22,7 +25,8 @@ namespace deeptlf::cpu::DEEPTLF_ISA {
 
 using Bytes = Vec<int8_t>;
 
-// The rows folded at once. Their names stay in registers, and are enough to hide a step's latency.
+// The most rows folded at once. Their names stay in registers, and are enough to hide a step's
+// latency.
 constexpr int kFoldVectors = 8, kFoldRows = kFoldVectors * kVectorBytes;
 
 // A vector of bytes holds four vectors of rows, the j-th in byte j of each 32-bit lane, so that
@@ -38,19 +42,31 @@ class Folds {
   // Below this many nodes, one more level costs less to fold than to walk.
   static constexpr int kTopNodes = 4 * kVectorBytes - 1;
 
+  // A shuffle looks up 16 bytes. Their top bits stay clear, so that they compare as positive.
+  static constexpr int kSetBits = 7, kMostShuffled = 16 * kSetBits;
+
+  // Bytes stand four times in a word, because a load can broadcast a word and not a byte.
   struct Step {
-    int32_t column;  // or ~node, if that is categorical
-    int8_t limit;    // bytes count down from 127, and a row goes right when its byte is below this
-    int8_t from, to;
+    int32_t column;  // times kVectorBytes
+    uint32_t limit;  // bytes count down from 127, and a row goes right when its byte is below this
+    uint32_t from, to;
   };
 
+  // A categorical slot has two: the byte of a set that holds a row's bin, and the bit in it.
   struct Column {
-    int32_t slot, n_limits;
+    int32_t slot, n_limits;  // n_limits is kByte or kBit for those
     int64_t heap;
+  };
+  static constexpr int32_t kByte = -1, kBit = -2;
+
+  struct Set {
+    int8_t left[16];  // the bins that go left
+    int32_t column;   // the first of its two, or -1 if there are too many bins to shuffle
+    int32_t node;
   };
 
   struct Top {
-    int32_t first_step, n_steps;
+    int32_t first_step, n_steps, first_set, n_sets;
     int32_t exits;  // an index into exits_, or -1 if the tree is folded whole
     int8_t root;
     bool symmetric;
@@ -61,11 +77,13 @@ class Folds {
   static bool pays(const HardForestParams& p, int64_t rows) {
     const double nodes = lesser<double>(p.forest.n_nodes, double(kMostNodes) * p.trees.n_trees);
     const double levels = std::bit_width(uint32_t(nodes / p.trees.n_trees));
-    return !p.threshold &&
-           4.0 * rows * p.trees.n_trees * levels > 20 * nodes + 2.0 * p.forest.n_bins();
+    const double cost = p.folds ? static_cast<const Folds*>(p.folds)->cycles()
+                                : 24 * nodes + 2.0 * p.forest.n_bins();
+    return !p.threshold && 4.0 * rows * p.trees.n_trees * levels > cost;
   }
 
-  explicit Folds(const HardForestParams& p) : p_(p), forest_(p.forest), tops_(p.trees.n_trees) {
+  explicit Folds(const HardForestParams& p)
+      : forest_(p.forest), trees_(p.trees), limits_(p.forest.limits(p.x)), tops_(p.trees.n_trees) {
     steps_.reserve(lesser<int64_t>(forest_.n_nodes, int64_t(kMostNodes) * p.trees.n_trees));
     for (int32_t t = 0; t < p.trees.n_trees; ++t) add_tree(t);
     deal_limits();
@@ -78,48 +96,90 @@ class Folds {
     return tops_[tree].exits < 0 ? nullptr : exits_.data() + 256ll * tops_[tree].exits;
   }
 
-  // The vectors of bytes that a tile of kFoldRows needs.
-  int64_t tile_size() const { return columns_.size() * kFoldVectors; }
+  // The columns of a tile: those of the slots, and then room for one tree's categorical nodes.
+  int64_t n_columns() const { return columns_.size() + most_sets_; }
 
-  // Bins one vector of bytes' worth of rows, from keys[slot * stride + r].
-  void bin(const int32_t* keys, int64_t stride, Bytes* bytes) const {
+  // Bins one vector of bytes' worth of rows, from keys[slot * stride + r], into a tile whose
+  // columns have `vectors` each.
+  void bin(const int32_t* keys, int64_t stride, Bytes* bytes, int64_t vectors) const {
     for (const Column& column : columns_) {
-      Ints count[4];
-      count_below(&heaps_[column.heap], column.n_limits, keys + column.slot * stride, count);
-      *bytes = 127 ^ to_bytes(count);
-      bytes += kFoldVectors;
+      const int32_t* own = keys + column.slot * stride;
+      Ints part[4];
+      if (column.n_limits >= 0) {
+        count_below(&heaps_[column.heap], column.n_limits, own, part);
+        *bytes = 127 ^ to_bytes(part);
+      } else {
+        DEEPTLF_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          const Ints bin = load(own + j * W) & 127, byte = bin * 147 >> 10;  // bin / kSetBits
+          part[j] = column.n_limits == kByte ? byte & 15 : splat(1) << (bin - kSetBits * byte);
+        }
+        *bytes = to_bytes(part);
+      }
+      bytes += vectors;
     }
   }
 
-  // The name of the exit that each row of a tile takes. Categorical nodes read the keys of `rows`.
-  void fold(int32_t tree, const Bytes* tile, const int32_t* keys, int64_t stride, int64_t rows,
+  // The name of the exit that each row of a tile takes. Large sets read the keys of `rows`.
+  template <int V>
+  void fold(int32_t tree, Bytes* tile, const int32_t* keys, int64_t stride, int64_t rows,
             Bytes* names) const {
     const Top& top = tops_[tree];
+    Bytes* tested = tile + columns_.size() * V;
+    for (const Set& set : std::span(sets_).subspan(top.first_set, top.n_sets)) {
+      if (set.column >= 0) {
+        const Bytes* bins = tile + int64_t(set.column) * V;
+        DEEPTLF_UNROLL
+        for (int v = 0; v < V; ++v) tested[v] = look_up(set.left, bins[v]) & bins[V + v];
+      } else {
+        test_large_set(set.node, keys, stride, rows, tested);
+      }
+      tested += V;
+    }
+
     const Step *step = steps_.data() + top.first_step, *end = step + top.n_steps;
-    Bytes name[kFoldVectors], listed[kFoldVectors];
+    auto column_of = [&](const Step* s) DEEPTLF_INLINE_LAMBDA {
+      return reinterpret_cast<const Bytes*>(reinterpret_cast<char*>(tile) + int64_t(s->column) * V);
+    };
+    Bytes name[V];
     DEEPTLF_UNROLL
     for (Bytes& n : name) n = splat(top.root);
     for (; top.symmetric && step < end; ++step) {
-      const Bytes *column = tile + int64_t(step->column) * kFoldVectors, limit = splat(step->limit);
+      const Bytes *column = column_of(step), limit = spread(step->limit);
       DEEPTLF_UNROLL
-      for (int v = 0; v < kFoldVectors; ++v) name[v] = with_bit(name[v], column[v] < limit);
+      for (int v = 0; v < V; ++v) name[v] = with_bit(name[v], column[v] < limit);
     }
     for (; step < end; ++step) {
-      const Bytes* column = listed;
-      if (step->column >= 0) [[likely]] {
-        column = tile + int64_t(step->column) * kFoldVectors;
-      } else {
-        test_sets(~step->column, keys, stride, rows, listed);
-      }
-      const Bytes limit = splat(step->limit), from = splat(step->from), to = splat(step->to);
+      const Bytes* column = column_of(step);
+      const Bytes limit = spread(step->limit), from = spread(step->from), to = spread(step->to);
       DEEPTLF_UNROLL
-      for (int v = 0; v < kFoldVectors; ++v) name[v] = take(name[v], from, to, column[v], limit);
+      for (int v = 0; v < V; ++v) name[v] = take(name[v], from, to, column[v], limit);
     }
     DEEPTLF_UNROLL
-    for (int v = 0; v < kFoldVectors; ++v) names[v] = name[v];
+    for (int v = 0; v < V; ++v) names[v] = name[v];
   }
 
  private:
+  // What folding one vector of rows costs.
+  double cycles() const { return 4.0 * steps_.size() + 30.0 * tops_.size() + 100.0 * n_columns(); }
+
+  static uint32_t fourfold(uint8_t byte) { return byte * 0x01010101u; }
+  static DEEPTLF_INLINE Bytes spread(uint32_t word) { return Bytes(splat(word)); }
+
+  // table[index], for indices below 16.
+  static DEEPTLF_INLINE Bytes look_up(const int8_t (&table)[16], Bytes index) {
+#if defined(__AVX512F__)
+    const __m512i all = _mm512_maskz_broadcast_i32x4(-1, _mm_loadu_si128((const __m128i*)table));
+    return Bytes(_mm512_shuffle_epi8(all, __m512i(index)));
+#elif defined(__AVX2__)
+    const __m256i all = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+    return Bytes(_mm256_shuffle_epi8(all, __m256i(index)));
+#else
+    for (int i = 0; i < kVectorBytes; ++i) index[i] = table[index[i] & 15];
+    return index;
+#endif
+  }
+
   static DEEPTLF_INLINE Bytes with_bit(Bytes name, Bytes set) {
     using Unsigned = Vec<uint8_t>;
     return Bytes(Unsigned(name) + Unsigned(name) - Unsigned(set));
@@ -136,11 +196,11 @@ class Folds {
 #endif
   }
 
-  // A categorical node as a column of its own: 0 where a row goes right, and 1 elsewhere.
-  DEEPTLF_INLINE void test_sets(int32_t node, const int32_t* keys, int64_t stride, int64_t rows,
-                                Bytes* column) const {
+  // A node with many categories as a column: 0 where a row goes right, and 1 elsewhere.
+  DEEPTLF_INLINE void test_large_set(int32_t node, const int32_t* keys, int64_t stride,
+                                     int64_t rows, Bytes* column) const {
     const int32_t slot = bounded(~forest_.tests[node], forest_.n_slots - 1);
-    const int32_t start = bounded(forest_.limits(p_.x)[node], forest_.n_set_words - 1);
+    const int32_t start = bounded(limits_[node], forest_.n_set_words - 1);
     auto fill = [&](auto word_of) DEEPTLF_INLINE_LAMBDA {
       for (int64_t r = 0; r < rows; r += 4 * W) {
         Ints left[4];
@@ -163,9 +223,8 @@ class Folds {
   // Whether the first n nodes are whole levels, each of one numeric test, in heap order.
   bool is_symmetric(const TreeSpan& tree, int32_t n) const {
     if (n < 3 || n & (n + 1)) return false;
-    const int32_t *tests = forest_.tests + tree.first_node,
-                  *limits = forest_.limits(p_.x) + tree.first_node,
-                  *links = p_.trees.links + 2ll * tree.first_node;
+    const int32_t *tests = forest_.tests + tree.first_node, *limits = limits_ + tree.first_node,
+                  *links = trees_.links + 2ll * tree.first_node;
     for (int32_t i = 0; i < n; ++i) {
       const int32_t first = std::bit_floor(uint32_t(i) + 1) - 1;
       if (tests[i] < 0 || tests[i] != tests[first] || limits[i] != limits[first]) return false;
@@ -177,15 +236,16 @@ class Folds {
     return true;
   }
 
-  // Adds a tree's steps, with the node in place of a numeric one's column.
+  // Adds a tree's steps, with the node in place of the column, or ~n for the tree's n-th set.
   void add_tree(int32_t t) {
-    const TreeSpan tree = p_.trees.tree(forest_, t);
-    const int32_t* links = p_.trees.links + 2ll * tree.first_node;
+    const TreeSpan tree = trees_.tree(forest_, t);
+    const int32_t* links = trees_.links + 2ll * tree.first_node;
     const bool symmetric = is_symmetric(tree, lesser(tree.n_nodes, kMostNodes));
     const bool whole = tree.n_nodes <= lesser(symmetric ? kMostNodes : 2 * kTopNodes, kMostNodes);
     const int32_t n = whole ? tree.n_nodes : symmetric ? kMostNodes : kTopNodes;
     Top& top = tops_[t] = {.first_step = int32_t(steps_.size()),
                            .n_steps = symmetric ? int32_t(std::bit_width(uint32_t(n))) : n,
+                           .first_set = int32_t(sets_.size()),
                            .exits = whole ? -1 : int32_t(exits_.size() / 256),
                            .symmetric = symmetric};
     steps_.resize(steps_.size() + top.n_steps);
@@ -211,13 +271,40 @@ class Folds {
     for (int32_t i = n - 1; i >= 0; --i) {
       const int32_t node = tree.first_node + i;
       const uint8_t from = name_of(links[2 * i]), to = name_of(links[2 * i + 1]);
-      steps[i] = {listed(node) ? ~node : node, 1, int8_t(from), int8_t(to)};
+      steps[i] = {node, 0, fourfold(from), fourfold(to)};
       name[i] = from;
     }
     top.root = name[0];
+    for (int32_t i = 0; forest_.n_set_words && i < n; ++i) {
+      if (!listed(tree.first_node + i)) continue;
+      sets_.push_back({.node = tree.first_node + i});
+      steps[i].column = ~top.n_sets++;
+    }
+    most_sets_ = greater(most_sets_, top.n_sets);
   }
 
-  // Makes the columns, and gives each numeric step its column and limit. The plan has ranked the
+  // Gives each small set its bits, and its slot's two columns.
+  void deal_sets() {
+    std::vector<int32_t> first_column(sets_.empty() ? 0 : forest_.n_slots, -1);
+    for (Set& set : sets_) {
+      const int32_t slot = bounded(~forest_.tests[set.node], forest_.n_slots - 1);
+      const int32_t n_bins = forest_.group(forest_.slots[slot] >> 1).n_bins();
+      if (n_bins <= kMostShuffled && first_column[slot] < 0) {
+        first_column[slot] = int32_t(columns_.size());
+        columns_.insert(columns_.end(), {{slot, kByte}, {slot, kBit}});
+      }
+      if ((set.column = first_column[slot]) < 0) continue;
+      auto word = [&](uint32_t bin) -> uint64_t {
+        const uint32_t at = uint32_t(limits_[set.node]) + bin / 32;
+        return uint32_t(forest_.sets[bounded(at, forest_.n_set_words - 1)]);
+      };
+      for (int32_t bin = 0; bin < n_bins; bin += kSetBits) {
+        set.left[bin / kSetBits] = ~((word(bin + 32) << 32 | word(bin)) >> bin % 32) & 127;
+      }
+    }
+  }
+
+  // Makes the columns, and gives each step its column and limit. The plan has ranked the
   // limits already, as bins, so nothing needs sorting.
   void deal_limits() {
     // For each slot and bin: 0 if unused, then 1 + a node that tests it, then ~(column, rank).
@@ -242,18 +329,20 @@ class Folds {
       int32_t limits[kMostNodes], n = 0;
       for (int64_t& use : of_slot[s]) {
         if (use <= 0) continue;
-        limits[n] = forest_.limits(p_.x)[use - 1];
+        limits[n] = limits_[use - 1];
         use = ~(int64_t(columns_.size()) << 8 | n);
         if (++n == kMostNodes) add_column(s, limits, std::exchange(n, 0));
       }
       if (n) add_column(s, limits, n);
     }
     heaps_.resize(heaps_.size() + W);
+    deal_sets();
+    if (n_columns() > INT32_MAX / kVectorBytes) throw std::bad_alloc();
     for (Step& step : steps_) {
-      if (step.column < 0) continue;
-      const int64_t place = ~use_of(step.column);
-      step.column = int32_t(place >> 8);
-      step.limit = int8_t(127 - (place & 255));
+      const int64_t place =
+          step.column < 0 ? (columns_.size() + ~step.column) << 8 | 126 : ~use_of(step.column);
+      step.column = int32_t(place >> 8) * kVectorBytes;
+      step.limit = fourfold(127 - (place & 255));
     }
   }
 
@@ -263,8 +352,11 @@ class Folds {
     fill_heap(&heaps_[columns_.back().heap], n, [&](int64_t i) { return limits[i]; });
   }
 
-  const HardForestParams& p_;
   const ForestView forest_;
+  const TreesView trees_;
+  const int32_t* const limits_;
+  int32_t most_sets_ = 0;
+  std::vector<Set> sets_;
   std::vector<Top> tops_;
   std::vector<Step> steps_;
   std::vector<Column> columns_;

@@ -55,6 +55,7 @@ void add_named(const Bytes* names, const T* values, int32_t n_values, int64_t ro
     for (int64_t r = 0; r < rows; r += 4 * W, ++names) {
       DEEPTLF_UNROLL
       for (int j = 0; j < 4; ++j) {
+        if (r + j * W >= rows) return;
         const Ints index = Ints(*names) >> 8 * j;
         DEEPTLF_UNROLL
         for (int h = 0; h < W; h += L, sums += L) {
@@ -86,8 +87,11 @@ void sum_values(const HardForestParams& p, Router& router, Range range) {
   const Scratch<T> scratch(p.outputs * stride);
   T* sums = scratch.data();
   each_block(router, range, [&](int64_t row, int64_t rows) {
-    for (int64_t o = 0; o < p.outputs; ++o)
-      std::fill_n(sums + o * stride, stride, bias ? bias[o] : 0);
+    for (int64_t o = 0; o < p.outputs; ++o) {
+      T* sum = sums + o * stride;
+      std::fill_n(sum, stride, bias ? bias[o] : 0);
+      for (int64_t r = 0; p.bias_stride && r < rows; ++r) sum[r] = bias[(row + r) * p.outputs + o];
+    }
     for (int32_t t = 0, count; t < p.trees.n_trees; t += count) {
       count = 1;
       if (router.folds_whole(t)) {
@@ -123,10 +127,10 @@ void sum_vectors(const HardForestParams& p, Router& router, Range range) {
     each_run(router, {0, p.trees.n_trees}, [&](int32_t first, int32_t count, const int32_t* leaf) {
       for (int64_t c = 0; c < width; c += kLanes<T>) {
         const int64_t left = width - c;
-        const Vec<T> start = bias ? load(bias + c, left) : Vec<T>{};
         T* out = static_cast<T*>(p.out) + row * width + c;
         for (int64_t r = 0; r < rows; ++r, out += width) {
-          Vec<T> sum = first ? load(out, left) : start;
+          const T* start = first ? out : bias ? bias + (row + r) * p.bias_stride + c : nullptr;
+          Vec<T> sum = start ? load(start, left) : Vec<T>{};
           for (int32_t i = 0; i < count; ++i)
             sum += load(leaves + leaf[i * block + r] * width + c, left);
           store(out, sum, left);
@@ -165,6 +169,10 @@ void sum_gradients(const HardForestParams& p, const Threads& threads) {
 }
 
 }  // namespace
+
+std::shared_ptr<const void> make_folds(const HardForestParams& p) {
+  return std::make_shared<Folds>(p);
+}
 
 void leaf_index(const HardForestParams& p, const Threads& threads) {
   const int64_t n_trees = p.trees.n_trees;

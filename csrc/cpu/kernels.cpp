@@ -7,6 +7,7 @@ namespace deeptlf::cpu::DEEPTLF_ISA {
 
 extern const Kernels kernels{
     .name = NAME_OF(DEEPTLF_ISA),
+    .make_folds = make_folds,
     .leaf_index = leaf_index,
     .hard_forest = hard_forest,
     .hard_forest_backward = hard_forest_backward,

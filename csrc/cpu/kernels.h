@@ -2,6 +2,8 @@
 // DEEPTLF_ISA names, and dispatch.h chooses one set at run time.
 #pragma once
 
+#include <memory>
+
 #include "core/params.h"
 #include "core/program.h"
 #include "core/training.h"
@@ -18,8 +20,12 @@ struct Threads {
 template <class Params>
 using Kernel = void(const Params&, const Threads&);
 
+// The part of a hard_forest call that does not depend on the rows, for a caller that can keep it.
+using MakeFolds = std::shared_ptr<const void>(const HardForestParams&);
+
 struct Kernels {
   const char* name;
+  MakeFolds* make_folds;
   Kernel<HardForestParams>*leaf_index, *hard_forest, *hard_forest_backward;
   // The rest are null in deeptlf_runtime.
   Kernel<EncodeParams>* encode;
@@ -36,6 +42,7 @@ struct Kernels {
 
 #ifdef DEEPTLF_ISA
 namespace DEEPTLF_ISA {
+MakeFolds make_folds;
 Kernel<EncodeParams> encode;
 Kernel<UnpackParams> unpack;
 Kernel<TreeLinearParams> tree_table, tree_linear, tree_linear_backward;

@@ -39,6 +39,7 @@ class NumericKeys {
       }
       return block_;
     }
+    if (x_.row_stride == 1 && rows_ % W == 0) return x_.at<float>(row_, feature);
     if (feature < first_ || feature >= first_ + W) {
       first_ = feature;
       rows_to_lanes(x_, row_, rows_, first_, lesser<int64_t>(W, x_.columns - first_), block_, Tile);

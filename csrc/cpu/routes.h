@@ -34,7 +34,8 @@ struct Nodes {
 // What the threads of one call share.
 struct Routes {
   const HardForestParams& p;
-  std::optional<Folds> folds;
+  std::optional<Folds> own_folds;
+  const Folds* folds = nullptr;
   Nodes nodes;
   // Moved nodes compare float32 keys, which get slots of their own after the others if those hold
   // the bins of float64 values.
@@ -43,7 +44,9 @@ struct Routes {
 
   Routes(const HardForestParams& params, int64_t rows_a_thread)
       : p(params), n_slots(p.forest.n_slots) {
-    if (Folds::pays(p, rows_a_thread)) folds.emplace(p);
+    if (Folds::pays(p, rows_a_thread)) {
+      folds = p.folds ? static_cast<const Folds*>(p.folds) : &own_folds.emplace(p);
+    }
     const int32_t n = p.forest.n_nodes, *slots = p.forest.tests, *limits = p.forest.limits(p.x);
     if (p.threshold) {
       const int32_t spare = p.forest.wide(p.x) ? n_slots : 0;
@@ -71,11 +74,12 @@ class Router {
         run(greater<int64_t>(16, kPairs / block)),
         routes_(routes),
         p_(routes.p),
-        folds_(routes.folds ? &*routes.folds : nullptr),
+        folds_(routes.folds),
         tiles_(folds_ ? ceil_div(block, kFoldRows) : 0),
+        vectors_(lesser<int64_t>(ceil_div(block, kVectorBytes), kFoldVectors)),
         stride_(block < 4 && !folds_ ? block : round_up(block, 4 * W) + W),
         keys_(routes.n_slots * stride_),
-        bytes_(tiles_ ? tiles_ * (folds_->tile_size() + kFoldVectors) : 0),
+        bytes_(tiles_ ? tiles_ * (folds_->n_columns() + 1) * vectors_ : 0),
         links_(run * block + 4 * W),
         pairs_(2 * greater<int64_t>(kPairs, block)) {}
 
@@ -90,7 +94,8 @@ class Router {
       if (routes_.n_slots > p_.forest.n_slots) {
         fill_keys(rounded, row + r, count, keys + p_.forest.n_slots * stride_);
       }
-      if (folds_) folds_->bin(keys, stride_, tile(r / kFoldRows) + r % kFoldRows / (4 * W));
+      if (folds_)
+        folds_->bin(keys, stride_, tile(r / kFoldRows) + r % kFoldRows / (4 * W), vectors_);
     }
   }
 
@@ -99,9 +104,13 @@ class Router {
   // Each row's exit from the folded part of a tree, in the order of `part_of`.
   const Bytes* fold(int32_t tree) const {
     Bytes* names = tile(tiles_);
+    const auto fold = vectors_ == 1   ? &Folds::fold<1>
+                      : vectors_ == 2 ? &Folds::fold<2>
+                      : vectors_ == 4 ? &Folds::fold<4>
+                                      : &Folds::fold<kFoldVectors>;
     for (int64_t r = 0; r < rows_; r += kFoldRows) {
-      folds_->fold(tree, tile(r / kFoldRows), keys_.data() + r, stride_,
-                   lesser<int64_t>(kFoldRows, rows_ - r), names + r / kVectorBytes);
+      (folds_->*fold)(tree, tile(r / kFoldRows), keys_.data() + r, stride_,
+                      lesser<int64_t>(kFoldRows, rows_ - r), names + r / kVectorBytes);
     }
     return names;
   }
@@ -156,7 +165,7 @@ class Router {
     return greater<int64_t>(kFoldRows, std::bit_floor(lesser<uint64_t>(fitting, 4096)));
   }
 
-  Bytes* tile(int64_t i) const { return bytes_.data() + i * folds_->tile_size(); }
+  Bytes* tile(int64_t i) const { return bytes_.data() + i * folds_->n_columns() * vectors_; }
 
   void fill_keys(const ForestView& forest, int64_t row, int64_t rows, int32_t* keys) const {
     if (stride_ > block) return fill_slots<4 * W>(forest, p_.x, row, rows, keys, stride_);
@@ -228,7 +237,7 @@ class Router {
   const Routes& routes_;
   const HardForestParams& p_;
   const Folds* const folds_;
-  const int64_t tiles_, stride_;
+  const int64_t tiles_, vectors_, stride_;  // vectors_ is those in a tile's column
   const Scratch<int32_t> keys_;  // [slot][stride_], padded so that slots fall in different sets
   const Scratch<Bytes> bytes_;   // each tile's columns, and then the names
   const Scratch<int32_t> links_, pairs_;

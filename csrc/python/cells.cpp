@@ -18,7 +18,8 @@ py::tuple distinct(const py::list& objects) {
   py::dict places;
   for (py::ssize_t i = 0; i < n; ++i) {
     py::object cell = objects[i];
-    if (cell.is_none() || (PyFloat_Check(cell.ptr()) && std::isnan(PyFloat_AS_DOUBLE(cell.ptr())))) {
+    if (cell.is_none() ||
+        (PyFloat_Check(cell.ptr()) && std::isnan(PyFloat_AS_DOUBLE(cell.ptr())))) {
       code[i] = -1;
       continue;
     }

@@ -1,7 +1,9 @@
 // _native.Forest: views of a forest's trees and plan, whose arrays it keeps alive.
 #pragma once
 
-#include "core/soft_forest.h"
+#include <map>
+
+#include "cpu/kernels.h"
 #include "python/arrays.h"
 
 namespace deeptlf {
@@ -33,6 +35,13 @@ class NativeForest {
     if (!whole || !trees.n_trees || f.n_groups >= 1 << 29) throw py::value_error("damaged forest");
   }
 
+  // The folds of these kernels for x, made at first use. The GIL guards them.
+  const void* folds(const cpu::Kernels& kernels, const Matrix& x) {
+    std::shared_ptr<const void>& kept = folds_[{&kernels, forest.wide(x)}];
+    if (!kept) kept = kernels.make_folds({.x = x, .forest = forest, .trees = trees});
+    return kept.get();
+  }
+
  private:
   static int32_t length(const py::object& owner, const char* name, int dim = 0) {
     const int64_t size = owner.attr(name).cast<py::array>().shape(dim);
@@ -41,6 +50,7 @@ class NativeForest {
   }
 
   py::object stored_, plan_;
+  std::map<std::pair<const cpu::Kernels*, bool>, std::shared_ptr<const void>> folds_;
 };
 
 }  // namespace deeptlf

@@ -6,6 +6,9 @@
 namespace deeptlf {
 
 void add_cells(py::module_& module);
+void add_derived(py::module_& module);
+void add_hard_forest(py::module_& module);
+void add_records(py::module_& module);
 
 namespace {
 
@@ -35,4 +38,7 @@ PYBIND11_MODULE(_native, module) {
   add_cells(module);
   module.def("breadth_first", flatten);
   py::class_<NativeForest>(module, "Forest").def(py::init<const py::object&, const py::object&>());
+  add_derived(module);
+  add_hard_forest(module);
+  add_records(module);
 }
