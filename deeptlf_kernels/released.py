@@ -17,7 +17,7 @@ _MOVED = {
     "forest.derived": {"Derived": "deeptlf_runtime.derived.Derived"},
     "forest.ensemble": {
         "Ensemble": "released.OldEnsemble",
-        "InputRules": "deeptlf_runtime.rules.InputRules",
+        "InputRules": "deeptlf_runtime.released.PickledRules",
         "Margin": "deeptlf_runtime.ensemble.Margin",
     },
     "forest.forest": {"Forest": "forest.Forest", "_unpickle": "forest._unpickle"},

@@ -6,9 +6,7 @@ float32. A table's key is a hash of a few *parts* of the row: labels, and outcom
 
 from __future__ import annotations
 
-import base64
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -16,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .label_hash import label_hash
+from . import _native
 
 MAX_PARTS = 64
 # CatBoost's own, in the order of its files, and then ours for a one-hot test.
@@ -26,7 +24,6 @@ KINDS = (
 )
 _MULTIPLIER = np.uint64(0x4906BA494954CB65)
 _TABLE_SALT = np.uint64(0x9E3779B97F4A7C15)  # lets all tables share one sorted array of keys
-_CELLS_AT_ONCE = 1 << 16
 
 
 class Reads(IntEnum):
@@ -62,28 +59,8 @@ def one_hot(column: int, label: int) -> Table:
     return Table("OneHot", (part,), key, np.array([[0, 1], [0, 0]]))
 
 
-def hashed(cells: Iterable[Any], name: str) -> np.ndarray:
-    """Each label's hash. Like CatBoost, this takes text and integers, with 7 the same as "7"."""
-    known: dict[Any, int] = {}
-
-    def learn(cell: Any) -> int:
-        if isinstance(cell, numbers.Integral | np.bool_):
-            text = b"%d" % int(cell)
-        elif isinstance(cell, str | bytes):
-            text = cell.encode() if isinstance(cell, str) else cell
-        else:
-            raise ValueError(
-                f"{name} holds {cell!r}, and CatBoost takes only text and integers as labels: "
-                "convert gaps and other values as for training"
-            )
-        known[cell] = label_hash(text)
-        return known[cell]
-
-    return np.array([known[c] if c in known else learn(c) for c in cells], dtype=np.int64)
-
-
 # Of each array, the type and the shape. A letter is a size that must be the same throughout.
-_LAYOUT: dict[str, tuple[str, tuple[str | int, ...]]] = {
+LAYOUT: dict[str, tuple[str, tuple[str | int, ...]]] = {
     "parts": ("<f8", ("P", 3)),  # a `Part` a row
     # A key's parts, counted from 1. It is padded in front with 0, which leaves a hash at 0.
     "table_parts": ("<i4", ("T", "L")),
@@ -115,8 +92,10 @@ class Derived:
 
     def __post_init__(self) -> None:
         sizes: dict[str | int, int] = {3: 3, 4: 4}
-        for name, (_, shape) in _LAYOUT.items():
-            found = getattr(self, name).shape
+        for name, (dtype, shape) in LAYOUT.items():
+            array = np.require(getattr(self, name), dtype, ["C", "A"])
+            object.__setattr__(self, name, array)
+            found = array.shape
             if len(found) != len(shape) or found != tuple(map(sizes.setdefault, shape, found)):
                 raise ValueError(f"the derived columns are inconsistent: {name} has shape {found}")
         limits = [
@@ -165,34 +144,23 @@ class Derived:
             "formula": np.transpose([column.formula for column in columns]),
         }
         with np.errstate(over="ignore"):
-            return cls(**{name: np.array(a, _LAYOUT[name][0]) for name, a in arrays.items()})
+            return cls(**{name: np.array(a, LAYOUT[name][0]) for name, a in arrays.items()})
 
     def __len__(self) -> int:
         return len(self.column_table)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Derived) and self.to_json() == other.to_json()
+        same = (np.array_equal(a, getattr(other, name)) for name, a in self.arrays().items())
+        return isinstance(other, Derived) and all(same)
 
     def __repr__(self) -> str:
         return f"Derived({len(self)} columns)"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Derived, tuple(getattr(self, name) for name in _LAYOUT)
+        return Derived, tuple(self.arrays().values())
 
-    def to_json(self) -> dict[str, Any]:
-        arrays = {name: getattr(self, name) for name in _LAYOUT}
-        return {
-            name: {"shape": list(a.shape), "base64": base64.b64encode(a.tobytes()).decode()}
-            for name, a in arrays.items()
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Derived:
-        def array(name: str) -> np.ndarray:
-            flat = np.frombuffer(base64.b64decode(data[name]["base64"]), _LAYOUT[name][0])
-            return flat.reshape(data[name]["shape"])
-
-        return cls(*map(array, _LAYOUT))
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in LAYOUT}
 
     @cached_property
     def labelled(self) -> list[int]:
@@ -215,52 +183,28 @@ class Derived:
             )
         return names
 
-    def appended(self, x: np.ndarray, hashes: np.ndarray, missing: float | None) -> np.ndarray:
-        """Float32 `x[rows, features]` and the derived columns, from `hashes[labelled, rows]`."""
-        result = np.empty((len(x), x.shape[1] + len(self)), np.float32)
-        result[:, : x.shape[1]] = x
-        a, b, shift, scale = self.formula[:, :, None]
-        step = max(_CELLS_AT_ONCE // max(len(self), len(self.parts), len(self.table_kind)), 1)
-        for start in range(0, len(x), step):
-            rows = slice(start, start + step)
-            at = self._look_up(self._read(x[rows], hashes[:, rows], missing))[self.column_table]
-            total = self.counts.take(at)
-            count = self.counts.take(at + self.column_slot[:, None] + 1, mode="clip")
-            with np.errstate(all="ignore"):
-                result[rows, x.shape[1] :] = (((count + a) / (total + b) + shift) * scale).T
-        return result
-
-    def _read(self, x: np.ndarray, hashes: np.ndarray, missing: float | None) -> np.ndarray:
-        """`[1 + parts, rows]`: zeros, and then what each part finds."""
-        column, reads, operand = self.parts[:, 0].astype(int), self.parts[:, 1:2], self.parts[:, 2:]
-        label = hashes.take(np.searchsorted(self.labelled, column), axis=0, mode="clip")
-        value = x.T[column]
-        gap = np.isnan(value) | (value == np.float32(np.nan if missing is None else missing))
-        above = np.where(gap, reads == Reads.ABOVE_OR_MISSING, value > operand)
-        outcome = np.where(reads == Reads.LABEL_IS, label == operand, above)
-        found = np.zeros((len(column) + 1, len(x)), np.int64)
-        found[1:] = np.where(reads == Reads.LABEL, label, outcome)
-        return found.view(np.uint64)
-
-    def _look_up(self, found: np.ndarray) -> np.ndarray:
-        """`[tables, rows]`: where in `counts` the row of each key starts."""
-        key = np.zeros((len(self.table_parts), found.shape[1]), np.uint64)
-        for parts in self.table_parts.T:
-            key = _extended(key, found[parts])
-        key += _salts(len(key))[:, None]
-        shift, first = self._index
-        at = first.take((key >> shift).view(np.int64))
-        other = self.keys.take(at) != key
-        at[other] = np.searchsorted(self.keys, key[other]).clip(max=len(self.keys) - 1)
-        return np.where(self.keys.take(at) == key, self.key_row.take(at), self.table_rest[:, None])
+    @cached_property
+    def native(self) -> _native.Derived:
+        column, reads = self.parts[:, 0].astype(np.int64), self.parts[:, 1]
+        among_labelled = np.searchsorted(self.labelled, column)
+        return _native.Derived(
+            self.arrays(), np.where(reads <= Reads.LABEL_IS, among_labelled, column)
+        )
 
     @cached_property
-    def _index(self) -> tuple[np.uint64, np.ndarray]:
-        """The first key with each value of the top bits. For most keys that saves the search."""
-        bits = len(self.keys).bit_length() + 1
-        shift = np.uint64(64 - bits)
-        first = np.searchsorted(self.keys, np.arange(1 << bits, dtype=np.uint64) << shift)
-        return shift, first.clip(max=len(self.keys) - 1)
+    def own_tables(self) -> dict[int, int]:
+        """For each column that has one, a table whose keys are all the labels of training."""
+        alone = np.flatnonzero(np.count_nonzero(self.table_parts, axis=1) == 1)
+        parts = self.parts[self.table_parts[alone, -1] - 1]
+        return {
+            int(j): t for t, (j, reads, _) in zip(alone, parts, strict=True) if reads == Reads.LABEL
+        }
+
+    def has_seen(self, column: int, hashes: np.ndarray) -> np.ndarray:
+        """Whether each label is in the column's own table."""
+        keys = _extended(np.zeros(1, np.uint64), hashes.astype(np.int64).view(np.uint64))
+        keys += _salts(len(self.table_kind))[self.own_tables[column]]
+        return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
 
 
 def _extended(key: np.ndarray, part: np.ndarray) -> np.ndarray:

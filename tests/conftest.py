@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from deeptlf_kernels import _C
+from deeptlf_runtime import _native
 
 GPUS = ["cuda"] if torch.cuda.is_available() else []
 # A rehearsal of `tools.gpu_check` runs the GPU's tests on the CPU.
@@ -55,9 +56,11 @@ def backend(request):
     """A device, once for each set of kernels that this machine can run."""
     torch.manual_seed(0)
     usual = _C.instruction_set()
-    _C.use_instruction_set(usual if request.param == "cuda" else request.param)
+    for module in (_C, _native):
+        module.use_instruction_set(usual if request.param == "cuda" else request.param)
     yield "cuda" if request.param == "cuda" else "cpu"
-    _C.use_instruction_set(usual)
+    for module in (_C, _native):
+        module.use_instruction_set(usual)
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from numbers import Real
 from typing import Any, Self
 
@@ -15,20 +16,24 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
+from deeptlf_runtime import _native
+from deeptlf_runtime.categories import Categories, with_categories
+from deeptlf_runtime.engine import Engine
 from deeptlf_runtime.importers import ModelFile, import_model
-from deeptlf_runtime.reading import source_input
-from deeptlf_runtime.reading.containers import as_table
-from deeptlf_runtime.reading.source_names import match_names
+from deeptlf_runtime.matrix import settled, to_matrix
+from deeptlf_runtime.reading.names import find_columns
+from deeptlf_runtime.reading.table import read_table
+from deeptlf_runtime.rules import Unseen
 
-from ..forest import from_trees, leaf_tensors
+from ..forest import from_trees
 from ..nn.rule_names import rule_names, show_labels
-from ..ops import encode, hard_forest, leaf_index, unpack
+from ..ops import encode, unpack
 from .fitting.cloning import AroundEnsemble, unfitted
 from .fitting.default_booster import fit_default
 from .tables.schema import Schema
 
-# What one chunk of rows may take, at each of the two stages: reading X, and encoding it.
-CHUNK_BYTES = 1 << 23
+# What one run of rows may take while it is read and encoded.
+CHUNK_BYTES = 1 << 24
 # Bytes of scratch for each cell of X while it is read.
 _SCRATCH = 32
 
@@ -51,6 +56,8 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     missing : float, optional
         A value that counts as missing besides NaN, instead of the model's own. With the default
         estimator it applies to columns of numbers, and `to_tensor` gives NaN for it.
+    categories, unseen : optional
+        As for `TreeModel.from_model`. They need an `estimator`.
 
     Attributes
     ----------
@@ -69,6 +76,10 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     [0, 1]
     """
 
+    # For pickles that have neither.
+    categories: Categories | None = None
+    unseen: Unseen | None = None
+
     def __init__(
         self,
         estimator: Any = None,
@@ -76,11 +87,15 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         *,
         n_rounds: int | None = None,
         missing: float | None = None,
+        categories: Categories | None = None,
+        unseen: Unseen | None = None,
     ) -> None:
         self.estimator = estimator
         self.unique = unique
         self.n_rounds = n_rounds
         self.missing = missing
+        self.categories = categories
+        self.unseen = unseen
 
     @classmethod
     def from_model(
@@ -90,13 +105,15 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         *,
         n_rounds: int | None = None,
         missing: float | None = None,
+        categories: Categories | None = None,
+        unseen: Unseen | None = None,
     ) -> Self:
         """A fitted encoder around a fitted model, which `fit` and `clone` will never refit.
 
         Parameters
         ----------
         model : a fitted XGBoost, LightGBM, CatBoost or scikit-learn ensemble
-        unique, n_rounds, missing
+        unique, n_rounds, missing, categories, unseen
             As for the constructor.
 
         Examples
@@ -108,7 +125,8 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         True
         """
         frozen = model if isinstance(model, FrozenEstimator) else FrozenEstimator(model)
-        return cls(frozen, unique, n_rounds=n_rounds, missing=missing).fit(None)
+        encoder = cls(frozen, unique, n_rounds=n_rounds, missing=missing)
+        return encoder.set_params(categories=categories, unseen=unseen).fit(None)
 
     @classmethod
     def from_file(
@@ -118,6 +136,8 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         *,
         n_rounds: int | None = None,
         missing: float | None = None,
+        categories: Categories | None = None,
+        unseen: Unseen | None = None,
     ) -> Self:
         """As `from_model`, for a file that XGBoost, LightGBM or CatBoost saved.
 
@@ -127,7 +147,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         ----------
         path : str or path
             A file from `save_model`. Its content, not its name, says which format it is.
-        unique, n_rounds, missing
+        unique, n_rounds, missing, categories, unseen
             As for the constructor.
 
         Examples
@@ -138,7 +158,10 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         >>> dk.TreeDrivenEncoder.from_file("model.ubj").predict_margin(X).shape
         (100,)
         """
-        return cls.from_model(ModelFile.read(path), unique, n_rounds=n_rounds, missing=missing)
+        file = ModelFile.read(path)
+        return cls.from_model(
+            file, unique, n_rounds=n_rounds, missing=missing, categories=categories, unseen=unseen
+        )
 
     def fit(self, X: Any, y: Any = None, **fit_params: Any) -> Self:
         """Fit the ensemble, passing `fit_params` to its `fit`. A frozen one only has X checked."""
@@ -146,23 +169,26 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
             raise TypeError(f"unique must be True or False, got {self.unique!r}")
         if not isinstance(self.missing, Real | None):
             raise TypeError(f"missing must be a number or None, got {self.missing!r}")
-        table = None if X is None and self._is_frozen() else as_table(X)
+        if self.estimator is None and (self.categories or self.unseen):
+            raise ValueError(
+                "categories and unseen need an estimator: the default learns labels"
+            )
+        table = None if X is None and self._is_frozen() else read_table(X)
         model, schema = self._fit_model(X, y, fit_params)
         missing = self.missing if schema is None else None
         ensemble = import_model(model, n_rounds=self.n_rounds, missing=missing)
-        rules = ensemble.rules
+        rules = with_categories(ensemble.rules, self.categories, self.unseen)
         if table is not None and schema is None:
-            source_input.to_matrix(
-                rules, source_input.source_table(rules, X)[:1], type(self).__name__
-            )
-        rules = source_input.settled(rules, table, type(self).__name__)
+            to_matrix(rules, next(table.parts(1)), type(self).__name__)
+            rules = settled(rules, table, type(self).__name__)
 
         self._ensemble, self._schema = replace(ensemble, rules=rules), schema
         self._missing, self.estimator_ = self.missing, model
         forest = from_trees(ensemble.trees)
         self.forest_ = forest.unique() if self.unique else forest
         self.n_features_in_ = rules.n_features
-        self.__dict__.pop("feature_names_in_", None)
+        for stale in ("feature_names_in_", "_engine"):
+            self.__dict__.pop(stale, None)
         if rules.names is not None:
             self.feature_names_in_ = np.array(rules.names, dtype=object)
         return self
@@ -172,30 +198,30 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         n = self.forest_.n_nodes
 
-        def bits(x: torch.Tensor) -> np.ndarray:
-            return unpack(encode(x, self.forest_), n, torch.uint8).numpy()
+        def bits(x: np.ndarray) -> np.ndarray:
+            return unpack(encode(torch.from_numpy(x), self.forest_), n, torch.uint8).numpy()
 
         return self._map(X, bits, n, np.uint8)
 
     def apply(self, X: Any) -> np.ndarray:
         """`[rows, trees]`: the leaf reached, in the source library's own numbering."""
         check_is_fitted(self)
-        forest, leaf_number = from_trees(self._ensemble.trees), self._ensemble.leaf_number
-        first_leaf = forest.tree_start[:-1].numpy() + np.arange(forest.n_trees)
+        engine, number = self._engine, self._ensemble.leaf_number
 
-        def numbers(x: torch.Tensor) -> np.ndarray:
-            return leaf_number[leaf_index(x, forest).numpy() + first_leaf]
+        def numbers(x: np.ndarray) -> np.ndarray:
+            leaves = _native.leaf_index(engine.forest, x, torch.get_num_threads())
+            return number[leaves + engine.first_leaf]
 
-        return self._map(X, numbers, forest.n_trees, np.int64)
+        return self._map(X, numbers, len(engine.first_leaf), np.int64)
 
     def predict_margin(self, X: Any) -> np.ndarray | list[np.ndarray]:
         """The source model's raw prediction, before its link: float64, in its library's shape."""
         check_is_fitted(self)
-        forest, margin = from_trees(self._ensemble.trees), self._ensemble.require_margin()
-        values = leaf_tensors(margin, float)
+        forest, margin = self._engine.forest, self._ensemble.require_margin()
+        values = margin.arrays(np.float64)
 
-        def total(x: torch.Tensor) -> np.ndarray:
-            return hard_forest(x, forest, *values).numpy()
+        def total(x: np.ndarray) -> np.ndarray:
+            return _native.hard_forest(forest, x, *values, torch.get_num_threads())
 
         return margin.shaped(self._map(X, total, len(margin.base), np.float64))
 
@@ -207,9 +233,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         if self._schema is None:
-            return torch.from_numpy(
-                source_input.to_matrix(self._ensemble.rules, X, type(self).__name__)
-            )
+            return torch.from_numpy(to_matrix(self._ensemble.rules, X, type(self).__name__))
         return torch.from_numpy(self._schema.transform(X, type(self).__name__, self._missing))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -219,7 +243,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         names = list(rules.names or (f"x{j}" for j in range(rules.n_features)))
         if input_features is not None:
             try:
-                places = match_names(rules, input_features)
+                places = find_columns(rules, input_features, len(input_features), "the model")
             except ValueError as error:
                 fault = (
                     "is not equal to feature_names_in_"
@@ -269,22 +293,22 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         model.fit(X, y, **fit_params)
         return model, None
 
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self._ensemble.trees)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_engine"}
+
     def _map(
-        self, X: Any, read: Callable[[torch.Tensor], np.ndarray], width: int, dtype: type
+        self, X: Any, read: Callable[[np.ndarray], np.ndarray], width: int, dtype: type
     ) -> np.ndarray:
-        """`read` of the rows, a chunk at a time, so that only the result grows with X."""
-        table = source_input.source_table(self._ensemble.rules, X)
-        result = np.empty((table.shape[0], width), dtype)
+        """`read` of the rows, a run at a time, so that only the result grows with X."""
+        table = read_table(X)
+        result = np.empty((table.n_rows, width), dtype)
+        row_bytes = _SCRATCH * self.forest_.n_features + 3 * width * result.itemsize
         done = 0
-        for block in _chunks(table, _SCRATCH * max(table.shape[1], self.forest_.n_features)):
-            for x in _chunks(self.to_tensor(block), 3 * width * result.itemsize):
-                result[done : done + len(x)] = read(x)
-                done += len(x)
+        for part in table.parts(CHUNK_BYTES // row_bytes + 1):
+            result[done : done + part.n_rows] = read(self.to_tensor(part).numpy())
+            done += part.n_rows
         return result
-
-
-def _chunks(table: Any, bytes_per_row: int) -> Iterator[Any]:
-    """At least one chunk, so that a table without rows is checked too."""
-    step = max(CHUNK_BYTES // max(bytes_per_row, 1), 1)
-    for start in range(0, max(table.shape[0], 1), step):
-        yield table[start : start + step]

@@ -15,7 +15,7 @@ import scipy.sparse
 import torch
 from tqdm.auto import tqdm
 
-from deeptlf_runtime.reading.source_names import match_names
+from deeptlf_runtime.reading.names import find_columns
 
 from .fitting.fitted import Fitted
 from .tables import cells, readers
@@ -122,7 +122,7 @@ def _read(
         return rows, reader.align(X, owner)
     rules = cast(readers.SourceReader, reader).rules
     raw, named = cells.split_columns(X.toarray() if scipy.sparse.issparse(X) else X)
-    places = match_names(rules, [c.name for c in raw], owner) if named else range(rules.n_features)
+    places = find_columns(rules, [c.name for c in raw] if named else None, len(raw), owner)
     unread = cells.RawColumn("", np.full(len(rows), np.nan))
     raw = [unread if place is None else raw[place] for place in places]
     if rules.derived:  # CatBoost combines several cells, so each mix must be read afresh

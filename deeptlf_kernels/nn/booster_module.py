@@ -1,17 +1,21 @@
 """What the modules that stand for a fitted booster have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.categories import Categories, with_categories
 from deeptlf_runtime.ensemble import Ensemble, Margin
-from deeptlf_runtime.rules import InputRules
+from deeptlf_runtime.matrix import to_matrix
+from deeptlf_runtime.rules import InputRules, Unseen
 
 from ..forest import Forest
 from ..ops.checks import NO_TREES
+from ..torch_private import own_children
 from .forest_buffers import ForestBuffers, require_forest
 from .forest_module import ForestModule
 
@@ -21,8 +25,12 @@ class Source(NamedTuple):
 
     rules: InputRules
     margin: Margin  # without its leaf values, which are the module's
-    signs: list[int]  # the checksum of the forest that these belong to
-    inclusive: bool = False  # as in `Ensemble`
+    signs: Sequence[int]  # the checksum of the forest that these belong to
+    # As in `Ensemble`.
+    inclusive: bool = False
+    leaf_number: np.ndarray | None = None
+    cover: np.ndarray | None = None
+    classes: np.ndarray | None = None
 
 
 class BoosterModule(ForestModule):
@@ -86,17 +94,18 @@ class BoosterModule(ForestModule):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _trees(self) -> ForestBuffers:
-        return getattr(self, self._TREES)
+        return own_children(self)[self._TREES]
 
     def _standing_for(self, booster: Ensemble | Source | None) -> Self:
         if booster is not None:
             margin = booster.margin if isinstance(booster, Source) else booster.require_margin()
             bare = replace(margin, leaf_values=margin.leaf_values[:0].copy())
-            self._source = Source(booster.rules, bare, self._trees()._signs, booster.inclusive)
+            rest = (getattr(booster, name) for name in Source._fields[3:])
+            self._source = Source(booster.rules, bare, self._trees()._signs, *rest)
         return self
 
     def _known_source(self) -> Source | None:
-        current = self._source is not None and self._source.signs == self._trees()._signs
+        current = self._source is not None and tuple(self._source.signs) == self._trees()._signs
         return self._source if current else None
 
     def _require_source(self) -> Source:
@@ -108,14 +117,34 @@ class BoosterModule(ForestModule):
             )
         return source
 
+    def set_categories(self, categories: Categories | None, unseen: Unseen | None = None) -> Self:
+        """Give a module that is already loaded its labels, and return it.
+
+        Parameters
+        ----------
+        categories, unseen
+            As for `TreeModel.from_model`.
+
+        Examples
+        --------
+        >>> import pandas as pd, xgboost, deeptlf_kernels as dk
+        >>> codes = pd.DataFrame({"size": [0, 1, 2] * 10})
+        >>> model = dk.HardForest.from_model(xgboost.XGBRegressor().fit(codes, codes["size"]))
+        >>> model.set_categories({"size": ["S", "M", "L"]}).to_tensor({"size": "L"})
+        tensor([[2.]])
+        """
+        source = self._require_source()
+        self._source = source._replace(rules=with_categories(source.rules, categories, unseen))
+        return self
+
     def to_tensor(self, X: Any) -> Tensor:
         """X as the module's input, on the module's device.
 
         Parameters
         ----------
-        X : array, sparse matrix or data frame
-            As the booster's own `predict` takes it. Names, labels and absent entries are read by
-            the rules of its library.
+        X : array, sparse matrix, data frame, record or list of records
+            As `TreeModel.predict` takes it. Labels and absent entries are read by the rules of the
+            booster's library.
 
         Examples
         --------
@@ -125,8 +154,6 @@ class BoosterModule(ForestModule):
         >>> dk.HardForest.from_model(booster).to_tensor(X).tolist()
         [[1.0, 30.0], [0.0, nan]]
         """
-        from deeptlf_runtime.reading.source_input import to_matrix
-
         x = torch.from_numpy(to_matrix(self._require_source().rules, X, type(self).__name__))
         return x.to(self._trees().mark.device)
 

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deeptlf_runtime.engine import Engine
 from deeptlf_runtime.trees import Trees
 
-from ..forest import Forest
+from ..forest import Forest, trees_of
 from ..torch_private import (
     in_transform,
     n_writes,
@@ -53,6 +54,7 @@ class ForestBuffers(torch.nn.Module):
     """
 
     mark: Tensor
+    _engine: Engine | None
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class ForestBuffers(torch.nn.Module):
             with torch.inference_mode(False):
                 output = output.to(forest.feature.device, torch.int32, copy=True)
         self._source = _Held(forest, output)
-        self._signs = _signs(self._source)
+        self._signs, self._engine = _signs(self._source), None
         self._move(torch.empty(0, device=device))
 
     def _move(self, like: Tensor) -> None:
@@ -105,16 +107,26 @@ class ForestBuffers(torch.nn.Module):
         forest, compiling = self._on(rows.device).forest, torch.compiler.is_compiling()
         if rows.shape[1] > forest.n_features:
             _warn_of_surplus(*() if compiling else (rows.shape[1], forest.n_features))
+        if not compiling:
+            self._check_mark()
+        elif _is_distributed():
+            _require_mark(own_buffers(self)["mark"], self._signs, _OTHER_RANK)
+        return rows, forest
+
+    def engine(self) -> Engine:
+        """The forest for the runtime's kernels, made at first use."""
+        self._check_mark()
+        if self._engine is None:
+            self._engine = Engine(trees_of(self._on(torch.device("cpu")).forest))
+        return self._engine
+
+    def _check_mark(self) -> None:
         mark = own_buffers(self)["mark"]
-        if compiling:
-            if _is_distributed():
-                _require_mark(mark, self._signs, _OTHER_RANK)
-        elif id(mark) != self._mark_id:
+        if id(mark) != self._mark_id:
             _require_mark(mark, self._signs, "the buffers come from a module with another forest")
         elif n_writes(mark) != self._mark_writes:
             _require_mark(mark, self._signs, _OTHER_RANK)
             self._mark_writes = n_writes(mark)
-        return rows, forest
 
     def _on(self, device: torch.device) -> _Held:
         if self._here.forest.feature.device == device:
@@ -231,12 +243,12 @@ def _differ_by_rounding(new: Forest, held: Forest | None) -> bool:
     return near and not same
 
 
-def _signs(held: _Held) -> list[int]:
+def _signs(held: _Held) -> tuple[int, ...]:
     checksum = 0
     if not held.forest.feature.is_meta:
         for field in [*held.state().values()][1:]:
             checksum = zlib.crc32(field.numpy(force=True).tobytes(), checksum)
-    return [1 if checksum >> bit & 1 else -1 for bit in range(32)]
+    return tuple(1 if checksum >> bit & 1 else -1 for bit in range(32))
 
 
 def _contents(tensor: Tensor) -> np.ndarray | None:
@@ -254,7 +266,7 @@ def _is_distributed() -> bool:
 
 
 @run_while_tracing
-def _require_mark(mark: Tensor, signs: list[int], problem: str) -> None:
+def _require_mark(mark: Tensor, signs: tuple[int, ...], problem: str) -> None:
     if (marks := _contents(mark)) is not None and (marks * signs < 0).any():
         raise RuntimeError(
             f"{problem}. Weights belong to the forest that they were made for, so modules "

@@ -7,22 +7,30 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from deeptlf_runtime import _native
+from deeptlf_runtime.categories import Categories
 from deeptlf_runtime.ensemble import Ensemble
+from deeptlf_runtime.importers import import_file, import_model
+from deeptlf_runtime.predictions import Predictions, Served
+from deeptlf_runtime.rules import Unseen
 
 from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
-from ..torch_private import own_buffers, own_children
+from ..torch_private import own_buffers
 from .booster_module import BoosterModule, check_leaf_table
 from .forest_buffers import ForestBuffers
 from .forest_module import initial_device
 from .rows import shaped_like
 
+_CPU = torch.device("cpu")
 
-class HardForest(BoosterModule):
+
+class HardForest(Predictions, BoosterModule):
     """A fitted tree ensemble as a module, from `x[..., F]` to its raw prediction, `[..., P]`.
 
     `from_model` and `from_file` make one of a booster. The leaves are summed in their own
     precision, which is that of the booster's library. A cast changes only the dtype of the result.
+    It also has the methods of `TreeModel` that take raw rows, on PyTorch's number of threads.
 
     Parameters
     ----------
@@ -74,14 +82,20 @@ class HardForest(BoosterModule):
 
     @classmethod
     def from_model(
-        cls, model: Any, *, n_rounds: int | None = None, missing: float | None = None
+        cls,
+        model: Any,
+        *,
+        n_rounds: int | None = None,
+        missing: float | None = None,
+        categories: Categories | None = None,
+        unseen: Unseen | None = None,
     ) -> Self:
         """A fitted XGBoost, LightGBM, CatBoost or scikit-learn ensemble with constant leaves.
 
         Parameters
         ----------
-        model, n_rounds, missing
-            As for `Forest.from_model`.
+        model, n_rounds, missing, categories, unseen
+            As for `TreeModel.from_model`.
 
         Examples
         --------
@@ -91,9 +105,8 @@ class HardForest(BoosterModule):
         >>> dk.HardForest.from_model(booster, n_rounds=3).forest.n_trees
         3
         """
-        from deeptlf_runtime.importers import import_model
-
-        return cls._of(import_model(model, n_rounds=n_rounds, missing=missing))
+        ensemble = import_model(model, n_rounds=n_rounds, missing=missing)
+        return cls._of(ensemble).set_categories(categories, unseen)
 
     @classmethod
     def from_file(
@@ -102,13 +115,15 @@ class HardForest(BoosterModule):
         *,
         n_rounds: int | None = None,
         missing: float | None = None,
+        categories: Categories | None = None,
+        unseen: Unseen | None = None,
     ) -> Self:
         """A file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
 
         Parameters
         ----------
-        path, n_rounds, missing
-            As for `Forest.from_file`.
+        path, n_rounds, missing, categories, unseen
+            As for `TreeModel.from_file`.
 
         Examples
         --------
@@ -118,9 +133,8 @@ class HardForest(BoosterModule):
         >>> dk.HardForest.from_file("model.ubj")(x).shape
         torch.Size([100, 1])
         """
-        from deeptlf_runtime.importers import import_file
-
-        return cls._of(import_file(path, n_rounds=n_rounds, missing=missing))
+        ensemble = import_file(path, n_rounds=n_rounds, missing=missing)
+        return cls._of(ensemble).set_categories(categories, unseen)
 
     @classmethod
     def _of(cls, ensemble: Ensemble) -> Self:
@@ -138,45 +152,43 @@ class HardForest(BoosterModule):
         """The output to which each tree adds, if each has only one. Do not write to it."""
         return self.trees.outputs()
 
-    def _margin(self, x: Tensor) -> Tensor:
-        held, trees = own_buffers(self), own_children(self)["trees"]
-        rows, forest = trees.rows_and_forest(x)
+    def _values(self) -> tuple[Tensor, Tensor]:
+        held = own_buffers(self)
         try:
-            leaves, base = held["leaves"], held["base"]
+            return held["leaves"], held["base"]
         except KeyError:  # one was made a parameter, pruned or parametrized
-            leaves, base = self.leaves, self.base
-        return hard_forest(rows, forest, leaves, base, trees.outputs(rows.device))
+            return self.leaves, self.base
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy):
             return self._as_leaf(x)
-        margin = self._margin(x)
+        trees = self._trees()
+        rows, forest = trees.rows_and_forest(x)
+        margin = hard_forest(rows, forest, *self._values(), trees.outputs(rows.device))
         return shaped_like(margin if margin.dtype == self.dtype else margin.to(self.dtype), x)
 
-    def predict(self, X: Any) -> np.ndarray | list[np.ndarray]:
-        """The prediction with the objective's link applied, as a booster's own `predict` gives it.
+    def _served(self) -> Served:
+        source, trees, (leaves, base) = self._require_source(), self._trees(), self._values()
+        output = trees.outputs(_CPU)
+        return Served(
+            trees.engine(),
+            source.rules,
+            source.margin,
+            leaves.contiguous().numpy(force=True),
+            base.contiguous().numpy(force=True),
+            None if output is None else output.numpy(),
+            torch.get_num_threads(),
+            *source[4:],
+        )
 
-        Parameters
-        ----------
-        X : array, sparse matrix or data frame
-            As for `to_tensor`.
-
-        Returns
-        -------
-        Array of shape [B] for one output, and [B, P] for more
-            Classes get probabilities, in the booster's order; of two classes, a booster gives only
-            the second's. A scikit-learn classifier of several targets gets a list.
-
-        Examples
-        --------
-        >>> import torch, xgboost, deeptlf_kernels as dk
-        >>> x = torch.randn(100, 4)
-        >>> booster = xgboost.XGBClassifier(n_estimators=5).fit(x, x[:, :3].argmax(1))
-        >>> dk.HardForest.from_model(booster).predict(x.numpy()).shape
-        (100, 3)
-        """
-        margin = self._require_source().margin
-        return margin.shaped(margin.link.inverse(self._margin(self.to_tensor(X)).numpy(force=True)))
+    def _sum(
+        self, model: Served, forest: _native.Forest, x: np.ndarray, bias: np.ndarray
+    ) -> np.ndarray:
+        leaves, base = self._values()
+        if leaves.is_cpu or forest is not model.engine.forest or bias is not model.base:
+            return super()._sum(model, forest, x, bias)
+        rows = torch.tensor(np.ascontiguousarray(x), device=leaves.device)
+        return hard_forest(rows, self.forest, leaves, base, self.tree_output).numpy(force=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         like = fn(self.base.new_empty(0, dtype=self.dtype))

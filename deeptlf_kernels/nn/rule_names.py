@@ -28,7 +28,7 @@ def show_number(value: np.floating) -> str:
 
 def show_labels(rules: InputRules) -> Show:
     """Writes a category as its label, where the model has one that can be trusted."""
-    labels = {j: v for j, v in rules.labels_by_column().items() if j not in rules.doubtful}
+    labels = {j: v for j, v in rules.labels.items() if j not in rules.doubtful}
 
     def show(feature: int, value: np.floating) -> str:
         if feature in labels and value in range(len(labels[feature])):

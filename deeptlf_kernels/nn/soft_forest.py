@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -6,7 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from deeptlf_runtime.categories import Categories, with_categories
 from deeptlf_runtime.ensemble import Ensemble
+from deeptlf_runtime.importers import import_file, import_model
+from deeptlf_runtime.matrix import to_matrix
+from deeptlf_runtime.rules import Unseen
 
 from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
@@ -112,14 +117,21 @@ class SoftForest(BoosterModule):
 
     @classmethod
     def from_model(
-        cls, model: Any, X: Any, *, n_rounds: int | None = None, missing: float | None = None
+        cls,
+        model: Any,
+        X: Any,
+        *,
+        n_rounds: int | None = None,
+        missing: float | None = None,
+        categories: Categories | None = None,
+        unseen: Unseen | None = None,
     ) -> Self:
         """Soften a fitted ensemble with constant leaves.
 
         Parameters
         ----------
-        model, n_rounds, missing
-            As for `Forest.from_model`.
+        model, n_rounds, missing, categories, unseen
+            As for `TreeModel.from_model`.
         X : array, sparse matrix, data frame or Tensor
             A sample of rows, which sets each gate's width: the widest that leaves the output near
             the booster's. It is what the model itself takes, or what `to_tensor` makes of that.
@@ -132,9 +144,8 @@ class SoftForest(BoosterModule):
         >>> dk.SoftForest.from_model(booster, x)(x).shape
         torch.Size([100, 3])
         """
-        from deeptlf_runtime.importers import import_model
-
-        return cls._of(import_model(model, n_rounds=n_rounds, missing=missing), X)
+        ensemble = import_model(model, n_rounds=n_rounds, missing=missing)
+        return cls._of(ensemble, X, categories, unseen)
 
     @classmethod
     def from_file(
@@ -144,13 +155,15 @@ class SoftForest(BoosterModule):
         *,
         n_rounds: int | None = None,
         missing: float | None = None,
+        categories: Categories | None = None,
+        unseen: Unseen | None = None,
     ) -> Self:
         """Soften a file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
 
         Parameters
         ----------
-        path, n_rounds, missing
-            As for `Forest.from_file`.
+        path, n_rounds, missing, categories, unseen
+            As for `TreeModel.from_file`.
         X
             As for `from_model`.
 
@@ -162,14 +175,14 @@ class SoftForest(BoosterModule):
         >>> dk.SoftForest.from_file("model.ubj", x)(x).shape
         torch.Size([100, 1])
         """
-        from deeptlf_runtime.importers import import_file
-
-        return cls._of(import_file(path, n_rounds=n_rounds, missing=missing), X)
+        ensemble = import_file(path, n_rounds=n_rounds, missing=missing)
+        return cls._of(ensemble, X, categories, unseen)
 
     @classmethod
-    def _of(cls, ensemble: Ensemble, X: Any) -> Self:
-        from deeptlf_runtime.reading.source_input import to_matrix
-
+    def _of(
+        cls, ensemble: Ensemble, X: Any, categories: Categories | None, unseen: Unseen | None
+    ) -> Self:
+        ensemble = replace(ensemble, rules=with_categories(ensemble.rules, categories, unseen))
         leaves, base, tree_output = leaf_tensors(ensemble.require_margin(), float)
         x = (
             X
@@ -284,7 +297,9 @@ class SoftForest(BoosterModule):
         forest = moved_forest(forest, self._moved(forest).numpy(force=True))
         values = self._leaves(), self.base, self.forest.outputs()
         module = HardForest(forest, *values, device=self.base.device, dtype=self.base.dtype)
-        return module._standing_for(self._known_source()).eval()
+        source = self._known_source()
+        # With moved thresholds, other rows reach each leaf.
+        return module._standing_for(source and source._replace(cover=None)).eval()
 
     @torch.no_grad()
     def rules(self) -> dict[str, np.ndarray]:

@@ -10,10 +10,17 @@ import numpy as np
 
 from .. import derived
 from ..derived import KINDS, Derived, Part, Reads
-from ..rules import InputRules
+from ..rules import Conventions, InputRules
 from . import cbm
 from .common import integers, reals
 
+CONVENTIONS = Conventions(
+    sums_repeats="always",
+    gap_words=(
+        *("", "-", "NA", "Na", "na", "N/A", "n/a", "#NA", "#N/A", "#N/A N/A", "None", "none"),
+        *("NULL", "Null", "null", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+    ),
+)
 MAX_COLUMNS = 1 << 20
 TEXT = -1  # stands for the feature of a test on text or on an embedding
 # Slots of the table of trees in a .cbm file.
@@ -101,16 +108,13 @@ class Features:
     def rules(self, missing: float) -> InputRules:
         columns = Derived.of(self.tables, self.columns) if self.columns else None
         numeric = {position for position, _ in self.numeric.values()}
-        used = {feature for feature, borders, _ in self.borders if len(borders)}
-        used |= {part.column for table in self.tables for part in table.parts}
         names = tuple(self.names.get(j, "") for j in range(self.width))
         return InputRules(
-            library="catboost",
+            CONVENTIONS,
             n_features=self.width,
             names=names if any(names) else None,
             ignored=tuple(j for j in range(self.width) if j not in numeric),
             missing=None if columns is None or np.isnan(missing) else missing,
-            open_ended=used >= self.names.keys(),
             derived=columns,
         )
 

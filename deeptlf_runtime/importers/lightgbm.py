@@ -12,11 +12,13 @@ import numpy as np
 from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees
 from ..links import Link
-from ..rules import InputRules, Label
+from ..rules import Conventions, InputRules, Label
 from ..trees import ZERO_BAND
 from . import common
 from .common import Options
 
+CONVENTIONS = Conventions(keeps_float64=True, underscores=True, zeroes_dense_only=True)
+WRAPPER_CONVENTIONS = CONVENTIONS._replace(widens="O")
 _MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
 _LABELS = "pandas_categorical:"
 _LINKS = common.by_member(
@@ -35,7 +37,7 @@ def from_wrapper(model: Any, options: Options) -> Ensemble:
         raise common.not_fitted(model)
     ensemble = from_booster(model.booster_, options)
     ensemble = replace(ensemble, classes=getattr(model, "classes_", None))
-    return replace(ensemble, rules=replace(ensemble.rules, library="lightgbm-sklearn"))
+    return replace(ensemble, rules=replace(ensemble.rules, conventions=WRAPPER_CONVENTIONS))
 
 
 def from_booster(booster: Any, options: Options) -> Ensemble:
@@ -84,14 +86,15 @@ def from_text(text: str, options: Options) -> Ensemble:
     # A numeric feature is described by its range, "[low:high]"; a categorical one by its codes.
     infos = header["feature_infos"].split(" ")
     categorical = tuple(j for j, info in enumerate(infos) if not info.startswith(("[", "none")))
-    labels = _labels(last_line)
+    lists = _labels(last_line) or ()
+    settled = _owners(lists, infos) == categorical
     rules = InputRules(
-        library="lightgbm",
+        CONVENTIONS,
         n_features=source.n_features,
         names=None if names == tuple(f"Column_{j}" for j in range(len(names))) else names,
         categorical=categorical,
-        labels=labels,
-        labelled=categorical if labels and _owners(labels, infos) == categorical else (),
+        labels=dict(zip(categorical, lists, strict=True)) if settled else {},
+        lists=lists,
         zero_missing=tuple(np.unique(nodes["feature"][nodes["zero_missing"]]).tolist()),
     )
     return Ensemble(

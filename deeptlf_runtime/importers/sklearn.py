@@ -11,10 +11,14 @@ import numpy as np
 from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees, flatten
 from ..links import Link
-from ..rules import InputRules, Label
+from ..rules import Conventions, InputRules, Label
 from . import common
 from .common import Options
 
+CONVENTIONS = Conventions(finite=True, holds_values=True, sums_repeats="unless float32")
+HISTOGRAM_CONVENTIONS = Conventions(
+    keeps_float64=True, widens="biufOUST", holds_values=True, absent="refused"
+)
 _LINKS = {
     "IdentityLink": Link("identity"),
     "LogLink": Link("log"),
@@ -170,7 +174,7 @@ def _rules(model: Any) -> InputRules:
     from sklearn.utils import get_tags
 
     allows_nan = get_tags(model).input_tags.allow_nan
-    return InputRules("sklearn", model.n_features_in_, _names(model), allows_nan=allows_nan)
+    return InputRules(CONVENTIONS, model.n_features_in_, _names(model), allows_nan=allows_nan)
 
 
 def from_histogram(model: Any, options: Options) -> Ensemble:
@@ -206,12 +210,12 @@ def from_histogram(model: Any, options: Options) -> Ensemble:
     forest, leaf_node = common.flatten_all(source)
     labels = {int(column[k]): known[k] for k in np.flatnonzero(coded)}
     rules = InputRules(
-        library="histogram",
+        HISTOGRAM_CONVENTIONS,
         n_features=n_features,
         names=_names(model),
         categorical=tuple(column[: len(known)].tolist()),
-        labels=tuple(labels.values()),
-        labelled=tuple(labels),
+        labels=labels,
+        known={int(j): own for j, own in zip(column, known, strict=False) if j not in labels},
     )
     base = np.ravel(model._baseline_prediction).astype(np.float64)
     margin = Margin(

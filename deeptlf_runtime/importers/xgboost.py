@@ -13,10 +13,11 @@ import numpy as np
 from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees
 from ..links import Link
-from ..rules import InputRules, Label
+from ..rules import Conventions, InputRules, Label
 from . import common, ubjson
 from .common import Options, integers, reals
 
+CONVENTIONS = Conventions(absent="missing", cuts_labels=True)
 Origin = Literal["wrapper", "booster", "file"]
 _LINKS = common.by_member(
     logit="binary:logistic reg:logistic",
@@ -233,16 +234,14 @@ def _rules(learner: Any, model: Any, source: SourceTrees, version: list[int]) ->
     stored = [_labels(column) for column in model.get("cats", {}).get("enc", [])]
     labels = {j: column for j, column in enumerate(stored) if column}
     types = learner.get("feature_types", [])
-    marks_a_code = source.missing in range(max(map(len, stored), default=0))
     return InputRules(
-        library="xgboost",
+        CONVENTIONS,
         n_features=source.n_features,
         names=tuple(learner.get("feature_names", [])) or None,
         categorical=tuple(j for j, kind in enumerate(types) if kind == "c"),
-        labels=tuple(labels.values()) or None,
-        labelled=tuple(labels),
+        labels=labels,
+        unseen="error",
         doubtful=tuple(j for j, column in labels.items() if _may_be_cut(column, version)),
-        missing=source.missing if marks_a_code else None,
     )
 
 

@@ -3,6 +3,8 @@ until one of its columns arrives."""
 
 from __future__ import annotations
 
+import reprlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +72,8 @@ def from_objects(name: str, objects: list[Any]) -> Column:
     try:
         cells, codes = _native.distinct(objects)
     except TypeError as error:
-        raise _nested(name, error) from None
+        nested = next((cell for cell in objects if not isinstance(cell, Hashable)), error)
+        raise _nested(name, reprlib.repr(nested)) from None
     return _coded(name, cells, codes)
 
 

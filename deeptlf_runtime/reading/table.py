@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ class Table:
     """An array of two dimensions. The subclasses hold other containers."""
 
     names: list[Any] | None = None  # as X has them, so not always text
+    _typed: Callable[[str, Any], Column] = staticmethod(columns.from_numpy)
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -26,7 +27,17 @@ class Table:
         return f"x{j}" if self.names is None else str(self.names[j])
 
     def column(self, j: int) -> Column:
-        return columns.from_numpy(self.name(j), self.source[:, j])
+        return self._typed(self.name(j), self._own(j))
+
+    def _own(self, j: int) -> Any:
+        """A column as the container gives it."""
+        return self.source[:, j]
+
+    def is_none(self, j: int) -> np.ndarray:
+        """Where a cell is None or null, and not another kind of gap."""
+        own = self._own(j)
+        cells = own.to_pylist() if hasattr(own, "to_pylist") else own
+        return np.array([cell is None for cell in cells], bool)
 
     def numbers(self) -> np.ndarray | None:
         """The whole table, if it is at hand as one array of numbers. Do not write to it."""
@@ -47,25 +58,27 @@ class Table:
 class Sparse(Table):
     """A CSR matrix."""
 
-    def column(self, j: int) -> Column:
-        return Column(self.name(j), self.source[:, [j]].toarray()[:, 0])
+    def _own(self, j: int) -> Any:
+        return self.source[:, [j]].toarray()[:, 0]
 
 
 class Records(Table):
     """A list of dicts. The first one gives the names."""
 
+    _typed = staticmethod(columns.from_objects)
+
     def __init__(self, source: Sequence[Mapping[Any, Any]]) -> None:
         self.source, self.names = source, list(source[0])
         self.n_rows, self.width = len(source), len(self.names)
 
-    def column(self, j: int) -> Column:
+    def _own(self, j: int) -> Any:
         key = (self.names or [])[j]
         for record in self.source:
             if not isinstance(record, Mapping):
                 raise TypeError(f"X is a list of records, but holds a {type(record).__name__}")
             if key not in record:
                 raise ValueError(f"a record lacks the key {key!r}: give None for a gap")
-        return columns.from_objects(str(key), [record[key] for record in self.source])
+        return [record[key] for record in self.source]
 
     def _run(self, start: int, n_rows: int) -> Table:
         part = Records(self.source[start : start + n_rows])
@@ -80,11 +93,13 @@ class _Fields(Table):
         self.source, self.names = source, list(source.dtype.names or ())
         self.n_rows, self.width = len(source), len(self.names)
 
-    def column(self, j: int) -> Column:
-        return columns.from_numpy(self.name(j), self.source[self.name(j)].reshape(self.n_rows))
+    def _own(self, j: int) -> Any:
+        return self.source[self.name(j)].reshape(self.n_rows)
 
 
 class _Pandas(Table):
+    _typed = staticmethod(columns.from_pandas)
+
     def __init__(self, source: Any) -> None:
         super().__init__(source)
         self.names = source.columns.tolist()
@@ -93,8 +108,8 @@ class _Pandas(Table):
     def _series(self) -> list[Any]:
         return [series for _, series in self.source.items()]
 
-    def column(self, j: int) -> Column:
-        return columns.from_pandas(self.name(j), self._series[j])
+    def _own(self, j: int) -> Any:
+        return self._series[j]
 
     def numbers(self) -> np.ndarray | None:
         # Of one type, since a common type would round long integers on the way.
@@ -107,21 +122,25 @@ class _Pandas(Table):
 
 
 class _Polars(Table):
+    _typed = staticmethod(columns.from_polars)
+
     def __init__(self, source: Any) -> None:
         super().__init__(source)
         self.names = source.columns
 
-    def column(self, j: int) -> Column:
-        return columns.from_polars(self.name(j), self.source.to_series(j))
+    def _own(self, j: int) -> Any:
+        return self.source.to_series(j)
 
 
 class _Arrow(Table):
+    _typed = staticmethod(columns.from_arrow)
+
     def __init__(self, source: Any) -> None:
         self.source, self.names = source, source.schema.names
         self.n_rows, self.width = source.num_rows, source.num_columns
 
-    def column(self, j: int) -> Column:
-        return columns.from_arrow(self.name(j), self.source.column(j))
+    def _own(self, j: int) -> Any:
+        return self.source.column(j)
 
 
 _FRAMES = {"pandas": _Pandas, "polars": _Polars, "pyarrow": _Arrow}

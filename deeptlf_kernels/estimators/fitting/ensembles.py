@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
-import narwhals as nw
 import numpy as np
 from sklearn.ensemble import AdaBoostClassifier
 from sklearn.frozen import FrozenEstimator
 
+from deeptlf_runtime.categories import with_categories
 from deeptlf_runtime.derived import KINDS
 from deeptlf_runtime.importers import import_model
-from deeptlf_runtime.reading import source_input
-from deeptlf_runtime.reading.containers import as_table
-from deeptlf_runtime.rules import InputRules
+from deeptlf_runtime.matrix import settled
+from deeptlf_runtime.reading.table import Table, read_table
+from deeptlf_runtime.rules import Conventions, InputRules
 from deeptlf_runtime.trees import selected
 
 from ...forest import Forest, from_trees
@@ -28,6 +28,8 @@ from .task import Task
 
 # The columns that CatBoost derives from labels alone.
 _WITHOUT_TARGET = ("Counter", "FeatureFreq", "OneHot")
+# These leave numbers as they are, so that a bare forest can apply its own rounding.
+_AS_THEY_ARE = Conventions(keeps_float64=True, widens="biufOUST", absent="refused")
 
 
 class GivenEnsemble(NamedTuple):
@@ -52,34 +54,33 @@ def read_frozen(given: GivenEnsemble, X: Any) -> tuple[Forest, SourceReader, lis
     so a network that trains on those rows would learn to trust it far too much.
     """
     estimator, leaking = given.estimator, []
-    table = as_table(X)
+    table = next(read_table(X).parts(1))
     estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
     if isinstance(estimator, Forest):
         _check_bare(estimator, table)
-        # These rules leave numbers as they are, so that the forest can apply its own rounding.
-        forest, rules = estimator.to("cpu"), InputRules("histogram", table.shape[1])
+        forest, rules = estimator.to("cpu"), InputRules(_AS_THEY_ARE, table.width)
     else:
         ensemble = import_model(estimator)
-        trees, rules = ensemble.trees, ensemble.rules
+        trees, rules = ensemble.trees, with_categories(ensemble.rules, given.categories)
         if rules.derived and not given.new_rows:
             kinds = np.take(KINDS, rules.derived.table_kind[rules.derived.column_table])
             leaking = (rules.n_features + np.flatnonzero(~np.isin(kinds, _WITHOUT_TARGET))).tolist()
         if (reads := np.isin(trees.feature, leaking)).any():
             trees = selected(trees, ~reads)
         forest = from_trees(trees)
-    rules = source_input.settled(rules, table, "the frozen ensemble")
+    rules = settled(rules, table, "the frozen ensemble")
     return forest, SourceReader(rules, next(iter(forest.missing.tolist()), None)), leaking
 
 
-def _check_bare(forest: Forest, table: Any) -> None:
+def _check_bare(forest: Forest, table: Table) -> None:
     """A `Forest` knows neither its columns' names nor their labels."""
-    if table.shape[1] < forest.n_features:
-        raise ValueError(f"X has {table.shape[1]} columns, but the Forest has {forest.n_features}")
-    for name, dtype in table.schema.items() if isinstance(table, nw.DataFrame) else ():
-        if dtype in (nw.Categorical, nw.Enum):
+    if table.width < forest.n_features:
+        raise ValueError(f"X has {table.width} columns, but the Forest has {forest.n_features}")
+    for column in map(table.column, range(table.width)):
+        if column.is_category:
             raise ValueError(
-                f"column {name!r} is categorical, and a Forest stores no labels: pass the codes "
-                "that it was trained on, or the model itself as FrozenEstimator(model)"
+                f"column {column.name!r} is categorical, and a Forest stores no labels: pass the "
+                "codes that it was trained on, or the model itself as FrozenEstimator(model)"
             )
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deeptlf_runtime.reading import source_input
-from deeptlf_runtime.rules import InputRules
+from deeptlf_runtime.matrix import to_matrix
+from deeptlf_runtime.released import rules_from_json
+from deeptlf_runtime.rules import InputRules, restored
 from deeptlf_runtime.trees import to_float32
 
 from .. import limits
@@ -52,24 +53,24 @@ class SourceReader:
 
     @property
     def n_labels(self) -> list[int]:
-        labels = self.rules.labels_by_column()
+        labels = self.rules.labels
         return [len(labels.get(j, ())) for j in range(self.rules.width)]
 
     def transform(self, X: Any, owner: str) -> np.ndarray:
-        x = source_input.to_matrix(self.rules, X, owner)
+        x = to_matrix(self.rules, X, owner)
         if self.missing is not None:
             x[to_float32(x) == np.float32(self.missing)] = np.nan
         return x
 
     def to_json(self) -> dict[str, Any]:
         marker = {} if self.missing is None else {"missing": self.missing}
-        return {"source": self.rules.to_json(), **marker}
+        return {"source": self.rules.stored(), **marker}
 
 
 def from_json(columns: Any) -> Reader:
     if "source" not in columns:
         return Schema.from_json(columns)
-    rules = InputRules.from_json(columns["source"])
+    rules = (rules_from_json if "library" in columns["source"] else restored)(columns["source"])
     limits.check("it", rules.n_features, "columns", limits.MAX_COLUMNS)
     return SourceReader(rules, float(columns["missing"]) if "missing" in columns else None)
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from deeptlf_runtime.reading.source_names import require_names
+from deeptlf_runtime.reading.table import require_names
 
 from . import calendar, cells
 from .cells import Kind, RawColumn, RawTable

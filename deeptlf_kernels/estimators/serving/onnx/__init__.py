@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deeptlf_runtime.reading.source_input import KEEPS_FLOAT64
-
 from ...fitting.fitted import Fitted
 from ...storage import model_file
 from ...tables.readers import SourceReader
@@ -92,7 +90,7 @@ def _probe_rows(fitted: Fitted) -> Tensor:
         if count:
             x[:, j] = rng.integers(count, size=_PROBE_ROWS)
     x[rng.random(shape) < 0.1] = np.nan
-    wide = isinstance(reader, SourceReader) and reader.rules.library in KEEPS_FLOAT64
+    wide = isinstance(reader, SourceReader) and reader.rules.conventions.keeps_float64
     return torch.from_numpy(x if wide else x.astype(np.float32))
 
 
@@ -124,7 +122,7 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
     else:
         rules = cast(SourceReader, reader).rules
         names = rules.tensor_names(names)
-        labels = rules.labels_by_column().items()
+        labels = rules.labels.items()
         categories = {
             names[j]: [None if code == reader.missing else label for code, label in enumerate(held)]
             for j, held in labels
