@@ -24,6 +24,9 @@ AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 n_dispatch_modes = torch._C._len_torch_dispatch_stack
 FunctionalTensorMode = functional_tensor.FunctionalTensorMode
 
+# The step of `torch.optim.AdamW(fused=True)`.
+fused_adamw = torch._fused_adamw_
+
 # `torch.func`.
 in_transform = torch._C._are_functorch_transforms_active
 outside_transforms = torch._C._DisableFuncTorch

@@ -27,6 +27,14 @@ def test_n_dispatch_modes():
         assert private.n_dispatch_modes() == 1
 
 
+def test_the_first_step_of_fused_adamw_is_the_learning_rate():
+    weight, mean, square = torch.zeros(3, 2)
+    rates = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+    tensors = [weight], [torch.tensor([3.0, -5])], [mean], [square], [], [torch.ones(())]
+    private.fused_adamw(*tensors, **rates, amsgrad=False, maximize=False)
+    torch.testing.assert_close(weight, torch.tensor([-0.1, 0.1]))
+
+
 def test_functional_tensor_mode():
     assert issubclass(private.FunctionalTensorMode, TorchDispatchMode)
 

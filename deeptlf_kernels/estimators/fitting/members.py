@@ -15,7 +15,7 @@ from ..networks.monotone import Monotone
 from ..networks.weights import Drawn
 from ..training.batches import Batches
 from ..training.clock import Turn
-from ..training.loop import Epoch, Recipe, Trainer
+from ..training.loop import Recipe, Trainer
 from ..training.ranks import ALONE, Ranks
 from .families import Booster, Family
 from .folds import Fold, seed
@@ -72,13 +72,9 @@ class Member:
             disable=not self.options.verbose or trainer.ranks.rank > 0,
         )
 
-        def note(epoch: Epoch) -> bool:
-            losses = {
-                name: target.in_units(values)
-                for name in ("train_loss", "valid_loss")
-                if (values := getattr(epoch, name)) is not None
-            }
-            self.history.append({"network": self.number, "epoch": epoch.number, **losses})
+        def note(**scaled: np.ndarray | None) -> bool:
+            losses = {name: target.in_units(v) for name, v in scaled.items() if v is not None}
+            self.history.append({"network": self.number, "epoch": trainer.epoch, **losses})
             bar.set_postfix(losses, refresh=False)
             bar.update()
             if after_epoch:

@@ -1,7 +1,7 @@
 """The default optimizer: PyTorch's fused AdamW step, without its `Optimizer` class.
 
-The first `Optimizer` of a process imports the compiler, which takes seconds that no `time_limit`
-can cut short.
+The first `Optimizer` of a process imports the compiler, which takes about two seconds that no
+`time_limit` can cut short, and its wrappers add 3% to 7% to every later fit.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from ...torch_private import fused_adamw
 
 _DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
@@ -38,7 +40,7 @@ class PlainAdamW:
             if rows:
                 weights, grads, means, squares, steps = map(list, zip(*rows, strict=True))
                 given: Any = _DEFAULTS | {"lr": group["lr"], "weight_decay": group["weight_decay"]}
-                torch._fused_adamw_(weights, grads, means, squares, [], steps, **given)
+                fused_adamw(weights, grads, means, squares, [], steps, **given)
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": [tensor for each in self.state.values() for tensor in each]}

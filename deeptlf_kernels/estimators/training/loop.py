@@ -52,14 +52,6 @@ class Recipe(NamedTuple):
         return min(patient, self.max_epochs, self.stop_epoch)
 
 
-class Epoch(NamedTuple):
-    """One finished epoch, counted from 1, with its mean losses per target."""
-
-    number: int
-    train_loss: np.ndarray
-    valid_loss: np.ndarray | None
-
-
 class Trainer:
     """Trains `network(*inputs, generator=generator)`, and leaves it with its best epoch's weights.
 
@@ -92,11 +84,12 @@ class Trainer:
         self.epoch, self.best_epoch, self.start_loss, self.best_loss = 0, 0, math.inf, math.inf
 
     def run(
-        self, batches: Batches, validation: Batches | None, on_epoch: Callable[[Epoch], object]
+        self, batches: Batches, validation: Batches | None, on_epoch: Callable[..., object]
     ) -> None:
         """The best weights are restored however this ends, so they survive Ctrl-C.
 
-        It also ends on a true result of `on_epoch`, and when time is up, even within an epoch.
+        It also ends when time is up, even within an epoch, and on a true result of `on_epoch`,
+        which is given the mean `train_loss` and `valid_loss` of each target.
         """
         recipe, monitored, late = self.recipe, validation or batches, alarm()
         if not self.epoch:
@@ -115,7 +108,7 @@ class Trainer:
                     self.best = [average.clone() for average in self.averages]
                     self.best_loss = math.inf if valid_loss is None else float(valid_loss.mean())
                     self.best_epoch = self.epoch
-                if on_epoch(Epoch(self.epoch, train_loss, valid_loss)) or late():
+                if on_epoch(train_loss=train_loss, valid_loss=valid_loss) or late():
                     break
         finally:
             for weight, best in zip(self.weights, self.best, strict=True):

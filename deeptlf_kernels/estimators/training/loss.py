@@ -64,7 +64,7 @@ class Loss:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls()
+        return cls.from_parameters(data)
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name}

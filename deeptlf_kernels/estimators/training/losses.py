@@ -99,10 +99,6 @@ class Quantile(Loss):
             )
         return cls(tuple(map(float, levels)), np.ndim(given) > 0)
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls.from_parameters(data)
-
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "quantiles": list(self.quantiles)}
 
@@ -348,8 +344,7 @@ class Multilabel(Loss):
     def balance(self, margins: Margins) -> np.ndarray:
         (observed,) = margins.means(lambda _, y: (y,))
         # A label's total must suit both answers.
-        size = np.minimum(observed, 1 - observed)
-        return _search(self, margins, observed, size)
+        return _search(self, margins, observed, np.minimum(observed, 1 - observed))
 
 
 class _OneClassARow(Loss):
