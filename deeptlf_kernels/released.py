@@ -26,7 +26,7 @@ _MOVED = {
     "estimators.base": {"Fitted": "estimators.storage.released.Fitted1"},
     "estimators.ensembles": {"SourceReader": "estimators.tables.readers.SourceReader"},
     "estimators.table": {
-        "Column": "estimators.tables.schema.Column",
+        "Column": "estimators.storage.released.Column1",
         "Schema": "estimators.tables.schema.Schema",
     },
     "estimators.targets": {"Target": "estimators.training.target.Target"},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -31,6 +32,18 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     if value not in list(options):
         raise ValueError(f"{name} must be one of {list(options)}, got {value!r}")
     return value
+
+
+def listed(names: Any) -> list[Any]:
+    """No column, one column or several, as a list."""
+    if isinstance(names, str | Integral):
+        return [names]
+    return [] if names is None else list(names)
+
+
+def is_paths(X: Any) -> bool:
+    paths = X if isinstance(X, list | tuple) and X else [X]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import scipy.sparse
 import torch
 from tqdm.auto import tqdm
 
+from deeptlf_runtime.reading.columns import Column
 from deeptlf_runtime.reading.names import find_columns
+from deeptlf_runtime.reading.table import read_table
 
 from .fitting.fitted import Fitted
 from .tables import cells, readers
@@ -69,7 +70,7 @@ def explain(fitted: Fitted, X: Any, background: Any, owner: str) -> shap.Explana
     return shap.Explanation(
         found if several else found[:, :, 0],
         base_values=base if several else base[:, 0],
-        data=np.stack([_shown(column) for column in raw], axis=1),
+        data=np.stack([cells.shown(column) for column in raw], axis=1),
         feature_names=reader.names,
         output_names=[str(name) for name in names] if several else None,
     )
@@ -106,9 +107,7 @@ def _equal(rows: np.ndarray, row: np.ndarray) -> np.ndarray:
     return (rows == row) | ((rows != rows) & (row != row))
 
 
-def _read(
-    reader: readers.Reader, X: Any, name: str, owner: str
-) -> tuple[np.ndarray, list[cells.RawColumn]]:
+def _read(reader: readers.Reader, X: Any, name: str, owner: str) -> tuple[np.ndarray, list[Column]]:
     """X as rows that can be mixed cell by cell, and its own columns in the fitted order."""
     if readers.is_dataset(X):
         raise TypeError(f"explain takes {name} as a table in memory, not as files")
@@ -121,20 +120,9 @@ def _read(
     if isinstance(reader, Schema):
         return rows, reader.align(X, owner)
     rules = cast(readers.SourceReader, reader).rules
-    raw, named = cells.split_columns(X.toarray() if scipy.sparse.issparse(X) else X)
-    places = find_columns(rules, [c.name for c in raw] if named else None, len(raw), owner)
-    unread = cells.RawColumn("", np.full(len(rows), np.nan))
-    raw = [unread if place is None else raw[place] for place in places]
+    table, unread = read_table(X), Column("", np.full(len(rows), np.nan))
+    places = find_columns(rules, table.names, table.width, owner)
+    raw = [unread if place is None else table.column(place) for place in places]
     if rules.derived:  # CatBoost combines several cells, so each mix must be read afresh
-        rows = np.stack([column.values.astype(object) for column in raw], axis=1)
+        rows = np.stack([column.to_array().astype(object) for column in raw], axis=1)
     return rows, raw
-
-
-def _shown(column: cells.RawColumn) -> np.ndarray:
-    """Numbers, and text for all else, since shap's plots sort a column and print its cells."""
-    found, rows = cells.distinct(column)
-    sizes = [cells.measure(cell) for cell in found]
-    text = column.declared_category or any(isinstance(cell, str) for cell in found)
-    if not text and all(kind in ("number", "empty") for kind, _ in sizes):
-        return np.array([size for _, size in sizes])[rows]
-    return np.array(["NaN" if cells.is_gap(c) else cells.label(c) for c in found], object)[rows]

@@ -28,12 +28,13 @@ class Column(NamedTuple):
 
     def distinct(self) -> tuple[list[Any], np.ndarray]:
         """The cells that some row holds, and each row's place among them, or -1 at a gap."""
-        known = self.values >= 0 if self.cells is not None else ~self.is_gap()
+        if self.cells is not None:
+            first, rows = _native.renumbered(self.values)
+            return [self.cells[k] for k in self.values[first].tolist()], rows
+        known = ~self.is_gap()
         found, places = np.unique(self.values[known], return_inverse=True)
         rows = np.full(len(known), -1)
         rows[known] = places
-        if self.cells is not None:
-            return [self.cells[k] for k in found.tolist()], rows
         return list(found) if found.dtype.kind in "mM" else found.tolist(), rows
 
     def is_gap(self) -> np.ndarray:
@@ -109,6 +110,8 @@ def from_arrow(name: str, array: Any) -> Column:
     import pyarrow as pa
 
     kind, types = array.type, pa.types
+    if getattr(kind, "extension_name", "").startswith("pandas."):  # periods and intervals
+        return from_pandas(name, array.to_pandas())
     if types.is_nested(kind):
         raise _nested(name, kind)
     if types.is_integer(kind) or types.is_boolean(kind):

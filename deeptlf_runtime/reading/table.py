@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +13,16 @@ import numpy as np
 from . import columns
 from .columns import Column
 
+# Any mixture of these has a common type that is float64, or that holds them exactly.
+_POLARS_NUMBERS = {"Float32", "Float64", "Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16"}
+
 
 class Table:
     """An array of two dimensions. The subclasses hold other containers."""
 
     names: list[Any] | None = None  # as X has them, so not always text
     _typed: Callable[[str, Any], Column] = staticmethod(columns.from_numpy)
+    _listing = "to_list"  # the method by which a series gives its cells
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -33,16 +38,29 @@ class Table:
         """A column as the container gives it."""
         return self.source[:, j]
 
+    def cells(self, j: int) -> list[Any]:
+        """A column as Python's own values, which for a few rows is quicker than `column`."""
+        own = self._own(j)
+        if not isinstance(own, np.ndarray):
+            return own if type(own) is list else getattr(own, self._listing)()
+        # `tolist` would give a date in nanoseconds as a number.
+        return list(own) if own.dtype.kind in "mM" else own.tolist()
+
     def is_none(self, j: int) -> np.ndarray:
         """Where a cell is None or null, and not another kind of gap."""
-        own = self._own(j)
-        cells = own.to_pylist() if hasattr(own, "to_pylist") else own
-        return np.array([cell is None for cell in cells], bool)
+        return np.array([cell is None for cell in self.cells(j)], bool)
 
-    def numbers(self) -> np.ndarray | None:
-        """The whole table, if it is at hand as one array of numbers. Do not write to it."""
-        plain = type(self.source) is np.ndarray and self.source.dtype.kind in "biuf"
-        return self.source if plain else None
+    def numbers(self, widen: bool = False) -> np.ndarray | None:
+        """The whole table, if it is at hand as one array of numbers. Do not write to it.
+
+        With `widen`, columns of several types come as float64, which rounds long integers.
+        """
+        if type(source := self.source) is not np.ndarray:
+            return None
+        if widen and source.dtype == object and set(map(type, source.flat)) <= {float, int}:
+            with suppress(OverflowError):
+                return source.astype(np.float64)
+        return source if source.dtype.kind in "biuf" else None
 
     def parts(self, n_rows: int) -> Iterator[Table]:
         """Runs of rows. There is at least one, so that a table without rows is checked too."""
@@ -111,11 +129,13 @@ class _Pandas(Table):
     def _own(self, j: int) -> Any:
         return self._series[j]
 
-    def numbers(self) -> np.ndarray | None:
-        # Of one type, since a common type would round long integers on the way.
-        kind, *others = set(self.source.dtypes.tolist()) or [None]
-        plain = not others and isinstance(kind, np.dtype) and kind.kind in "biuf"
-        return self.source.to_numpy() if plain else None
+    def numbers(self, widen: bool = False) -> np.ndarray | None:
+        kinds = set(self.source.dtypes.tolist())
+        if len(kinds) == 1 and isinstance(kind := next(iter(kinds)), np.dtype):
+            return self.source.to_numpy() if kind.kind in "biuf" else None
+        if widen and all(kind.kind in "biuf" for kind in kinds):
+            return self.source.to_numpy(np.float64, na_value=np.nan)
+        return None
 
     def _run(self, start: int, n_rows: int) -> Table:
         return _Pandas(self.source.iloc[start : start + n_rows])
@@ -131,9 +151,14 @@ class _Polars(Table):
     def _own(self, j: int) -> Any:
         return self.source.to_series(j)
 
+    def numbers(self, widen: bool = False) -> np.ndarray | None:
+        kinds = {type(kind).__name__ for kind in self.source.dtypes} if widen else None
+        return self.source.to_numpy() if kinds and kinds <= _POLARS_NUMBERS else None
+
 
 class _Arrow(Table):
     _typed = staticmethod(columns.from_arrow)
+    _listing = "to_pylist"
 
     def __init__(self, source: Any) -> None:
         self.source, self.names = source, source.schema.names

@@ -22,7 +22,7 @@ SECONDS = 480
 # Kept back from the total, for this process to start and to stop the last workers.
 RESERVE = 10
 MODULES = ["torch", "triton", "setuptools", "pybind11", "pytest", "pandas", "sklearn"]
-MODULES += ["joblib", "narwhals", "safetensors", "scipy", "tqdm"]
+MODULES += ["joblib", "safetensors", "scipy", "tqdm"]
 PROGRAMS = ["nvcc", "cmake", "ninja"]
 
 DEVICE, MODELS = "tests/kernels/cuda/test_device.py", "tests/kernels/cuda/test_estimators.py"

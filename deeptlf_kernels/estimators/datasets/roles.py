@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import limits
-from ..tables import cells
+from ..arguments import listed
+from ..tables.targets import as_array
 from ..training.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Roles(NamedTuple):
 
     @property
     def outcome(self) -> list[str]:
-        return list(dict.fromkeys(name for role in self[1:] for name in cells.listed(role)))
+        return list(dict.fromkeys(name for role in self[1:] for name in listed(role)))
 
     @property
     def columns(self) -> list[str]:
@@ -35,7 +36,7 @@ class Roles(NamedTuple):
         """X, y, sample_weight and offset."""
 
         def pick(role: str | list[str] | None) -> np.ndarray | None:
-            arrays = [cells.as_array(table[name]) for name in cells.listed(role)]
+            arrays = [as_array(table[name], name) for name in listed(role)]
             return np.stack(arrays, axis=1) if isinstance(role, list) else next(iter(arrays), None)
 
         return table.select(self.features), *map(pick, self[1:])
@@ -46,11 +47,7 @@ def assign_roles(
 ) -> Roles:
     given = {"target": target, "sample_weight": weight, "offset": offset, "columns": columns}
     for name, value in given.items():
-        names = (
-            cells.listed(value)
-            if isinstance(value, str | Sequence) or name == "columns"
-            else [value]
-        )
+        names = listed(value) if isinstance(value, str | Sequence) or name == "columns" else [value]
         needed = name == "target" or value is not None
         if needed and not (names and all(isinstance(item, str) for item in names)):
             raise TypeError(f"{name} must name columns of source, got a {type(value).__name__}")
@@ -60,17 +57,12 @@ def assign_roles(
     roles = Roles([], *outcome)
     taken = set(roles.outcome)
     others = [name for name in data.columns if name not in taken]
-    roles = roles._replace(features=others if columns is None else cells.listed(columns))
+    roles = roles._replace(features=others if columns is None else listed(columns))
     for source in filter(None, (data, held)):
         if not source.n_rows:
             raise ValueError(f"{source.name} has no rows")
         source.require(roles.columns)
-    if opaque := [name for name in roles.outcome if name in data.opaque]:
-        raise ValueError(
-            f"column {opaque[0]!r} holds pandas periods or intervals, which Parquet stores as "
-            "bare numbers: write it as text"
-        )
-    if leaked := [name for name in cells.listed(target) if name in roles.features]:
+    if leaked := [name for name in listed(target) if name in roles.features]:
         raise ValueError(f"columns lists {leaked[0]!r}, which is the target")
     if not roles.features:
         raise ValueError("source has no columns to learn from")
@@ -89,8 +81,8 @@ def draw(
 ) -> np.ndarray:
     """Sorted random rows, and a few more for the classes and labels that they miss."""
     rows = np.sort(rng.choice(data.n_rows, min(size, data.n_rows), replace=False))
-    classes = cells.listed(roles.target) if classifies else []
-    declared = set(cells.listed(categorical))
+    classes = listed(roles.target) if classifies else []
+    declared = set(listed(categorical))
     labelled = [
         name
         for j, name in enumerate(roles.features)

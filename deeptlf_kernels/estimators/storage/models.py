@@ -18,6 +18,7 @@ from ..tables import readers
 from ..training import losses
 from ..training.target import Target
 from .json_values import from_json, to_json
+from .released import column_fields
 
 
 def describe(fitted: Fitted, name_families: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -64,7 +65,10 @@ def rebuild(document: Any, tensors: dict[str, Tensor], classifies: bool) -> Fitt
     module = Committee.load(stored, architectures, target.n_outputs)
     if stored.left:
         raise ValueError(f"nothing reads its tensor {min(stored.left)}")
-    reader = readers.from_json(document["columns"])
+    described = dict(document["columns"])
+    if "columns" in described:
+        described["columns"] = [*map(column_fields, described["columns"])]
+    reader = readers.from_json(described)
     predictor, history = Predictor(module, target.unit), document["history"]
     fitted = Fitted(reader, target, architectures, predictor, history, classes, row_shape)
     _try_out(fitted)

@@ -9,6 +9,7 @@ import numpy as np
 from ..fitting.fitted import Fitted
 from ..networks.committee import Committee, architecture_from_json
 from ..serving.predictor import Predictor
+from ..tables.column import FittedColumn
 from ..tables.readers import Reader
 from ..training import losses
 from ..training.target import Target
@@ -21,6 +22,20 @@ class Loss1:
         loss = losses.from_json(state)
         vars(self).update(vars(loss))
         self.__class__ = type(loss)  # type: ignore[assignment]
+
+
+def column_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 0.1 recorded a decimal mark, where a column now has its notations."""
+    comma = {"notations": ("decimal comma",)} if stored.get("decimal") == "," else {}
+    return {key: value for key, value in stored.items() if key != "decimal"} | comma
+
+
+class Column1:
+    """It becomes a `FittedColumn` as it is read."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(column_fields(state))
+        self.__class__ = FittedColumn  # type: ignore[assignment]
 
 
 class Fitted1(NamedTuple):

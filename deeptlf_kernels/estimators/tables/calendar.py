@@ -16,7 +16,7 @@ _CHANCE, _CLASSES_TESTED = 0.02, 8
 _FURTHEST = 1e15  # seconds from 1970
 
 
-class Part(NamedTuple):
+class CalendarPart(NamedTuple):
     period: float  # in seconds
     of: Callable[[Any, Any], Any]  # from float64 seconds since 1970, and `numpy` or `torch`
     level: int  # how many of its units make one level, when it is tested against y
@@ -42,10 +42,12 @@ def _day_of_month(seconds: Any, xp: Any) -> Any:
 
 # Saved models name these. They are plain arithmetic, so that an ONNX graph can hold them too.
 PARTS = {
-    "hour": Part(_DAY, lambda s, xp: _rest(s, _DAY, xp) / _HOUR, 2),
-    "weekday": Part(7 * _DAY, lambda s, xp: _rest(xp.floor(s / _DAY) + 3.0, 7.0, xp), 1),
-    "day_of_month": Part(30.44 * _DAY, _day_of_month, 3),
-    "day_of_year": Part(365.25 * _DAY, lambda s, xp: _days_into_year(s, _YEAR_2001, xp) + 1.0, 31),
+    "hour": CalendarPart(_DAY, lambda s, xp: _rest(s, _DAY, xp) / _HOUR, 2),
+    "weekday": CalendarPart(7 * _DAY, lambda s, xp: _rest(xp.floor(s / _DAY) + 3.0, 7.0, xp), 1),
+    "day_of_month": CalendarPart(30.44 * _DAY, _day_of_month, 3),
+    "day_of_year": CalendarPart(
+        365.25 * _DAY, lambda s, xp: _days_into_year(s, _YEAR_2001, xp) + 1.0, 31
+    ),
 }
 
 

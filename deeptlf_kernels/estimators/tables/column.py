@@ -3,36 +3,35 @@
 from __future__ import annotations
 
 import math
-import re
 import unicodedata
+import uuid
 import warnings
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from deeptlf_runtime.reading.columns import Column
 from deeptlf_runtime.trees import to_float32
 
-from . import cells
-from .cells import Kind, RawColumn
+from . import cells, notation
+from .cells import Kind
 
 # Far enough below float32's limit that a difference of two values is still finite.
 LARGEST = 1e37
-_MONTH = re.compile(r"\d{4}-\d\d")
-# A time or a duration, as Python and pandas write them.
-_SPAN = re.compile(r"(?=.)(?:(-?\d+) days?,? ?\+?)?(?:(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))?)?")
+# Of a column's distinct cells, this share must be numbers or dates for the rest to be strays.
+MOSTLY = 0.8
 _HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
 
 
 @dataclass(frozen=True)
-class Column:
-    """One fitted column.
+class FittedColumn:
+    """A category is stored as its position in `labels`.
 
-    A category is stored as its position in `labels`. Anything else is stored as
-    `(value - origin) / scale`, dates and durations in seconds, so that float32 neither merges
-    values with a large offset nor overflows. An "empty" column is always NaN.
+    Anything else is stored as `(value - origin) / scale`, dates and durations in seconds, so that
+    float32 neither merges values with a large offset nor overflows. An "empty" column is NaN.
     """
 
     name: str
@@ -40,40 +39,38 @@ class Column:
     labels: tuple[str, ...] = ()
     origin: float = 0.0
     scale: float = 1.0
-    decimal: str = "."
+    # If the fit read text as numbers or dates: the notations that suit it, the sign or word that
+    # went with each number, and the words that were taken as gaps.
+    notations: tuple[str, ...] = ()
+    unit: str = ""
+    strays: tuple[str, ...] = ()
+    typed: bool = False  # no label was text, so any spelling of its value stands for it
     # A label such as "nan", if the fit had no gaps: a later gap may be that label, converted.
     gap_label: str = ""
+    # Version 0.1 recorded neither of these.
+    zoned: bool | None = None  # whether its dates had a time zone
+    known: float | None = None  # the share of rows that had a value
 
-    def read(self, raw: RawColumn) -> np.ndarray:
+    def read(self, column: Column) -> np.ndarray:
         """Codes, or values in their own units, as float64."""
-        if self.kind == "empty":
-            return np.full(len(raw.values), np.nan)
         if self.kind == "category":
-            return self._codes(raw)
-        if typed := cells.measure_array(raw):
-            kind, values = typed
-            if kind != self.kind and not np.isnan(values).all():
-                raise self._mismatch(raw.values[~np.isnan(values)][0])
-            return values
-        found, rows = cells.distinct(raw)
-        measured = [cells.measure(cell, self.decimal) for cell in found]
-        for cell, (kind, _) in zip(found, measured, strict=True):
-            if kind not in (self.kind, "empty"):
-                raise self._mismatch(cell)
-        return np.array([size for _, size in measured], dtype=np.float64)[rows]
+            return self._codes(column)
+        if column.cells is not None:
+            found, rows = column.distinct()
+            return np.array([*self._sizes(found), np.nan])[rows]
+        kind, sizes = cells.measure_column(column)
+        if (kind != self.kind or kind == "date" or self.unit == "%") and not np.isnan(sizes).all():
+            self._check(column.values[np.nanargmax(abs(sizes))], column.zone is not None)
+        return sizes
 
-    def read_plain(self, found: list[Any]) -> list[float] | None:
-        """`read` for a few ordinary cells, without the cost of arrays. None if one is not."""
-        values: list[Any] = [self._plain_value(cell) for cell in found]
-        return None if None in values else values
-
-    def _plain_value(self, cell: Any) -> float | None:
+    def read_plain(self, cell: Any) -> float | None:
+        """`read` for one ordinary cell, without the cost of arrays. None for any other."""
         kind = type(cell)
         if kind is str:
             return self._code_of.get(cell)
         if kind in (float, int, bool):
             if cell == cell and self.kind == "number":
-                return cell if abs(cell) < LARGEST else None
+                return cell if -LARGEST < cell < LARGEST and not self.unit else None
             if cell == cell:
                 return self._code_of.get(cells.label(cell))
         elif kind.__name__ not in ("NoneType", "NAType"):
@@ -87,53 +84,85 @@ class Column:
         value = float(str(np.float32(stored))) if self.scale == 1 else float(stored)
         return cells.show(self.kind, value * self.scale + self.origin)
 
-    def _codes(self, raw: RawColumn) -> np.ndarray:
-        found, rows = cells.distinct(raw)
-        codes = np.array([self._code(cell) for cell in found], dtype=np.float64)
-        unseen = [cell for cell, code in zip(found, codes.tolist(), strict=True) if code != code]
-        if len(unseen) == len(found) and raw.values.dtype.kind in "biufmM":
-            first = next((cell for cell in found if not cells.is_gap(cell)), None)
-            if first is not None and cells.measure(first)[0] not in self._label_kinds:
-                raise self._mismatch(first)
-        if near := self._near_miss(unseen):
-            warnings.warn(
-                f"column {self.name!r} holds {near[0]}, which is unseen and so counts as a gap. "
-                f"The fit saw {near[1][:60]!r}.",
-                stacklevel=2,
+    def _sizes(self, found: list[Any]) -> list[float]:
+        sizes, strays = [], []
+        bare = self.kind == "number" and not self.unit
+        for cell in found:
+            if bare and type(cell) is float:
+                sizes.append(cell)
+                continue
+            if is_text := cells.is_text(cell):
+                text = cells.label(cell).strip()
+                if (cell := notation.read(text, self.notations, self.unit)) is None:
+                    strays += [text] * (text not in self.strays)
+            elif self.known is None and self.kind == "number":
+                cell = getattr(cell, "ordinal", cell)  # 0.1 read a period in Parquet as its number
+            kind, size = cells.measure(cell)
+            if kind != "empty" and not (kind == self.kind == "number" and is_text):
+                self._check(cell, cells.has_zone(cell))
+            sizes.append(size)
+        if strays:
+            few = len(strays) <= min(most_strays(len(found)), (1 - MOSTLY) * len(found) + 1e-9)
+            others = [text for text in strays if notation.is_readable(text)]
+            if others or not (few and self.notations):
+                raise self._mismatch((others or strays)[0])
+            warn_of_strays(self.name, strays)
+        return sizes
+
+    def _check(self, value: Any, zoned: bool) -> None:
+        kind, size = cells.measure(value)
+        if kind != self.kind or (self.unit == "%" and size):
+            raise self._mismatch(value)
+        if kind == "date" and self.zoned == (not zoned):
+            how = "tz_localize(None)" if zoned else "tz_localize(ZONE)"
+            raise ValueError(
+                f"column {self.name!r} held dates {'without' if zoned else 'with'} a time zone at "
+                f"fit, but now they have {'one' if zoned else 'none'}, which would move them by "
+                f"hours. Give them as at fit: in pandas, X[{self.name!r}].dt.{how}"
             )
-        return codes[rows]
 
-    def _code(self, cell: Any) -> float:
-        if cells.is_gap(cell):
-            return math.nan
+    def _codes(self, column: Column) -> np.ndarray:
+        found, rows = column.distinct()
+        codes = [self._code_of.get(cells.label(cell)) for cell in found]
+        if unseen := [k for k, code in enumerate(codes) if code is None]:
+            for k in unseen:
+                codes[k] = self._respelled(found[k])
+            self._check_unseen(column, [found[k] for k in unseen if codes[k] is None], len(found))
+        if self.gap_label and (rows < 0).any():
+            self._warn_unseen("a missing value", self.gap_label)
+        return np.array([*codes, None], np.float64)[rows]
+
+    def _respelled(self, cell: Any) -> int | None:
+        """The code of a cell that is no label as it stands. A CSV reader converts "00501"."""
+        if self.known is None and isinstance(cell, uuid.UUID):  # 0.1 read one in Parquet as bytes
+            return self._code_of.get(cells.label(cell.bytes))
         label = cells.label(cell)
-        if label in self._code_of:
-            return self._code_of[label]
-        other_form = _tidy(label) if isinstance(cell, str | bytes) else cells.value_of(label)
-        return self._other_forms.get(other_form, math.nan)
+        form = _loose(label)
+        same = self._labels_like.get(form, [])
+        if isinstance(form, str) or (cells.is_text(cell) and not self.typed):
+            same = [other for other in same if _tidy(other) == _tidy(label)]
+        elif len(same) > 1:
+            raise self._ambiguous(label, same)
+        return self._code_of[same[0]] if len(same) == 1 else None
 
-    def _near_miss(self, unseen: list[Any]) -> tuple[str, str] | None:
-        """A cell, and the label that it may have been. Spelling can tell labels apart."""
-        labels = [cells.label(cell) for cell in unseen if not cells.is_gap(cell)]
-        if self.gap_label and len(labels) < len(unseen):
-            return "a missing value", self.gap_label
-        for cell in unseen if labels and self._by_value else ():
-            if twin := self._same_value(cell):
-                return repr(cells.label(cell)[:60]), twin
-        near = [label for label in labels if _loose(label) in self._loose_forms]
+    def _check_unseen(self, column: Column, unseen: list[Any], n_distinct: int) -> None:
+        """Unseen labels are gaps, unless they show that the column was converted on its way."""
+        values = column.values
+        if column.cells is None and len(unseen) == n_distinct:
+            kind = cells.measure(unseen[0])[0]
+            if all(cells.measure(notation.read(label))[0] != kind for label in self.labels):
+                raise self._mismatch(unseen[0])
+        if values.dtype.kind == "f":
+            exact = 2 ** (np.finfo(values.dtype).nmant + 1)
+            if rounded := {cell for cell in unseen if abs(cell) >= exact}:
+                for label in filter(str.isdecimal, self.labels):
+                    if (cell := float(values.dtype.type(label))) in rounded:
+                        raise self._ambiguous(cells.label(cell), [label, "its neighbours"])
+        labels = [cells.label(cell) for cell in unseen]
+        near = [label for label in labels if _loose(label) in self._labels_like]
         # Free text always has a few, among many that are simply new.
         if near and 2 * len(near) >= len(labels):
-            return repr(near[0][:60]), self._loose_forms[_loose(near[0])]
-        return None
-
-    def _same_value(self, cell: Any) -> str | None:
-        """A label with the cell's value, also after either has been through float32."""
-        value = None if cells.is_gap(cell) else _rough_value(cells.label(cell))
-        if value in self._by_value:
-            return self._by_value[value]
-        if isinstance(cell, float | np.floating) and value in self._by_float32:
-            return self._by_float32[value]
-        return self._by_value.get(_narrowed(value)) if self._all_float32 else None
+            self._warn_unseen(repr(near[0][:60]), self._labels_like[_loose(near[0])][0])
 
     def __getstate__(self) -> dict[str, Any]:
         return without_caches(self)
@@ -143,41 +172,44 @@ class Column:
         return {label: code for code, label in enumerate(self.labels)}
 
     @cached_property
-    def _label_kinds(self) -> set[Kind]:
-        return {cells.measure(label)[0] for label in self.labels}
+    def _labels_like(self) -> dict[Any, list[str]]:
+        index: dict[Any, list[str]] = {}
+        for label in self.labels:
+            index.setdefault(_loose(label), []).append(label)
+        return index
 
-    @cached_property
-    def _by_value(self) -> dict[Any, str]:
-        return {value: label for label in self.labels if (value := _rough_value(label)) is not None}
+    def _warn_unseen(self, what: str, label: str) -> None:
+        warnings.warn(
+            f"column {self.name!r} holds {what}, which is unseen and so counts as a gap. "
+            f"The fit saw {label[:60]!r}.",
+            stacklevel=2,
+        )
 
-    @cached_property
-    def _by_float32(self) -> dict[Any, str]:
-        return {_narrowed(value): label for value, label in self._by_value.items()}
-
-    @cached_property
-    def _all_float32(self) -> bool:
-        return self._by_float32.keys() == self._by_value.keys()
-
-    @cached_property
-    def _loose_forms(self) -> dict[str, str]:
-        return {form: label for label in self.labels if (form := _loose(label))}
-
-    @cached_property
-    def _other_forms(self) -> dict[Any, int]:
-        """Codes by tidied text, and by value, since a CSV reader converts "00501" and "True"."""
-        forms = [
-            (form, code)
-            for code, label in enumerate(self.labels)
-            for form in (_tidy(label), cells.value_of(label))
-        ]
-        counts = Counter(form for form, _ in forms)
-        return {form: code for form, code in forms if form is not None and counts[form] == 1}
+    def _ambiguous(self, found: str, labels: list[str]) -> ValueError:
+        return ValueError(
+            f"column {self.name!r} holds {found}, which may be any of {labels[:10]}. Its labels "
+            "were converted on their way here: read that column as text."
+        )
 
     def _mismatch(self, cell: Any) -> ValueError:
+        how = [" or ".join(self.notations), self.unit and f"in {self.unit}"]
+        held = _HOLDS[self.kind] + (f" ({', '.join(filter(None, how))})" if self.notations else "")
         return ValueError(
-            f"column {self.name!r} held {_HOLDS[self.kind]} at fit, "
-            f"but now holds {cells.label(cell)[:60]!r}"
+            f"column {self.name!r} held {held} at fit, but now holds {cells.label(cell)[:60]!r}"
         )
+
+
+def most_strays(n_distinct: int) -> int:
+    return max(10, n_distinct // 100)
+
+
+def warn_of_strays(name: str, strays: Collection[str]) -> None:
+    listed = [text[:60] for text in sorted(strays)[:10]]
+    warnings.warn(
+        f"column {name!r} holds {listed} among its numbers or dates, and they are read as gaps. "
+        "If all its cells are labels, list it in categorical_features.",
+        stacklevel=2,
+    )
 
 
 def without_caches(instance: Any) -> dict[str, Any]:
@@ -192,25 +224,11 @@ def unmarked(values: np.ndarray, missing: float | None) -> np.ndarray:
     return np.where(np.isin(values, [missing, float(to_float32(missing))]), np.nan, values)
 
 
-def _rough_value(label: str) -> Any:
-    """`value_of`, for more spellings, and for a long number what float64 leaves of it."""
-    text = label.strip()
-    if span := _SPAN.fullmatch(text):
-        days, hours, minutes, seconds = (float(part or 0) for part in span.groups())
-        return "duration", ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    text += "-01" if _MONTH.fullmatch(text) else ""
-    text = text.replace(",", ".")
-    kind, size = cells.measure(text)
-    return size if kind == "number" and abs(size) >= 2**53 else cells.value_of(text)
-
-
-def _narrowed(value: Any) -> Any:
-    return float(to_float32(value)) if isinstance(value, float) else value
-
-
 def _tidy(label: str) -> str:
     return unicodedata.normalize("NFC", label.strip())
 
 
-def _loose(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".!")
+def _loose(label: str) -> Any:
+    """What a label has in common with its other spellings."""
+    folded = unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".!")
+    return cells.value_of(label) or folded

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import limits
+from ..arguments import is_paths
 from ..training.ranks import ALONE, Ranks
 from . import parquet_files
 from .parquet_files import conform, ds, pa, pc, plain_type
-from .readers import is_paths
 
 CHUNK_CELLS = 2**20
 
@@ -42,19 +41,21 @@ class Source:
             raise ValueError(f"{name} has two columns of the same name: {schema.names}")
         schemas = [schema, *(file.schema for file in self.files or ())]
         self.categories = set().union(*map(parquet_files.categories, schemas))
-        self.opaque = set().union(*map(parquet_files.opaque, schemas))
+        self._extensions = [*map(parquet_files.extensions, schemas)]
         index = set().union(*map(parquet_files.indexes, schemas))
         self.columns = [column for column in self.types if column not in index]
-        self._reported: set[str] = set()
 
     def require(self, columns: Sequence[str]) -> None:
         if absent := [column for column in columns if column not in self.types]:
             raise ValueError(f"{self.name} lacks the columns {absent}. It has {self.columns[:50]}")
+        for file in self.files or ():
+            if file.n_rows:
+                _require_stored(columns, {*file.schema.names, *file.keys}, file.path)
 
     def chunks(self, columns: Sequence[str], ranks: Ranks = ALONE) -> Iterator[tuple[int, Any]]:
         """This rank's rows, as tables, each with the number of its first row."""
         for first, table in self._plain_chunks(columns, ranks):
-            yield first, self._with_categories(table)
+            yield first, self._as_written(table)
 
     def _plain_chunks(self, columns: Sequence[str], ranks: Ranks) -> Iterator[tuple[int, Any]]:
         self.require(columns)
@@ -81,7 +82,7 @@ class Source:
         yield from (table for _, table in self.chunks(columns))
         if not self.n_rows:
             schema = pa.schema({column: self.types[column] for column in columns})
-            yield self._with_categories(schema.empty_table())
+            yield self._as_written(schema.empty_table())
 
     def sample(self, columns: Sequence[str], rows: np.ndarray, ranks: Ranks) -> Any:
         """The table of the sorted `rows`, on every rank."""
@@ -93,19 +94,25 @@ class Source:
             ]
 
         table = pa.concat_tables([t for part in ranks.gather(share) for t in part])
-        return self._with_categories(table.combine_chunks())
+        return self._as_written(table.combine_chunks())
 
-    def _with_categories(self, table: Any) -> Any:
-        """A frozen ensemble tells labels from codes by the column's type."""
-        arrays = [
-            values.dictionary_encode() if name in self.categories else values
-            for name, values in zip(table.column_names, table.columns, strict=True)
-        ]
+    def _as_written(self, table: Any) -> Any:
+        """With the types that reading leaves out: categories, periods, UUIDs and the like."""
+        arrays = []
+        for name, values in zip(table.column_names, table.columns, strict=True):
+            kinds = {str(each[name]): each[name] for each in self._extensions if name in each}
+            if len(kinds) > 1:
+                raise ValueError(f"column {name!r} of {self.name} mixes the types {sorted(kinds)}")
+            if kinds:
+                values = parquet_files.extended(values, *kinds.values())
+            elif name in self.categories:
+                values = values.dictionary_encode()
+            arrays.append(values)
         return pa.table(arrays, table.column_names)
 
     def holds_labels(self, column: str) -> bool:
-        text = self.types[column] in (pa.large_string(), pa.large_binary())
-        return text or column in self.categories
+        text_or_uuid = (pa.large_string(), pa.large_binary(), pa.binary(16))
+        return self.types[column] in text_or_uuid or column in self.categories
 
     def survey(
         self, complete: Sequence[str], labelled: Sequence[str], rows: np.ndarray, ranks: Ranks
@@ -130,7 +137,7 @@ class Source:
                 drawn = np.zeros(len(table), np.int64)
                 drawn[rows[within(rows, first, len(table))] - first] = 1
                 for column in list(found):
-                    tally = pa.table([table[column], number, number, drawn], _TALLY)
+                    tally = pa.table([_keys(table[column]), number, number, drawn], _TALLY)
                     found[column] = [_merge([*found[column], tally])]
                     if len(found[column][0]) > limits.MAX_CLASSES:
                         del found[column]
@@ -153,7 +160,6 @@ class Source:
         first, names = 0, schema.names
         for file in self.files:
             if file.n_rows and first < stop and first + file.n_rows > start:
-                self._report_absent(names, {*file.schema.names, *file.keys}, file.path)
                 for at, batch in file.batches(names, start - first, stop - first, size):
                     yield first + at, conform(batch, schema, file.keys, file.path)
             first += file.n_rows
@@ -164,7 +170,7 @@ class Source:
         for batch, part in self.dataset.scanner(columns=names, **options).scan_batches():
             path = getattr(part, "path", self.name)
             keys = ds.get_partition_keys(part.partition_expression)
-            self._report_absent(names, {*part.physical_schema.names, *keys}, path)
+            _require_stored(names, {*part.physical_schema.names, *keys}, path)
             if first + len(batch) > self.n_rows:
                 break
             yield first, conform(batch, schema, {}, path)
@@ -174,14 +180,13 @@ class Source:
                 return
         raise ValueError(f"{self.name} has changed since it was opened, with {self.n_rows:,} rows")
 
-    def _report_absent(self, wanted: Sequence[str], found: set[str], path: str) -> None:
-        if absent := [name for name in wanted if name not in found and name not in self._reported]:
-            self._reported.update(absent)
-            warnings.warn(
-                f"{path} lacks the columns {absent[:10]}, so they are read as gaps there, and in "
-                f"any other file of {self.name} that lacks them",
-                stacklevel=2,
-            )
+
+def _require_stored(wanted: Sequence[str], found: set[str], path: str) -> None:
+    if absent := [name for name in wanted if name not in found]:
+        raise ValueError(
+            f"{path} lacks the columns {absent[:10]}. Write them to that file, as nulls if they "
+            "are gaps there, or fit without them: fit_dataset takes columns=."
+        )
 
 
 def within(rows: np.ndarray, first: int, count: int) -> slice:
@@ -193,6 +198,13 @@ def _first_gap(values: Any) -> int:
     if pa.types.is_floating(values.type):
         return pc.index(pc.is_finite(values.cast(pa.float64())).fill_null(False), False).as_py()
     return pc.index(values.is_null(), True).as_py()
+
+
+def _keys(values: Any) -> Any:
+    """Arrow cannot group by a struct, which is how it holds a pandas interval."""
+    if not pa.types.is_struct(values.type):
+        return values
+    return pc.binary_join_element_wise(*(end.cast(pa.string()) for end in values.flatten()), " ")
 
 
 _TALLY = ["value", "first", "last", "drawn"]

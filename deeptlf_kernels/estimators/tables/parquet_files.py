@@ -188,6 +188,7 @@ def _guessed(texts: Any) -> Any:
 def plain_type(kind: Any) -> Any:
     """One type for all text, and no dictionary, which would travel whole with every sample."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
     kind = pa.float32() if pa.types.is_float16(kind) else kind
     return pa.large_string() if kind in _TEXT else pa.large_binary() if kind in _BYTES else kind
 
@@ -198,10 +199,24 @@ def categories(schema: Any) -> set[str]:
     return stated | {field.name for field in schema if pa.types.is_dictionary(field.type)}
 
 
-def opaque(schema: Any) -> set[str]:
-    """The columns that only pandas can turn back into what they were."""
-    columns = _pandas_columns(schema)
-    return {c["name"] for c in columns if c["numpy_type"].startswith(("period", "interval"))}
+def extensions(schema: Any) -> dict[str, Any]:
+    """Types that are stored as others: Arrow's own, or the name of a pandas dtype."""
+    found = {f.name: f.type for f in schema if isinstance(f.type, pa.BaseExtensionType)}
+    # Arrow knows pandas's types only once pandas has told it of them.
+    return found | {
+        c["name"]: c["numpy_type"]
+        for c in _pandas_columns(schema)
+        if c["numpy_type"].startswith(("period", "interval")) and c["name"] in schema.names
+    }
+
+
+def extended(values: Any, kind: Any) -> Any:
+    """Stored values, as one of `extensions`."""
+    if isinstance(kind, str):
+        import pandas as pd
+
+        kind = pa.array(pd.array([], kind)).type
+    return kind.wrap_array(values.cast(kind.storage_type))
 
 
 def indexes(schema: Any) -> set[str]:
@@ -217,12 +232,12 @@ def _pandas_columns(schema: Any) -> list[dict[str, Any]]:
 
 
 def conform(batch: Any, schema: Any, keys: dict[str, Any], path: str) -> Any:
-    """A column that the file lacks comes from its folders' names, or else is all gaps."""
+    """A column that the file lacks comes from its folders' names."""
     stored = dict(zip(batch.schema.names, batch.columns, strict=True))
 
     def column(name: str, kind: Any) -> Any:
         if name not in stored:
-            return pa.repeat(pa.scalar(keys.get(name), kind), len(batch))
+            return pa.repeat(pa.scalar(keys[name], kind), len(batch))
         if (values := stored[name]).type == kind:
             return values
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,12 +11,14 @@ import torch
 from torch import Tensor
 
 from deeptlf_runtime.matrix import to_matrix
+from deeptlf_runtime.reading.table import read_table
 from deeptlf_runtime.released import rules_from_json
 from deeptlf_runtime.rules import InputRules, restored
 from deeptlf_runtime.trees import to_float32
 
 from .. import limits
-from .schema import Schema
+from ..arguments import is_paths
+from .schema import CELLS_AT_ONCE, VALUES_MISSED, Schema
 from .targets import Outcome
 
 
@@ -75,26 +76,27 @@ def from_json(columns: Any) -> Reader:
     return SourceReader(rules, float(columns["missing"]) if "missing" in columns else None)
 
 
-def is_paths(X: Any) -> bool:
-    paths = X if isinstance(X, list | tuple) and X else [X]
-    return all(isinstance(path, str | os.PathLike) for path in paths)
-
-
 def is_dataset(X: Any) -> bool:
     return is_paths(X) or hasattr(X, "get_fragments")
 
 
 def chunks(reader: Reader, X: Any, owner: str) -> Iterator[Tensor]:
-    """X as the networks take it, a run of rows at a time if it is on disk."""
-    tables: Iterable[Any] = [X]
+    """X as the networks take it, a run of rows at a time."""
+    tables: Iterable[Any]
+    source: Any
     if is_dataset(X):
         from .parquet import Source
 
         source = Source(X, "X")
         tables = source.tables(reader.names if reader.named else source.columns)
-    for table in tables:
-        limits.check_table(table)
-        yield torch.from_numpy(reader.transform(table, owner))
+    else:
+        limits.check_table(X)
+        source = read_table(X)
+        tables = source.parts(max(CELLS_AT_ONCE // max(source.width, 1), 1))
+    runs: Iterable[np.ndarray] = (reader.transform(table, owner) for table in tables)
+    if source.n_rows >= VALUES_MISSED and isinstance(reader, Schema):
+        runs = reader.watched(runs)
+    return map(torch.from_numpy, runs)
 
 
 def matrix(reader: Reader, X: Any, owner: str, outcome: Outcome, name: str = "X") -> Tensor:

@@ -11,7 +11,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -19,14 +19,18 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from deeptlf_runtime.reading.table import require_names
+from deeptlf_runtime.reading.columns import Column
+from deeptlf_runtime.reading.table import Records, Sparse, Table, read_table, require_names
 
-from . import calendar, cells
-from .cells import Kind, RawColumn, RawTable
-from .column import LARGEST, Column, unmarked, without_caches
+from ..arguments import listed
+from . import calendar, notation
+from .cells import Kind
+from .column import LARGEST, FittedColumn, unmarked, without_caches
 from .kinds import fit_column
 
-_CELLS_AT_ONCE = 2**16
+_FEW_ROWS, _CELLS_OF_A_BLOCK, CELLS_AT_ONCE = 64, 2**16, 2**22
+# A column that has no value where the fit would have had this many is reported.
+VALUES_MISSED = 100
 
 
 class _Units(NamedTuple):
@@ -35,7 +39,7 @@ class _Units(NamedTuple):
     origin: np.ndarray
     scale: np.ndarray
     is_number: np.ndarray
-    all_numbers: bool
+    all_numbers: bool  # and none a percentage, which must come with its sign
     unchanged: bool  # every origin is 0 and every scale 1
 
 
@@ -43,7 +47,7 @@ class _Units(NamedTuple):
 class Schema:
     """The fitted columns of a table. `named` says whether the table gave them their names."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[FittedColumn, ...]
     named: bool
     missing: float | None = None  # a number that stands for a gap
     calendar: tuple[tuple[int, str], ...] = ()  # a date column's position, and one of its parts
@@ -61,15 +65,16 @@ class Schema:
         `categorical` lists further categories, by name or position. A label in fewer than
         `min_count` rows counts as unseen.
         """
-        table = RawTable(X)
+        table = _dense_table(X)
         if table.n_rows == 0:
             raise ValueError(
                 f"X has 0 sample(s) (shape=(0, {table.width})) while a minimum of 1 is required."
             )
-        names = table.names
-        if len(set(names)) < len(names):
-            raise ValueError(f"X has two columns named {Counter(names).most_common(1)[0][0]!r}")
-        forced = _positions(categorical, names)
+        names = [table.name(j) for j in range(table.width)]
+        _require_distinct(names)
+        if isinstance(table, Records) and any(len(row) > table.width for row in table.source):
+            raise ValueError("X's first record lacks a key that another has: give None for a gap")
+        forced = {column_position("categorical_features", c, names) for c in listed(categorical)}
         columns = tuple(
             fit_column(table.column(j), j in forced, min_count, missing) for j in range(table.width)
         )
@@ -80,7 +85,7 @@ class Schema:
                 f"the columns {dropped[:10]}{more} are ignored: they hold only gaps{rare}",
                 stacklevel=2,
             )
-        return cls(columns, table.named, missing)
+        return cls(columns, table.names is not None, missing)
 
     def with_calendar(self, X: Any, y: np.ndarray, but: Container[int] = ()) -> Schema:
         """With the parts of X's dates that may tell something of `y[rows, outputs]`.
@@ -88,7 +93,7 @@ class Schema:
         The columns at the positions in `but` get none.
         """
         dates = [j for j, c in enumerate(self.columns) if c.kind == "date" and j not in but]
-        if not dates or (table := RawTable(X)).n_rows != len(y):
+        if not dates or (table := read_table(X)).n_rows != len(y):
             return self
         parts = [
             (j, part)
@@ -97,7 +102,7 @@ class Schema:
         ]
         return replace(self, calendar=tuple(parts))
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """Those of X's columns."""
         return [column.name for column in self.columns]
@@ -116,16 +121,15 @@ class Schema:
         self, X: Any, owner: str = "the model", missing: float | None = None
     ) -> np.ndarray:
         """X as float32 `[rows, columns]`. `owner` is who the error messages speak for."""
-        table = RawTable(X)
-        places = self._places(table, owner)
+        table = _dense_table(X)
+        places, width = self._places(table, owner), len(self.columns)
         missing = self.missing if missing is None else missing
-        in_order = isinstance(places, range)
-        if in_order and self._units.all_numbers and (numbers := table.numbers()) is not None:
+        at_once = isinstance(places, range) and table.n_rows * width <= CELLS_AT_ONCE
+        if at_once and self._units.all_numbers and (numbers := table.numbers(True)) is not None:
             return self._stored(numbers, slice(None), missing)
 
-        width = len(self.columns)
         matrix = np.empty((table.n_rows, width + len(self.calendar)), np.float32)
-        step = max(_CELLS_AT_ONCE // max(table.n_rows, 1), 1)
+        step = max(_CELLS_OF_A_BLOCK // max(table.n_rows, 1), 1)
         for start in range(0, width, step):
             group = range(start, min(start + step, width))
             read = [_read(self.columns[j], table, places[j]) for j in group]
@@ -135,6 +139,24 @@ class Schema:
             matrix[:, width + k] = part
         return matrix
 
+    def watched(self, runs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """The runs of one batch's matrix, and then a warning of each column that it has lost."""
+        blank, n_rows = np.arange(len(self.columns)), 0
+        for x in runs:
+            n_rows += len(x)
+            blank = blank[np.isnan(x[:1, blank]).all(axis=0)]  # which leaves few to look through
+            blank = blank[np.isnan(x[:, blank]).all(axis=0)] if len(blank) else blank
+            yield x
+        for j in blank:
+            column = self.columns[j]
+            if n_rows * (column.known or 0) >= VALUES_MISSED:
+                what = "gaps or unseen labels" if column.labels else "gaps"
+                warnings.warn(
+                    f"column {column.name!r} holds only {what} in these {n_rows:,} rows, but at "
+                    f"fit {column.known:.0%} of its rows had a value. Check how it was made.",
+                    stacklevel=2,
+                )
+
     def calendar_parts(self, matrix: Any, xp: Any) -> Iterator[Any]:
         """Each part in float64, from the dates as `matrix` holds them. `xp` is numpy or torch."""
         for j, parts in groupby(self.calendar, itemgetter(0)):
@@ -143,21 +165,27 @@ class Schema:
             seconds = calendar.restored(stored, date.origin, date.scale, xp)
             yield from (calendar.PARTS[part].of(seconds, xp) for _, part in parts)
 
-    def align(self, X: Any, owner: str = "the model") -> list[RawColumn]:
+    def align(self, X: Any, owner: str = "the model") -> list[Column]:
         """The fitted columns of X in fitted order: by name where both have names."""
-        table = RawTable(X)
+        table = _dense_table(X)
         return [table.column(place) for place in self._places(table, owner)]
 
-    def _places(self, table: RawTable, owner: str) -> Sequence[int]:
+    def _places(self, table: Table, owner: str) -> Sequence[int]:
         """Where each fitted column stands in the table. A range, if it has just those, in order."""
-        if table.named and self.named:
-            names = self.names
-            if table.names == names:
-                return range(table.width)
-            place = {name: j for j, name in enumerate(table.names)}
-            if not place.keys() >= set(names):
-                require_names(names, list(place), owner)
-            return [place[name] for name in names]
+        if table.names == self.names:
+            return range(table.width)
+        found = None if table.names is None else [str(name) for name in table.names]
+        if found and self.named:
+            place = {name: j for j, name in enumerate(found)}
+            if not place.keys() >= set(self.names):
+                require_names(self.names, found, owner)
+            if len(place) < len(found):
+                _require_distinct([name for name in found if name in self.names])
+            return range(table.width) if found == self.names else [place[n] for n in self.names]
+        if isinstance(table, Records):
+            raise ValueError(
+                f"{owner} was fitted without feature names, so it takes no records: pass rows"
+            )
         if table.width != len(self.columns):
             raise ValueError(
                 f"X has {table.width} features, but {owner} is expecting {len(self.columns)} "
@@ -169,7 +197,7 @@ class Schema:
                 "names: its columns are taken in the fitted order",
                 stacklevel=2,
             )
-        elif table.named and not all(name.isdigit() for name in table.names):
+        elif found and not all(name.isdigit() for name in found):
             warnings.warn(
                 f"X has feature names, but {owner} was fitted without feature names: its columns "
                 "are taken in their order",
@@ -195,24 +223,18 @@ class Schema:
         scale = np.array([column.scale for column in self.columns], np.float64)
         is_number = np.array([column.kind == "number" for column in self.columns])
         unchanged = not origin.any() and bool((scale == 1).all())
-        return _Units(origin, scale, is_number, bool(is_number.all()), unchanged)
+        bare = bool(is_number.all()) and not any(column.unit == "%" for column in self.columns)
+        return _Units(origin, scale, is_number, bare, unchanged)
 
     def __getstate__(self) -> dict[str, Any]:
         return without_caches(self)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=_without_unused)
+        return _without_defaults(self) | {"columns": [*map(_without_defaults, self.columns)]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Schema:
-        columns = tuple(Column(**{**c, "labels": tuple(c["labels"])}) for c in data["columns"])
-        for column in columns:
-            usable = math.isfinite(column.origin) and 0 < float(column.scale) < math.inf
-            usable &= all(
-                isinstance(text, str) for text in (column.name, column.gap_label, *column.labels)
-            )
-            if column.kind not in get_args(Kind) or not usable:
-                raise ValueError(f"column {column.name!r} has an invalid description")
+        columns = tuple(map(_column_from_json, data["columns"]))
         parts = tuple((int(j), part) for j, part in data.get("calendar", ()))
         dates = {j for j, column in enumerate(columns) if column.kind == "date"}
         if not all(j in dates and part in calendar.PARTS for j, part in parts):
@@ -221,22 +243,52 @@ class Schema:
         return cls(columns, bool(data["named"]), missing, parts)
 
 
-def _read(column: Column, table: RawTable, place: int) -> Any:
+def _dense_table(X: Any) -> Table:
+    table = read_table(X)
+    if isinstance(table, Sparse):
+        raise TypeError("X is sparse, and sparse input is not supported: pass X.toarray()")
+    if not table.width:
+        raise ValueError(
+            f"X has 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
+        )
+    return table
+
+
+def _require_distinct(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        raise ValueError(f"X has two columns named {Counter(names).most_common(1)[0][0]!r}")
+
+
+def _read(column: FittedColumn, table: Table, place: int) -> Any:
     """A column's codes, or its values in their own units."""
     if column.kind == "empty":
         return np.full(table.n_rows, np.nan)
-    found = table.cells(place) if column.kind in ("number", "category") else None
-    return (found and column.read_plain(found)) or column.read(table.column(place))
+    if table.n_rows <= _FEW_ROWS and column.kind in ("number", "category"):
+        values = [*map(column.read_plain, table.cells(place))]
+        if None not in values:
+            return values
+    return column.read(table.column(place))
 
 
-def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Fields that model format 1 lacks are left out where they say nothing."""
-    unused = (("missing", None), ("gap_label", ""), ("calendar", ()))
-    return {key: value for key, value in fields if (key, value) not in unused}
+def _without_defaults(instance: Any) -> dict[str, Any]:
+    values = ((field, getattr(instance, field.name)) for field in fields(instance))
+    return {field.name: value for field, value in values if value != field.default}
 
 
-def _positions(wanted: Iterable[str | int] | None, names: list[str]) -> set[int]:
-    return {column_position("categorical_features", item, names) for item in cells.listed(wanted)}
+def _column_from_json(data: dict[str, Any]) -> FittedColumn:
+    values: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in data.items()}
+    column = FittedColumn(**values)
+    texts = (column.name, column.unit, column.gap_label, *column.labels, *column.strays)
+    if not (
+        column.kind in get_args(Kind)
+        and math.isfinite(column.origin)
+        and 0 < float(column.scale) < math.inf
+        and 0 <= (column.known or 0) <= 1
+        and all(isinstance(text, str) for text in texts)
+        and all(name in notation.MARKS | notation.ORDERS for name in column.notations)
+    ):
+        raise ValueError(f"column {column.name!r} has an invalid description")
+    return column
 
 
 def column_position(parameter: str, item: Any, names: list[str]) -> int:

@@ -9,10 +9,14 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils import column_or_1d
 
+from deeptlf_runtime.reading import columns, table
+
 from . import cells
 
 # Numbers of more distinct values are a quantity, not classes such as half stars.
 MAX_NUMBERED_CLASSES = 32
+# What a series has and a frame lacks: in pandas, Polars and Arrow.
+_OF_A_SERIES = ("array", "to_physical", "is_valid")
 
 
 class Outcome(NamedTuple):
@@ -46,10 +50,8 @@ def read_either(values: Any) -> tuple[np.ndarray, int]:
 
 def _sizes(y: np.ndarray) -> np.ndarray | None:
     """Numbers, dates or durations as float64. None if there is anything else."""
-    if typed := cells.measure_array(cells.RawColumn("y", y)):
-        return typed[1]
-    if any(isinstance(cell, str | bytes) for cell in y):
-        return None
+    if y.dtype.kind in "biufmM":
+        return cells.measure_array(y)[1]
     sizes = np.array([cells.measure(cell)[1] for cell in y])
     return sizes if np.isfinite(sizes).all() else None
 
@@ -114,7 +116,7 @@ def distinct_classes(y: np.ndarray) -> np.ndarray:
 
 
 def class_codes(name: str, y: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    found, rows = cells.distinct(cells.RawColumn(name, y))
+    found, rows = columns.from_numpy(name, y).distinct()
     position = {cell: code for code, cell in enumerate(classes)}
     if unseen := [cell for cell in found if cell not in position]:
         raise ValueError(f"{name} has the class {unseen[0]}, which the training rows lack")
@@ -126,10 +128,9 @@ def read_groups(values: Any, n_rows: int) -> np.ndarray:
     groups = _complete("groups", values)
     if groups.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(f"groups must have shape ({n_rows},), got {groups.shape}")
-    _, codes = cells.distinct(cells.RawColumn("groups", groups.reshape(-1)))
-    _, first_row = np.unique(codes, return_index=True)
-    rank = first_row.argsort().argsort()
-    return rank[codes]
+    numbers: dict[Any, int] = {}
+    found = groups.reshape(-1).tolist()
+    return np.array([numbers.setdefault(group, len(numbers)) for group in found], np.intp)
 
 
 def read_weight(name: str, values: Any, n_rows: int) -> np.ndarray:
@@ -162,10 +163,20 @@ def read_offset(name: str, values: Any, n_rows: int, width: int, link: str) -> n
     return np.broadcast_to(offset if offset.ndim == 2 else offset[:, None], (n_rows, width))
 
 
+def as_array(values: Any, name: str = "y") -> np.ndarray:
+    """An array that keeps each cell's own type, with gaps as NaN, NaT or None."""
+    if columns.library_of(values) and any(hasattr(type(values), a) for a in _OF_A_SERIES):
+        return columns.read_column(name, values).to_array()
+    array = table.as_array(values)
+    if isinstance(array, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(array), np.array(None), array.data)
+    return array
+
+
 def _complete(name: str, values: Any) -> np.ndarray:
     if values is None:
         raise ValueError(f"the estimator requires {name} to be passed, but the target y is None")
-    array = cells.as_array(values)
+    array = as_array(values, name)
     if array.ndim == 0:
         raise ValueError(f"{name} must have a value for each row, got {values!r}")
     if not len(array) and not name.endswith("offset"):
@@ -176,7 +187,7 @@ def _complete(name: str, values: Any) -> np.ndarray:
         case "m" | "M":
             bad = np.isnat(array)
         case "O":
-            bad = np.frompyfunc(cells.is_gap, 1, 1)(array).astype(bool)
+            bad = np.frompyfunc(columns.is_gap, 1, 1)(array).astype(bool)
         case _:
             return array
     if bad.any():

@@ -1,6 +1,7 @@
 """Parquet reads as the frame that was written."""
 
 import datetime as dt
+import uuid
 from decimal import Decimal
 
 import lightgbm
@@ -21,7 +22,9 @@ from deeptlf_kernels.estimators.datasets.roles import assign_roles, draw
 from deeptlf_kernels.estimators.tables import cells
 from deeptlf_kernels.estimators.tables.parquet import Source
 from deeptlf_kernels.estimators.tables.schema import Schema
+from deeptlf_kernels.estimators.tables.targets import as_array
 from deeptlf_kernels.estimators.training.ranks import ALONE
+from deeptlf_runtime.reading.columns import is_gap
 from tests.estimators.common import quick
 from tests.runtime.importers.probes import examples
 
@@ -51,6 +54,7 @@ PANDAS = {
     "zoned": (MOMENTS, "datetime64[us, Asia/Kolkata]"),
     "timedelta": (SPANS, "timedelta64[ns]"),
     "period": (["2020-01", "2020-02", "1999-12"], "period[M]"),
+    "uuid": ([uuid.UUID(int=k) for k in (0, 1, 2**127)], object),
     "interval": (list(pd.interval_range(0, 3)), "interval"),
     **{
         f"category of {name}": (values, "category")
@@ -97,12 +101,10 @@ SPARK = {
     "map": ([[("a", 1)], [], []], pa.map_(pa.string(), pa.int8())),
 }
 TYPES = {"pandas": PANDAS, "polars": POLARS, "spark": SPARK}
-# Refusals. The types that pandas adds to Arrow's come back as bare numbers.
 REFUSED = {"list": "column 'c'", "map": "column 'c'", "int128": "128-bit"}
-REFUSED |= {"period": "column 'c' held", "interval": "column 'c'"}
 # The writer has no folder name for these.
 NO_PARTITION = {"polars": {"duration", "list", "null", "int128"}, "spark": {"map"}}
-NO_PARTITION["pandas"] = {"period", "interval"}
+NO_PARTITION["pandas"] = {"period", "interval", "uuid"}
 CASES = [
     (writer, name, partitioned)
     for writer, types in TYPES.items()
@@ -139,7 +141,7 @@ def whole(source, columns=("row", "c")):
     return source.sample(list(columns), np.arange(source.n_rows), ALONE)
 
 
-@pytest.mark.filterwarnings("ignore:column 'c' (holds numbers as|looks like)", "ignore:the columns")
+@pytest.mark.filterwarnings("ignore:column 'c' holds numbers as", "ignore:the columns")
 @pytest.mark.parametrize(("writer", "name", "partitioned"), CASES)
 @examples(2)
 @given(picks=st.lists(st.integers(0, 3), max_size=5))
@@ -161,8 +163,8 @@ def check_agreement(frame, source):
         streamed = np.concatenate([schema.transform(t) for t in source.tables(schema.names)])
         assert_array_equal(streamed[order], schema.transform(frame))
 
-    target = cells.as_array(frame["c"])
-    if not any(map(cells.is_gap, target)):
+    target = as_array(frame["c"])
+    if not any(map(is_gap, target)):
         roles = assign_roles(source, None, None, "c", None, None)
         rows = draw(source, roles, 1, True, None, np.random.default_rng(0), ALONE)
         classes = roles.split(source.sample(roles.columns, rows, ALONE))[1]
@@ -186,12 +188,21 @@ def test_an_index_that_any_file_stored_is_no_feature(tmp_path):
 
 
 @pytest.mark.parametrize("filtered", [False, True])
-def test_a_column_that_one_file_lacks_is_reported(tmp_path, filtered):
+def test_a_column_that_one_file_lacks_is_refused(tmp_path, filtered):
     ROWS.to_parquet(tmp_path / "0.parquet")
     ROWS.rename(columns={"a": "A"}).to_parquet(tmp_path / "1.parquet")
     source = Source(ds.dataset(tmp_path).filter(ds.field("b") >= 0) if filtered else tmp_path)
-    with pytest.warns(UserWarning, match=r"1.parquet lacks the columns \['a'\]"):
-        assert whole(source, "ab")["a"].null_count == 40
+    with pytest.raises(ValueError, match=r"1.parquet lacks the columns \['a'\]"):
+        whole(source, "ab")
+    assert len(whole(source, "b")) == 80
+
+
+def test_periods_of_two_lengths_are_refused(tmp_path):
+    for length in "MD":
+        periods = pd.period_range("2020", periods=2, freq=length)
+        pd.DataFrame({"c": periods}).to_parquet(tmp_path / length)
+    with pytest.raises(ValueError, match=r"column 'c' .*period\[D\].*period\[M\]"):
+        whole(Source(tmp_path), "c")
 
 
 def test_a_dataset_does_not_cut_a_later_file_to_its_first_one(tmp_path):

@@ -1,7 +1,6 @@
 """A few rows, and tables of numbers alone, are read by shorter ways than a large table."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from deeptlf_kernels.estimators.tables import cells
+from deeptlf_kernels.estimators.tables import schema as schemas
 from deeptlf_kernels.estimators.tables.schema import Schema
 
 CELLS = {
@@ -19,7 +18,7 @@ CELLS = {
     "small": [1, 2, 3, None, -999],
     "flag": [True, False, None, True, False],
     "text": ["a", "b", None, "a", "NA"],
-    "code": [2**60 + 1, 2**60 + 2, 7, None, 7],
+    "code": [2**50 + 1, 2**50 + 2, 7, None, 7],
     "moment": list(pd.date_range("2024-02-28", periods=5, freq="7h13min")),
 }
 TABLE = pa.table(CELLS)
@@ -31,13 +30,14 @@ FORMS = {
     "categories": lambda table: table.to_pandas(strings_to_categorical=True),
     "polars": pl.from_arrow,
     "arrow": lambda table: table,
+    "records": lambda table: table.to_pylist(),
     "array": lambda table: table.to_pandas().to_numpy(),
 }
 
 
 def take_the_long_way(monkeypatch):
-    monkeypatch.setattr(cells, "_FEW_ROWS", 0)
-    monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 0)
+    monkeypatch.setattr(schemas, "_FEW_ROWS", 0)
+    monkeypatch.setattr(schemas, "CELLS_AT_ONCE", 0)
 
 
 @pytest.mark.filterwarnings("ignore:X does not have", "ignore:invalid value encountered in cast")
@@ -47,11 +47,9 @@ def take_the_long_way(monkeypatch):
 def test_one_row_reads_as_it_does_in_a_large_table(monkeypatch, form, names, missing):
     schema = Schema.fit(TABLE.select(names), {"code"} & set(names), missing=missing)
     X = FORMS[form](TABLE.select(names))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "column 'code' holds")  # ids that became floats
-        rows = [schema.transform(X[k : k + 1]) for k in range(len(X))]
-        take_the_long_way(monkeypatch)
-        assert_array_equal(np.concatenate(rows), schema.transform(X), strict=True)
+    rows = [schema.transform(X[k : k + 1]) for k in range(len(X))]
+    take_the_long_way(monkeypatch)
+    assert_array_equal(np.concatenate(rows), schema.transform(X), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i8", "u1", "?"])

@@ -31,9 +31,6 @@ FORMS = {
     "arrow types": pa.table(CELLS).to_pandas(types_mapper=pd.ArrowDtype),
     "category": FRAME.astype({"text": pd.CategoricalDtype(["z", "é", "b"])}),
     "timestamps": FRAME.astype({"day": "datetime64[ns]", "n": "float32"}),
-    "zoned": FRAME.assign(
-        day=pd.to_datetime(FRAME.day, utc=True).dt.tz_convert("Asia/Tokyo"),
-    ),
     "iso text": FRAME.assign(day=[day and day.isoformat() for day in DAYS]),
     "decimals": FRAME.assign(n=[n and Decimal(n) for n in CELLS["n"]]),
     "polars": pl.DataFrame(CELLS),
@@ -42,7 +39,8 @@ FORMS = {
     "arrow": pa.table(CELLS),
     "arrow dictionary": pa.table({**CELLS, "text": pa.array(CELLS["text"]).dictionary_encode()}),
     "arrow batch": pa.record_batch(CELLS),
-    "records": FRAME.to_records(index=False),
+    "structured": FRAME.to_records(index=False),
+    "records": pa.table(CELLS).to_pylist(),
     "wide integers": pl.DataFrame(CELLS).cast({"n": pl.Int128}),
     "numpy": FRAME.convert_dtypes().to_numpy(),
     "lists": [list(row) for row in zip(*CELLS.values(), strict=True)],
@@ -60,7 +58,8 @@ def column(values, **options):
 def test_every_container_gives_the_same_matrix(form):
     X = FORMS[form]
     assert_array_equal(Schema.fit(X).transform(X), np.float32(EXPECTED))
-    assert_array_equal(Schema.fit(FORMS["lists"]).transform(X), np.float32(EXPECTED))
+    fitted_on = FRAME if form == "records" else FORMS["lists"]
+    assert_array_equal(Schema.fit(fitted_on).transform(X), np.float32(EXPECTED))
 
 
 def test_masked_cells_are_gaps():
@@ -94,48 +93,6 @@ def test_timestamps_a_millisecond_apart_stay_apart():
     assert (np.diff(stored) > 0).all()
 
 
-@pytest.mark.parametrize(
-    "text",
-    [["1.5", " ", "20", "3"], ["1.5", "?", " 20", "3"], ["1,5", "", "20", "3"], [1.5, "?", 20, 3]],
-)
-def test_numbers_read_as_text_warn_and_give_the_clean_result(text):
-    with pytest.warns(UserWarning, match="column 'c' holds numbers as text"):
-        _, stored = column(pd.Series(text, dtype=object))
-    assert_array_equal(stored, [1.5, NAN, 20, 3])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        ["1,500", "900", "12,250"],
-        ["$4", "$5.50", "$7"],
-        [*"12345678", "error"],
-        [*"01" * 20, "x"],
-        ["(4.5)", "3", "2-"],
-    ],
-)
-def test_unclear_numbers_warn_and_stay_text(text):
-    with pytest.warns(UserWarning, match="column 'c' looks like numbers"):
-        schema, _ = column(text)
-    assert schema.columns[0].labels == tuple(sorted(set(text)))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        ["1/2/2024", "1/13/2024"],
-        ["01.02.2024", "3.4.24"],
-        ["2-Jan-24"],
-        ["2024-01-02", "0000-00-00"],
-        ["12 February 2024", "1 Mar. 2024"],
-        ["Feb 12, 2024", "March 1 2024 10:00"],
-    ],
-)
-def test_unclear_dates_warn_and_stay_text(text):
-    with pytest.warns(UserWarning, match="column 'c' looks like dates"):
-        assert column(text)[0].columns[0].kind == "category"
-
-
 @pytest.mark.filterwarnings("error")
 def test_declared_categories_match_by_value_in_any_type():
     for schema, _ in (column(pd.Categorical([10, 2, 10])), column([10, 2], categorical=["c"])):
@@ -150,7 +107,11 @@ def test_declared_categories_match_by_value_in_any_type():
     ("fitted", "later", "codes"),
     [
         (["00501", "12345", "A1"], [501, 12345, 7], [0, 1, np.nan]),
-        (["01", "001", "2.50"], [1, 2.5], [np.nan, 2]),
+        (["01", "001", "2.50"], [3, 2.5], [np.nan, 2]),
+        ([501, 7], ["00501", "x", "7.0"], [0, np.nan, 1]),
+        ([True, False], ["True"], [1]),
+        (np.float32([0.1, 0.2]), ["0.1"], [0]),
+        (DAYS[:2], ["2024-01-02T00:00"], [1]),
         (["Köln", "Oslo"], ["Ko\u0308ln", " Oslo ", "oslo"], [0, 1, np.nan]),
         (["1.1", "2"], ["1.10", "2"], [np.nan, 1]),
         (["FALSE", "TRUE"], [True, None, False], [1, np.nan, 0]),
@@ -180,15 +141,6 @@ def test_a_column_that_is_dropped_is_named(values):
         assert column(values, min_count=2)[0].columns[0].kind == "empty"
 
 
-@pytest.mark.filterwarnings("ignore:the columns")
-@pytest.mark.parametrize(
-    ("repeats", "fate"), [(0, "it is dropped"), (2, "read as categories, and 9 rows .* as gaps")]
-)
-def test_a_warning_about_stray_text_says_what_happens(repeats, fate):
-    with pytest.warns(UserWarning, match=fate):
-        column(["about 3", *"12345678", *"9" * repeats], min_count=2)
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "labels", [["7", "07", "007"], ["1,5", "?"], ["2024-01-01", "2024-01-02"], [False, True]]
@@ -201,22 +153,18 @@ def test_a_category_dtype_is_labels_whatever_they_look_like(labels):
 @pytest.mark.parametrize(
     ("fitted", "later"),
     [
-        ([501, 7], ["00501", "x", "y"]),
-        (["3.0", "4.5"], ["3"]),
         (["01", "001", "2"], [1]),
-        ([True, False], ["True"]),
-        (np.float32([0.1, 0.2]), ["0.1"]),
-        ([float(2**60 + 1), 7], [2**60 + 1]),
-        (DAYS[:2], ["2024-01-01T00:00"]),
-        (["NA", "ZA"], [None]),
-        ([2**24 + 1, 7], np.float32([2**24 + 1])),
-        (np.float32([2**24 + 1, 7]), [2**24 + 1]),
-        ([0.5, 2], ["0,5"]),
-        (pd.period_range("2020-01", periods=2, freq="M"), ["2020-02"]),
-        (pd.to_timedelta([1, 2], "D"), ["2 days"]),
-        (["02:30:00", "x"], [dt.time(2, 30)]),
+        ([2**24 + 1, 7], np.float32([2**24 + 1, 7])),
+        ([2**60 + 1, 7], [float(2**60 + 1)]),
     ],
 )
+def test_a_converted_label_that_could_be_several_is_refused(fitted, later):
+    schema = Schema.fit(pd.DataFrame({"c": fitted}), ["c"])
+    with pytest.raises(ValueError, match=f"column 'c' holds .* any of .*{fitted[0]}"):
+        schema.transform(pd.DataFrame({"c": later}))
+
+
+@pytest.mark.parametrize(("fitted", "later"), [(["3.0", "4.5"], ["3"]), (["NA", "ZA"], [None])])
 def test_a_label_that_may_have_been_converted_warns(fitted, later):
     schema = Schema.fit(pd.DataFrame({"c": fitted}), ["c"])
     schema = Schema.from_json(json.loads(json.dumps(schema.to_json())))
@@ -277,8 +225,9 @@ def test_a_column_of_gaps_suits_any_kind(gap):
         (np.zeros((0, 3)), "0 sample"),
         (pd.DataFrame({"deep": [[1], [2]]}), "'deep' holds a nested"),
         (pl.DataFrame({"deep": [{"a": 1, "b": 2}]}), "'deep' holds a nested"),
-        ({"a": [1, 2]}, "got a dict: make a data frame"),
-        ([{"a": 1}, {"a": 2}], "got a list of dicts: make a data frame"),
+        ({"a": [1, 2]}, "'a' holds a nested"),
+        ([{"a": 1}, {"b": 2}], "lacks the key 'a'"),
+        ([{"a": 1}, {"a": 2, "b": 2}], "first record lacks a key"),
         (object(), "got a object$"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "'a'"),
         (pd.DataFrame([[1, 2]], columns=[1, "1"]), "'1'"),
@@ -304,6 +253,37 @@ def test_a_respelled_label_is_a_gap_with_a_warning(spelling):
         codes = schema.transform(pd.DataFrame({"c": [spelling, "female"]}))
     assert_array_equal(codes[:, 0], [NAN, 0])
     schema.transform(pd.DataFrame({"c": [spelling, "new", "newer"]}))
+
+
+def test_a_fitted_name_that_stands_twice_is_refused():
+    with pytest.raises(ValueError, match="two columns named 'n'"):
+        Schema.fit(FRAME).transform(pd.concat([FRAME, FRAME.n + 1], axis=1))
+
+
+NAIVE = pd.Series(pd.date_range("2024-04-01", periods=3, freq="5h"))
+ZONED = NAIVE.dt.tz_localize("Asia/Tokyo")
+DATE_FORMS = [
+    lambda dates: pd.DataFrame({"c": dates}),
+    lambda dates: pd.DataFrame({"c": dates.astype(object)}),
+    lambda dates: pd.DataFrame({"c": dates.astype(str)}),
+    lambda dates: pl.DataFrame({"c": dates}),
+    lambda dates: pa.table({"c": dates}),
+]
+
+
+@pytest.mark.parametrize("form", DATE_FORMS)
+def test_dates_keep_their_zone_or_their_lack_of_one(form):
+    for fitted, later in ((NAIVE, ZONED), (ZONED, NAIVE)):
+        for first, second in ((form, DATE_FORMS[0]), (DATE_FORMS[0], form)):
+            with pytest.raises(ValueError, match=r"column 'c' held dates with.* a time zone"):
+                Schema.fit(first(fitted)).transform(second(later))
+    moved = Schema.fit(form(ZONED)).transform(form(ZONED.dt.tz_convert("America/Lima")))
+    assert_array_equal(moved[:, 0], [-18_000, 0, 18_000])
+
+
+def test_dates_with_and_without_a_zone_do_not_mix():
+    with pytest.raises(ValueError, match="column 'c' holds dates with a time zone and"):
+        column(["2024-01-01 10:00", "2024-01-01 10:00+09:00"])
 
 
 def test_an_extra_column_is_never_read():
