@@ -92,7 +92,7 @@ class _Scorer:
             raise ValueError(f"several columns are named {twice[0]!r}")
 
         # Parquet keeps the categorical type only for text, and plain integers could be codes.
-        stated = [c["field_name"] for c in pandas["columns"] if c["pandas_type"] == "categorical"]
+        stated = [c["name"] for c in pandas["columns"] if c["pandas_type"] == "categorical"]
         self.categorical = {*stated, *categories}
         key = self.features.index if model.feature_names_in_ is None else str
         model.set_categories({key(name): categories[name] for name in categories}, options.unseen)
