@@ -1,5 +1,5 @@
 // A model prepared for prediction: steps that each read and write some columns of a block of rows.
-// deeptlf_kernels/inference/builder.py makes them, and answers for their sizes and indices.
+// estimators/serving/builder.py makes them, and answers for their sizes and indices.
 #pragma once
 
 #include "core/soft_forest.h"
@@ -45,9 +45,6 @@ enum class StepKind {
   // out += a line of soft trees of depth `size`, with logits in[count gates, line] and leaves
   // weight[out, leaves, line]
   kSoftTrees,
-  // out += the trees in `index`, [count, 2]: the end of each one's `nodes`, and its output. Each of
-  // the `size` `gates` has a threshold in `bias` and a positive sharpness in `weight`.
-  kSoftForest,
   // out += hard_forest(in), with a value for each leaf in `weight` and each tree's output in
   // `index`
   kHardForest,
@@ -58,27 +55,12 @@ enum class StepKind {
 
 enum class Activation { kNone, kRelu, kSwish };
 
-// A test that some nodes of a forest share. The categorical ones come last.
-struct Gate {
-  int32_t slot, set_start;  // as in SoftNode
-};
-
-// A tree's nodes go from the bottom up, and are numbered from 1; a child of 0 is a leaf. A node's
-// value is counted from its leftmost leaf's, and `rise` leads from there to its right child's.
-template <class T>
-struct GatedNode {
-  int32_t gate;
-  uint16_t left, right;
-  T rise;
-};
-
 struct Step {
   StepKind kind;
   Span in, out;
   int64_t size, count;
-  const void *weight, *bias, *nodes;
+  const void *weight, *bias;
   const int32_t* index;
-  const Gate* gates;
   ForestView forest;
   TreesView trees;
 };

@@ -2,7 +2,6 @@
 // stay in the L2 cache. Threads divide the rows, so no sum is shared.
 #include <algorithm>
 
-#include "cpu/gated_forest.h"
 #include "cpu/layers.h"
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
@@ -126,8 +125,6 @@ void run_step(const Step& step, const Matrix& x, Rows<T> in, Rows<T> out, double
     }
     case StepKind::kSoftTrees:
       return add_soft_trees(step, in, out);
-    case StepKind::kSoftForest:
-      return GatedForest<T>(step, in.stride ? in.matrix() : x, out).run();
     case StepKind::kHardForest:
       return add_hard_forest(step, in.stride ? in.matrix() : x, out);
     case StepKind::kFinish:

@@ -44,9 +44,7 @@ Step step_of(const py::handle& s) {
             s.attr("number").cast<int64_t>(),
             data_of(s.attr("weight")),
             data_of(s.attr("bias")),
-            data_of(s.attr("nodes")),
-            data_of<int32_t>(s.attr("indices")),
-            data_of<Gate>(s.attr("gates"))};
+            data_of<int32_t>(s.attr("indices"))};
   ForestTensors fields;
   for (const py::handle field : s.attr("forest"))
     fields.push_back(borrowed(field.cast<py::array>()));

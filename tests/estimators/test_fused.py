@@ -5,15 +5,16 @@ import copy
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional as F
 
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
 from deeptlf_kernels.estimators.networks import fused
+from deeptlf_kernels.estimators.networks.activations import HIDDEN
 from deeptlf_kernels.estimators.networks.features import MEAN_GROUPS
 
 from .common import quick, table
 
 _ops = torch.ops.deeptlf
+RELU, SWISH = HIDDEN["relu"].kernel, HIDDEN["swish"].kernel
 
 MODELS = {
     "relu": (DeepTLFRegressor, {"hidden_sizes": (70, 33, 5), "dropout": 0}),
@@ -60,7 +61,7 @@ def test_outputs_and_gradients_are_the_networks_own(cpu, fitted, rows, training)
     dense, codes = module.normalizer(x)
     codes = codes + torch.randint(MEAN_GROUPS, (rows, 1)) * module.normalizer.n_codes
 
-    found, expected = network(x, dense, codes, torch.Generator()), twin(x, dense.double(), codes)
+    found, expected = network(x, dense, codes, fused=True), twin(x, dense.double(), codes)
     assert_close(found, expected.detach())
     grad = torch.randn_like(found)
     found.backward(grad), expected.backward(grad.double())
@@ -71,17 +72,17 @@ def test_outputs_and_gradients_are_the_networks_own(cpu, fitted, rows, training)
             assert_close(own.grad, other.grad)
 
 
-def test_a_fit_runs_the_kernels_and_a_plain_call_does_not(fitted):
+def test_only_the_argument_selects_the_kernels(fitted):
     module, x = fitted
     inputs = (x, *module.normalizer(x))
 
-    def kernels(*generator):
+    def kernels(**arguments):
         with torch.profiler.profile() as profile:
-            module.members[0](*inputs, *generator)
+            module.members[0](*inputs, **arguments)
         return {event.name for event in profile.events()}
 
-    assert kernels(torch.Generator()) & {"deeptlf::_dense_cpu", "deeptlf::_gates_cpu"}
-    assert not kernels() & {"deeptlf::_dense_cpu", "deeptlf::_gates_cpu"}
+    assert kernels(fused=True) & {"deeptlf::_dense_cpu", "deeptlf::_gates_cpu"}
+    assert not kernels(generator=torch.Generator()) & {"deeptlf::_dense_cpu", "deeptlf::_gates_cpu"}
 
 
 def test_threads_change_no_sum(cpu, set_threads):
@@ -91,7 +92,7 @@ def test_threads_change_no_sum(cpu, set_threads):
     def run(threads):
         set_threads(threads)
         generator = torch.Generator().manual_seed(0)
-        out = fused.dense_layers(x, [own[:2], own[2:]], F.silu, [0.3], generator)
+        out = fused.dense_layers(x, [own[:2], own[2:]], SWISH, [0.3], generator)
         return out, *torch.autograd.grad(out, [x, *own], grad)
 
     assert all(map(torch.equal, run(1), run(3)))
@@ -120,7 +121,7 @@ def test_dropout_drops_independent_cells_at_its_rate(cpu, rate):
     bias = torch.ones(4000, width, requires_grad=True)
     layers = [(torch.zeros(1, width), bias), (torch.eye(width), torch.zeros(width))]
     first, second = (
-        fused.dense_layers(torch.zeros(4000, 1), layers, F.relu, [rate], generator) for _ in "ab"
+        fused.dense_layers(torch.zeros(4000, 1), layers, RELU, [rate], generator) for _ in "ab"
     )
     assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-5)
     assert torch.equal(torch.autograd.grad(first.sum(), bias)[0], first)
@@ -133,7 +134,7 @@ def test_dropout_drops_independent_cells_at_its_rate(cpu, rate):
 
 def test_a_diverged_weight_reaches_the_loss(cpu):
     layers = [(torch.full((1, 4), torch.nan), torch.zeros(4)), (torch.ones(1, 4), torch.zeros(1))]
-    for activation in (F.relu, F.silu):
+    for activation in (RELU, SWISH):
         assert fused.dense_layers(torch.ones(2, 1), layers, activation, [0], None).isnan().all()
 
 

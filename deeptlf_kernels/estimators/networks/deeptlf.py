@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ...forest import Forest
 from ...nn.forest_buffers import ForestBuffers
 from ...ops import tree_linear
 from .. import arguments
-from . import fused
+from .activations import HIDDEN, kernel_of
 from .columns import Normalizer
 from .features import Features, FeatureSettings
+from .fused import BitLayer, dense_layers, serves
 from .weights import Dense, Stored, Weights, by_fan_in, uniform
-
-_ACTIVATIONS = {"relu": F.relu, "swish": F.silu}
 
 
 @dataclass
@@ -35,7 +33,7 @@ class DeepTLFArchitecture:
         if not isinstance(self.hidden_sizes, list | tuple):
             raise ValueError(f"hidden_sizes must be a tuple of integers, got {self.hidden_sizes!r}")
         self.hidden_sizes = [arguments.whole("hidden_sizes", n, 1) for n in self.hidden_sizes]
-        self.activation = arguments.choice("activation", self.activation, _ACTIVATIONS)
+        self.activation = arguments.choice("activation", self.activation, HIDDEN)
         self.dropout = arguments.real("dropout", self.dropout, 0, 1)
         self.embedding_size = arguments.whole("embedding_size", self.embedding_size, 1)
 
@@ -87,7 +85,8 @@ class DeepTLFNetwork(torch.nn.Module):
         super().__init__()
         architecture, n_outputs, features, bits = settings
         sizes = [*architecture.hidden_sizes, n_outputs]
-        self.activation, self.dropout = _ACTIVATIONS[architecture.activation], architecture.dropout
+        self.activation = HIDDEN[architecture.activation].function
+        self.dropout = architecture.dropout
         self.bits = BitWeights(bits.forest, sizes[0], weights.under("bits"))
         self.register_buffer("bit_means", bits.means)
         self.register_buffer("bit_scales", bits.scales)
@@ -101,20 +100,25 @@ class DeepTLFNetwork(torch.nn.Module):
         )
 
     def forward(
-        self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
+        self,
+        x: Tensor,
+        dense: Tensor,
+        codes: Tensor,
+        generator: torch.Generator | None = None,
+        fused: bool = False,
     ) -> Tensor:
-        in_kernels = fused.serves(dense, generator)
+        fused = fused and serves(dense)
         hidden: Tensor = self.bias
         if len(self.bit_means):
             bits = (self.bits.forest.get(), self.bit_means, self.bit_scales)
-            first = fused.BitLayer.apply if in_kernels else _bit_layer
+            first = BitLayer.apply if fused else _bit_layer
             hidden = first(x, *bits, self.bits.weight, hidden)
-        features = self.features(x, dense, codes, generator)
+        features = self.features(dense, codes, fused)
         dropouts = [self.dropout * (self.training and k < 2) for k in range(len(self.layers))]
-        if in_kernels:
+        if fused and (kernel := kernel_of(self.activation, HIDDEN)) is not None:
             layers: list[Any] = [(self.column_weight, hidden)]
             layers += [(layer.weight, layer.bias) for layer in self.layers]
-            return fused.dense_layers(features, layers, self.activation, dropouts, generator)
+            return dense_layers(features, layers, kernel, dropouts, generator)
         hidden = hidden.addmm(features, self.column_weight)
         for layer, dropout in zip(self.layers, dropouts, strict=True):
             hidden = self.activation(hidden)

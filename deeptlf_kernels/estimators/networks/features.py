@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import fused
 from .columns import Normalizer
+from .fused import FeatureLayer, Scaling
 from .weights import Stored, Weights, normal, uniform, zeros
 
 # How much faster than the other weights a column's log-scale moves.
-_SCALE_PACE = 5
+_SCALE_GAIN = 5
 _WAVES, _WAVE_OUTPUTS = 8, 4
 MEAN_GROUPS = 8
 
@@ -40,33 +40,34 @@ class Means(NamedTuple):
     """
 
     overall: Tensor  # [codes, outputs]
-    held_out: Tensor  # [groups, codes, outputs]
+    held_out: Tensor | None = None  # [groups, codes, outputs]
 
     @classmethod
     def read(cls, stored: Stored, normalizer: Normalizer) -> Means:
         """A checkpoint has `held_out`, and a finished model has not."""
         own = stored.under("label_means")
         means = own.reals("means", normalizer.n_codes, None)
-        if "held_out" in own:
-            return cls(means, own.reals("held_out", None, *means.shape))
-        return cls(means, means[None].detach())  # a view would count as a holder of `means`
+        return cls(means, own.reals("held_out", None, *means.shape) if "held_out" in own else None)
 
 
 class LabelMeans(torch.nn.Module):
     """Looks up `Means`, as `[B, n_embedded * outputs]`."""
 
     means: Tensor
-    held_out: Tensor
+    held_out: Tensor | None
 
     def __init__(self, means: Means) -> None:
         super().__init__()
         self.register_buffer("means", means.overall)
         self.register_buffer("held_out", means.held_out, persistent=False)
 
+    def table(self) -> Tensor:
+        if self.training and self.held_out is not None:
+            return self.held_out.flatten(0, 1)
+        return self.means
+
     def forward(self, codes: Tensor) -> Tensor:
-        if self.training:
-            return torch.embedding(self.held_out.flatten(0, 1), codes).flatten(1)
-        return _rows(self.means, codes)
+        return _rows(self.table(), codes)
 
 
 def _rows(table: Tensor, codes: Tensor) -> Tensor:
@@ -123,12 +124,10 @@ class Features(torch.nn.Module):
     def scales(self) -> Tensor:
         """Of all outputs but the label means."""
         assert self.importance is not None
-        return ((_SCALE_PACE * self.scale).exp() * self.importance)[self.sources]
+        return ((_SCALE_GAIN * self.scale).exp() * self.importance)[self.sources]
 
-    def forward(
-        self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
-    ) -> Tensor:
-        if fused.serves(dense, generator):
+    def forward(self, dense: Tensor, codes: Tensor, fused: bool = False) -> Tensor:
+        if fused:
             return self._fused(dense, codes)
         parts = [dense]
         if codes.shape[1]:
@@ -143,13 +142,12 @@ class Features(torch.nn.Module):
         return torch.cat([out, self.label_means(codes)], dim=1) if codes.shape[1] else out
 
     def _fused(self, dense: Tensor, codes: Tensor) -> Tensor:
-        lookup, curved = self.label_means, self.curved
-        means = lookup.held_out.flatten(0, 1) if self.training else lookup.means
+        means, curved = self.label_means.table(), self.curved
         scaling = scale = None
         if self.importance is not None:
             with torch.no_grad():
-                scaling, scale = fused.Scaling(self.scales(), self.sources, _SCALE_PACE), self.scale
+                scaling, scale = Scaling(self.scales(), self.sources, _SCALE_GAIN), self.scale
         waves = (
             [] if curved is None else [curved, self.wave_scale, self.wave_bias, self.wave_weight]
         )
-        return fused.Features.apply(dense, codes, means, scaling, scale, self.weight, *waves)
+        return FeatureLayer.apply(dense, codes, means, scaling, scale, self.weight, *waves)

@@ -1,7 +1,7 @@
 """The networks' layers as a fit on the CPU runs them: one kernel each, forward and backward.
 
 A step of a few hundred rows otherwise spends more on its hundred small operators than on their
-arithmetic. The networks' own code is the twin of these, and serves every other call.
+arithmetic. A fit asks for these with `fused=True`. The networks' own code is their twin.
 """
 
 from __future__ import annotations
@@ -12,42 +12,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional as F
 
 from ...forest import Forest
 from ...ops import backend
 
 _ops = torch.ops.deeptlf
 
-# As csrc/core numbers them.
-_ACTIVATIONS = {F.relu: 1, F.silu: 2}
-_SQUASHES = {torch.positive: 0, torch.tanh: 1, F.hardtanh: 2}
 # More would leave the cache, and then take as long to read back as to compute again.
 _MOST_KEPT_GATES = 2**22
 
 
-def serves(dense: Tensor, generator: torch.Generator | None) -> bool:
-    """Only a fit passes a generator, and it needs neither tracing nor a gradient in the rows."""
-    in_fit = generator is not None and not backend.TRITON_ON_CPU
-    return in_fit and dense.is_cpu and dense.dtype == torch.float32
+def serves(rows: Tensor) -> bool:
+    """Whether there are kernels for these. They cannot be traced, and give the rows no gradient."""
+    return rows.is_cpu and rows.dtype == torch.float32 and not backend.TRITON_ON_CPU
 
 
 def dense_layers(
     x: Tensor,
     layers: Sequence[tuple[Tensor, Tensor]],
-    activation: Any,
+    activation: int,
     dropouts: Sequence[float],
     generator: torch.Generator | None,
 ) -> Tensor:
     """`layers` are weights and biases, with `activation` and one of `dropouts` between each two.
 
-    The first weight is `[inputs, outputs]` and may have a bias for each row. The others are as
-    `torch.nn.Linear` has them.
+    `activation` is a kernel's number. The first weight is `[inputs, outputs]` and may have a bias
+    for each row. The others are as `torch.nn.Linear` has them.
     """
     seeds = [0] * len(dropouts)
     if any(dropouts):
         seeds = torch.randint(2**32, [len(dropouts)], generator=generator).tolist()
-    after = [(_ACTIVATIONS[activation], *pair) for pair in zip(dropouts, seeds, strict=True)]
+    after = [(activation, *pair) for pair in zip(dropouts, seeds, strict=True)]
     return _DenseLayers.apply([*after, (0, 0.0, 0)], x, *(t for layer in layers for t in layer))
 
 
@@ -96,14 +91,14 @@ class BitLayer(torch.autograd.Function):
 
 
 class Scaling(NamedTuple):
-    """Output j is multiplied by `values[j]`, whose logarithm is `pace * scale[sources[j]]` + c."""
+    """Output j is multiplied by `values[j]`, whose logarithm is `gain * scale[sources[j]]` + c."""
 
     values: Tensor
     sources: Tensor
-    pace: float
+    gain: float
 
 
-class Features(torch.autograd.Function):
+class FeatureLayer(torch.autograd.Function):
     """`scaling` and `scale` may be None, and `waves` empty."""
 
     @staticmethod
@@ -134,17 +129,17 @@ class Features(torch.autograd.Function):
             grad, out, dense, codes, embedding, means, waves, scaling and scaling.values
         )
         if scaling:
-            scale = torch.zeros_like(scale).index_add_(0, scaling.sources, logs, alpha=scaling.pace)
+            scale = torch.zeros_like(scale).index_add_(0, scaling.sources, logs, alpha=scaling.gain)
         own = [scale, embedding if codes.shape[1] else None, *([None, *curves] if waves else [])]
         return None, None, None, None, *own
 
 
 def soft_trees(
-    x: Tensor, weight: Tensor, bias: Tensor, norm: Tensor, leaves: Tensor, activation: Any
+    x: Tensor, weight: Tensor, bias: Tensor, norm: Tensor, leaves: Tensor, squash: int
 ) -> Tensor:
     """`neurotree`, with each gate's weights squashed, squared and brought to its L1 `norm`."""
     keep = torch.is_grad_enabled() and len(x) * bias.numel() <= _MOST_KEPT_GATES
-    return _SoftTrees.apply(_SQUASHES[activation], keep, x, weight, bias, norm, leaves)
+    return _SoftTrees.apply(squash, keep, x, weight, bias, norm, leaves)
 
 
 class _SoftTrees(torch.autograd.Function):

@@ -20,7 +20,7 @@ from .weights import Stored, Weights, normal, uniform
 
 BENDS = 16
 # How much faster than the other weights the logarithm of a height moves.
-_PACE = 5
+_GAIN = 5
 
 
 class Steps(NamedTuple):
@@ -52,7 +52,7 @@ class Monotone(torch.nn.Module):
         for name in Monotone.__annotations__:
             self.register_buffer(name, getattr(steps, name).clone())
         shape = (steps.forest.n_nodes, len(steps.ordered) + BENDS)
-        self.step_scale = weights.parameter("step_scale", shape, normal(0.3 / _PACE))
+        self.step_scale = weights.parameter("step_scale", shape, normal(0.3 / _GAIN))
         self.bend_bias = weights.parameter("bend_bias", (BENDS,), uniform(-0.5, 0.5))
         self.bend_weight = weights.parameter(
             "bend_weight", (BENDS, len(steps.ordered)), normal(0.1)
@@ -61,16 +61,21 @@ class Monotone(torch.nn.Module):
     def effective(self) -> tuple[Tensor, Tensor, Tensor]:
         """The steps' weight and bias, and the weight of each bend in each output."""
         reaches = torch.cat([self.ordered, self.ordered.new_ones(BENDS)])
-        weight = (_PACE * self.step_scale).clamp(max=20).exp() * self.heights[:, None] * reaches
+        weight = (_GAIN * self.step_scale).clamp(max=20).exp() * self.heights[:, None] * reaches
         bends = torch.where(self.ordered > 0, self.bend_weight.abs(), self.bend_weight)
         bias = torch.cat([torch.zeros_like(self.ordered), self.bend_bias])
         return weight, bias - self.means @ weight, bends
 
     def forward(
-        self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
+        self,
+        x: Tensor,
+        dense: Tensor,
+        codes: Tensor,
+        generator: torch.Generator | None = None,
+        fused: bool = False,
     ) -> Tensor:
         weight, bias, bends = self.effective()
-        hidden = self.network(x, dense, codes, generator)
+        hidden = self.network(x, dense, codes, generator, fused)
         hidden = hidden + tree_linear(x, self.forest.get(), weight, bias)
         straight, up, down = hidden.split([len(self.ordered), BENDS // 2, BENDS // 2], dim=1)
         return straight + torch.cat([up.clamp(min=0), down.clamp(max=0)], dim=1) @ bends

@@ -12,12 +12,12 @@ from torch.nn import functional as F
 from ...ops import neurotree
 from ...ops.checks import MAX_DEPTH
 from .. import arguments
-from . import fused
+from .activations import GATE, kernel_of
 from .columns import Normalizer
 from .features import Features, FeatureSettings
+from .fused import serves, soft_trees
 from .weights import Dense, Stored, Weights, normal, uniform, zeros
 
-_GATE_ACTIVATIONS = {"identity": torch.positive, "tanh": torch.tanh, "hardtanh": F.hardtanh}
 # A gate's first L1 norm; and a factor on leaves, whose mean over trees would move too slowly.
 _GATE_NORM, _LEAF_SCALE = 3.5, 12
 
@@ -38,7 +38,7 @@ class NeuroTreeArchitecture:
             setattr(self, name, arguments.whole(name, getattr(self, name), 1))
         self.depth = arguments.whole("depth", self.depth, 1, MAX_DEPTH)
         self.oblivious = arguments.flag("oblivious", self.oblivious)
-        arguments.choice("gate_activation", self.gate_activation, _GATE_ACTIVATIONS)
+        arguments.choice("gate_activation", self.gate_activation, GATE)
 
     def load(self, stored: Stored, normalizer: Normalizer, n_outputs: int) -> NeuroTreeNetwork:
         features = FeatureSettings.read(stored, normalizer)
@@ -64,7 +64,7 @@ class ScaledNeuroTree(torch.nn.Module):
         super().__init__()
         n_trees, n_leaves = architecture.n_trees, 2**architecture.depth
         gates = (n_trees, architecture.depth if architecture.oblivious else n_leaves - 1)
-        self.activation = _GATE_ACTIVATIONS[architecture.gate_activation]
+        self.activation = GATE[architecture.gate_activation].function
         self.weight = weights.parameter("weight", (*gates, inputs), normal(inputs**-0.5))
         self.bias = weights.parameter("bias", gates, uniform(-0.5, 0.5))
         self.leaves = weights.parameter("leaves", (n_trees, n_leaves, outputs), normal(0.1))
@@ -77,10 +77,10 @@ class ScaledNeuroTree(torch.nn.Module):
         weight = weight * weight.abs() * (scale / (weight.square().sum(2) + 1e-12))[:, :, None]
         return weight, self.bias * scale, self.leaves * _LEAF_SCALE
 
-    def forward(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        if fused.serves(x, generator):
+    def forward(self, x: Tensor, fused: bool = False) -> Tensor:
+        if fused and (kernel := kernel_of(self.activation, GATE)) is not None:
             norm, leaves = _GATE_NORM * self.scale.exp(), self.leaves * _LEAF_SCALE
-            return fused.soft_trees(x, self.weight, self.bias, norm, leaves, self.activation)
+            return soft_trees(x, self.weight, self.bias, norm, leaves, kernel)
         return neurotree(x, *self.effective())
 
 
@@ -101,13 +101,19 @@ class NeuroTreeNetwork(torch.nn.Module):
         )
 
     def forward(
-        self, x: Tensor, dense: Tensor, codes: Tensor, generator: torch.Generator | None = None
+        self,
+        x: Tensor,
+        dense: Tensor,
+        codes: Tensor,
+        generator: torch.Generator | None = None,
+        fused: bool = False,
     ) -> Tensor:
-        hidden = self.features(x, dense, codes, generator)
+        fused = fused and serves(dense)
+        hidden = self.features(dense, codes, fused)
         if not self.features.width:  # every column was constant or empty
             hidden = F.pad(hidden, (0, 1))
         first, *others = self.layers
-        hidden = first(hidden, generator)
+        hidden = first(hidden, fused)
         for layer in others:
-            hidden = hidden + layer(hidden, generator)
+            hidden = hidden + layer(hidden, fused)
         return self.head(hidden)

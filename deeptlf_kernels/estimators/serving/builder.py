@@ -16,16 +16,14 @@ from torch.nn import functional as F
 from ... import _C
 from ...forest import Forest
 from ...ops.tree_linear import build_table
-from .gated_forest import gated_forest
 
 _LINE_BYTES = 64
-Kind = IntEnum(
-    "Kind",
-    "ZERO COPY ADD SCORES FLAGS LOOK_UP WAVES DENSE CLAMP TREE_LINEAR SOFT_TREES SOFT_FOREST "
-    "HARD_FOREST FINISH",
+StepKind = IntEnum(
+    "StepKind",
+    "ZERO COPY ADD SCORES FLAGS LOOK_UP WAVES DENSE CLAMP TREE_LINEAR SOFT_TREES HARD_FOREST "
+    "FINISH",
     start=0,
 )
-Activation = IntEnum("Activation", "NONE RELU SWISH", start=0)
 
 
 class NoProgram(Exception):
@@ -47,7 +45,7 @@ class Span(NamedTuple):
 
 
 class Step(NamedTuple):
-    kind: Kind
+    kind: StepKind
     out: Span
     source: Span = Span()
     size: int = 0
@@ -55,8 +53,6 @@ class Step(NamedTuple):
     weight: np.ndarray | None = None
     bias: np.ndarray | None = None
     indices: np.ndarray | None = None
-    gates: np.ndarray | None = None
-    nodes: np.ndarray | None = None
     forest: tuple[np.ndarray, ...] = ()
 
 
@@ -86,7 +82,7 @@ class Builder:
         """All rows take the steps inside, a block at a time, and the span joins the result."""
         self._used = self._row_size = 0
         yield (out := self.zeros(self.n_outputs))
-        self._add(Kind.FINISH, out, size=block_rows, number=self._row_size)
+        self._add(StepKind.FINISH, out, size=block_rows, number=self._row_size)
 
     def buffer(self, width: int) -> Span:
         span = Span(self._used, self._padded(max(width, 1)), 0, width)
@@ -102,17 +98,17 @@ class Builder:
         self._used = used
 
     def zeros(self, width: int) -> Span:
-        self._add(Kind.ZERO, out := self.buffer(width))
+        self._add(StepKind.ZERO, out := self.buffer(width))
         return out
 
     def copy(self, source: Span, out: Span) -> None:
         require(source.width == out.width)
-        self._add(Kind.COPY, out, source=source)
+        self._add(StepKind.COPY, out, source=source)
 
     def add(self, source: Span, factor: float, out: Span) -> None:
         require(source.width == out.width)
         self._add(
-            Kind.ADD,
+            StepKind.ADD,
             out,
             source=source,
             weight=self._array(torch.tensor([factor], dtype=torch.float64)),
@@ -123,19 +119,19 @@ class Builder:
         shape = (out.width, max(knots.shape[1], 2))
         bias, weight = (self._array(t, shape, torch.float64) for t in (knots, scores))
         indices = self._indices(out.width, self.x, columns)
-        self._add(Kind.SCORES, out, size=shape[1], weight=weight, bias=bias, indices=indices)
+        self._add(StepKind.SCORES, out, size=shape[1], weight=weight, bias=bias, indices=indices)
 
     def flags(self, columns: Tensor, codes: Tensor, for_gaps: Tensor, out: Span) -> None:
         """Whether each column of x holds its code, which a negative one never is."""
         indices = self._indices(out.width, self.x, columns, codes)
-        self._add(Kind.FLAGS, out, bias=self._array(for_gaps, (out.width,)), indices=indices)
+        self._add(StepKind.FLAGS, out, bias=self._array(for_gaps, (out.width,)), indices=indices)
 
     def look_up(self, columns: Tensor, sizes: Tensor, table: Tensor, out: Span) -> None:
         """`table` has, for each column of x, a row for its gaps and then one for each code."""
         require((sizes >= 0).all() and out.width == len(columns) * table.shape[1])
         weight = self._array(table, (int((sizes + 1).sum()), table.shape[1]))
         indices = self._indices(len(sizes), self.x, columns, sizes, (sizes + 1).cumsum(0) - sizes)
-        self._add(Kind.LOOK_UP, out, size=table.shape[1], weight=weight, indices=indices)
+        self._add(StepKind.LOOK_UP, out, size=table.shape[1], weight=weight, indices=indices)
 
     def waves(
         self, source: Span, columns: Tensor, phase: Tensor, rate: Tensor, mix: Tensor, out: Span
@@ -143,7 +139,7 @@ class Builder:
         """`mix[j] @ sin(phase[j] + rate[j] * source[columns[j]])`, as `[outputs, columns]`."""
         n, n_waves = phase.shape
         self._add(
-            Kind.WAVES,
+            StepKind.WAVES,
             out,
             source=source,
             size=n_waves,
@@ -161,14 +157,14 @@ class Builder:
         out: Span,
         *,
         add: bool,
-        activation: Activation = Activation.NONE,
+        activation: int = 0,
     ) -> None:
         """`activation(source @ weight + bias)`, with what `out` holds inside it if `add`."""
         require(weight.shape == (source.width, out.width) and bias.shape == (out.width,))
         spare, lines = (0, out.stride - out.width), out.stride // self.line
         panels = F.pad(weight, spare).unflatten(1, (lines, self.line)).transpose(0, 1)
         self._add(
-            Kind.DENSE,
+            StepKind.DENSE,
             out,
             source=source,
             size=activation,
@@ -187,7 +183,7 @@ class Builder:
             .contiguous()
             .numpy()
         )
-        self._add(Kind.CLAMP, out, weight=weight, bias=bias)
+        self._add(StepKind.CLAMP, out, weight=weight, bias=bias)
 
     def tree_linear(self, forest: Forest, weight: Tensor) -> Span:
         require(len(weight) == forest.n_nodes)
@@ -196,7 +192,7 @@ class Builder:
         out = self.buffer(weight.shape[1])
         padded = F.pad(weight.to(self.dtype), (0, out.stride - out.width))
         table = self._array(build_table(forest, padded))
-        self._add(Kind.TREE_LINEAR, out, weight=table, forest=self._forest(self.x, forest))
+        self._add(StepKind.TREE_LINEAR, out, weight=table, forest=self._forest(self.x, forest))
         return out
 
     def add_soft_trees(self, logits: Span, leaves: Tensor, out: Span) -> None:
@@ -204,47 +200,16 @@ class Builder:
         depth, n_gates = leaves.shape[1].bit_length() - 1, logits.width // self.line
         require(depth > 0 and n_gates in (depth, 2**depth - 1))
         weight = self._array(leaves.permute(2, 1, 0), (out.width, 2**depth, self.line))
-        self._add(Kind.SOFT_TREES, out, source=logits, size=depth, number=n_gates, weight=weight)
-
-    def add_soft_forest(
-        self,
-        source: Span,
-        forest: Forest,
-        threshold: Tensor,
-        sharpness: Tensor,
-        leaves: Tensor,
-        out: Span,
-    ) -> Tensor:
-        """Adds `soft_forest`, less the constant that it returns."""
-        numeric = ~forest.threshold.isnan()
-        require(threshold.shape == sharpness.shape == numeric.shape)
-        require(leaves.shape == (forest.n_leaves, out.width) and leaves.float().isfinite().all())
-        require(forest.extent.shape[0] < 2**16 and (sharpness[numeric].float() > 0).all())
-        most = torch.finfo(self.dtype).max * (1 - 2**-20)  # an infinite value lies beyond it
-        gated = gated_forest(
-            forest, threshold.clamp(-most, most), sharpness.clone(), leaves, self.dtype
-        )
         self._add(
-            Kind.SOFT_FOREST,
-            out,
-            source=source,
-            size=len(gated.gates),
-            number=len(gated.trees),
-            weight=self._array(gated.sharpness),
-            bias=self._array(gated.threshold),
-            indices=gated.trees,
-            gates=gated.gates,
-            nodes=gated.nodes,
-            forest=self._forest(source, forest),
+            StepKind.SOFT_TREES, out, source=logits, size=depth, number=n_gates, weight=weight
         )
-        return gated.constant
 
     def add_hard_forest(
         self, source: Span, forest: Forest, leaves: Tensor, tree_output: Tensor, out: Span
     ) -> None:
         require(forest.n_trees > 0)
         self._add(
-            Kind.HARD_FOREST,
+            StepKind.HARD_FOREST,
             out,
             source=source,
             weight=self._array(leaves, (forest.n_leaves, 1)),
@@ -252,7 +217,7 @@ class Builder:
             forest=self._forest(source, forest),
         )
 
-    def _add(self, kind: Kind, out: Span, **fields: object) -> None:
+    def _add(self, kind: StepKind, out: Span, **fields: object) -> None:
         if out.width:
             self.steps.append(Step(kind, out, **fields))  # type: ignore[arg-type]
 

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..networks.booster import HardBooster, SoftBooster
+from ..networks.activations import HIDDEN, kernel_of
+from ..networks.booster import HardBooster
 from ..networks.columns import Normalizer
 from ..networks.committee import Committee
 from ..networks.deeptlf import DeepTLFNetwork
@@ -22,16 +23,15 @@ from ..networks.features import Features, LabelMeans
 from ..networks.monotone import BENDS, Monotone
 from ..networks.neurotree import NeuroTreeNetwork, ScaledNeuroTree
 from ..networks.weights import Dense
-from .builder import Activation, Builder, NoProgram, Span, require
+from .builder import Builder, NoProgram, Span, require
 
 M = TypeVar("M")
-_ACTIVATIONS: dict[Any, Activation] = {F.relu: Activation.RELU, F.silu: Activation.SWISH}
 # Rows in a block. A network's is a whole number of each step's tiles, and stays in the L2 cache.
 # `hard_forest` lays its trees out anew for each block, which takes as long as some hundred rows.
 _NETWORK_ROWS, _FOREST_ROWS = 192, 4096
 
 
-class Columns(NamedTuple):
+class ScaledSpan(NamedTuple):
     """Stands for `span[:, places] * scale + shift`."""
 
     span: Span
@@ -40,7 +40,7 @@ class Columns(NamedTuple):
     shift: Tensor
 
     @classmethod
-    def plain(cls, span: Span) -> Columns:
+    def plain(cls, span: Span) -> ScaledSpan:
         zeros = torch.zeros(span.width, dtype=torch.float64)
         return cls(span, torch.arange(span.width), zeros + 1, zeros)
 
@@ -51,11 +51,11 @@ class Columns(NamedTuple):
         return self.span, moved, bias + self.shift @ weight
 
 
-class Table(NamedTuple):
+class Normalized(NamedTuple):
     """What a `Normalizer` gives the members."""
 
     normalizer: Normalizer
-    dense: Columns
+    dense: ScaledSpan
 
 
 def lower(b: Builder, committee: Committee) -> None:
@@ -64,9 +64,9 @@ def lower(b: Builder, committee: Committee) -> None:
     members = list(zip(committee.members, committee.weights.tolist(), strict=True))
     if networks := [pair for pair in members if type(pair[0]) is not HardBooster]:
         with b.one_pass(_NETWORK_ROWS) as out:
-            table = _normalize(b, normalizer)
+            inputs = _normalize(b, normalizer)
             for member, share in networks:
-                _add_member(b, member, table, share, out)
+                _add_member(b, member, inputs, share, out)
     for member, share in members:
         if type(member) is HardBooster:
             with b.one_pass(_FOREST_ROWS) as out:
@@ -89,29 +89,29 @@ def _dense(layer: object) -> Dense | torch.nn.Linear:
     return _exactly(Dense, layer)
 
 
-def _add_member(b: Builder, member: Any, table: Table, share: float, out: Span) -> None:
+def _add_member(b: Builder, member: Any, inputs: Normalized, share: float, out: Span) -> None:
     require(type(member) in _MEMBERS)
     with b.scope():
-        _MEMBERS[type(member)](b, member, table, share, out)
+        _MEMBERS[type(member)](b, member, inputs, share, out)
 
 
-def _normalize(b: Builder, n: Normalizer) -> Table:
-    dense = Columns.plain(b.buffer(len(n.numbers) + len(n.flag_columns)))
+def _normalize(b: Builder, n: Normalizer) -> Normalized:
+    dense = ScaledSpan.plain(b.buffer(len(n.numbers) + len(n.flag_columns)))
     numbers, flags = dense.span.split(len(n.numbers), len(n.flag_columns))
     b.scores(n.numbers, n.knots, n.scores, numbers)
     # Until they are centred, most flags are zero, and cost nothing.
     b.flags(n.flag_columns, n.flag_codes, n.flag_means.where(n.flag_codes >= 0, 1), flags)
     dense.shift[numbers.width :] = -n.flag_means
-    return Table(n, dense)
+    return Normalized(n, dense)
 
 
-def _features(b: Builder, features: Features, table: Table) -> Columns:
-    normalizer, dense = table
+def _features(b: Builder, features: Features, inputs: Normalized) -> ScaledSpan:
+    normalizer, dense = inputs
     curved = _exactly(Features, features).curved
     n_embedded, means = len(normalizer.embedded), _exactly(LabelMeans, features.label_means).means
     n_waves = 0 if curved is None else features.wave_weight.shape[:2].numel()
     widths = (dense.span.width, n_embedded * features.weight.shape[1], n_waves)
-    out = Columns.plain(b.buffer(features.width))
+    out = ScaledSpan.plain(b.buffer(features.width))
     own, embeddings, waves, label_means = out.span.split(*widths, n_embedded * means.shape[1])
 
     b.copy(dense.span, own)
@@ -130,9 +130,12 @@ def _features(b: Builder, features: Features, table: Table) -> Columns:
     return out
 
 
-def _deeptlf(b: Builder, network: DeepTLFNetwork, table: Table, share: float, out: Span) -> None:
-    require(network.activation in _ACTIVATIONS)
-    activation, hidden = _ACTIVATIONS[network.activation], _features(b, network.features, table)
+def _deeptlf(
+    b: Builder, network: DeepTLFNetwork, inputs: Normalized, share: float, out: Span
+) -> None:
+    if (activation := kernel_of(network.activation, HIDDEN)) is None:
+        raise NoProgram
+    hidden = _features(b, network.features, inputs)
     bits = network.bits.weight * network.bit_scales[:, None]
     weight: Tensor = network.column_weight
     bias = network.bias - network.bit_means @ bits
@@ -141,18 +144,18 @@ def _deeptlf(b: Builder, network: DeepTLFNetwork, table: Table, share: float, ou
         span = b.buffer(len(bias)) if depth else span
         b.dense(*hidden.layer(weight, bias), span, add=not depth, activation=activation)
         dense = _dense(layer)
-        hidden, weight, bias = Columns.plain(span), dense.weight.T, dense.bias
+        hidden, weight, bias = ScaledSpan.plain(span), dense.weight.T, dense.bias
     if not network.layers:
         b.add(span, share, out)
     b.dense(*hidden.layer(share * weight, share * bias), out, add=True)
 
 
 def _neurotree(
-    b: Builder, network: NeuroTreeNetwork, table: Table, share: float, out: Span
+    b: Builder, network: NeuroTreeNetwork, inputs: Normalized, share: float, out: Span
 ) -> None:
-    hidden = _features(b, network.features, table)
+    hidden = _features(b, network.features, inputs)
     if not hidden.span.width:
-        hidden = Columns.plain(b.zeros(1))
+        hidden = ScaledSpan.plain(b.zeros(1))
     if type(network.head) is torch.nn.Identity and len(network.layers) == 1:
         return _add_trees(b, network.layers[0], hidden, share, out)
     head = _dense(network.head)
@@ -161,11 +164,11 @@ def _neurotree(
         if depth:
             b.copy(hidden.span, total)
         _add_trees(b, layer, hidden, 1.0, total)
-        hidden = Columns.plain(total)
+        hidden = ScaledSpan.plain(total)
     b.dense(*hidden.layer(share * head.weight.T, share * head.bias), out, add=True)
 
 
-def _add_trees(b: Builder, layer: Any, source: Columns, share: float, out: Span) -> None:
+def _add_trees(b: Builder, layer: Any, source: ScaledSpan, share: float, out: Span) -> None:
     """A line of trees at a time, with a tree to a lane."""
     weight, bias, leaves = _exactly(ScaledNeuroTree, layer).effective()
     spare = -len(weight) % b.line
@@ -181,7 +184,7 @@ def _add_trees(b: Builder, layer: Any, source: Columns, share: float, out: Span)
             b.add_soft_trees(logits, values, out)
 
 
-def _with_means(b: Builder, booster: HardBooster | SoftBooster, n: Normalizer) -> Span:
+def _with_means(b: Builder, booster: HardBooster, n: Normalizer) -> Span:
     means = _exactly(LabelMeans, booster.label_means).means
     if not len(n.embedded):
         return b.x
@@ -192,18 +195,11 @@ def _with_means(b: Builder, booster: HardBooster | SoftBooster, n: Normalizer) -
     return source
 
 
-def _soft_booster(b: Builder, booster: SoftBooster, table: Table, share: float, out: Span) -> None:
-    source = _with_means(b, booster, table.normalizer)
-    gates = (booster.forest.get(), booster.threshold, booster.sharpness)
-    constant = b.add_soft_forest(source, *gates, share * booster.leaves, out)
-    b.add_constant(constant + share * booster.bias, out)
-
-
-def _monotone(b: Builder, member: Monotone, table: Table, share: float, out: Span) -> None:
+def _monotone(b: Builder, member: Monotone, inputs: Normalized, share: float, out: Span) -> None:
     weight, bias, bends = member.effective()
     hidden = b.tree_linear(member.forest.get(), weight)
     b.add_constant(bias, hidden)
-    _add_member(b, member.network, table, 1.0, hidden)
+    _add_member(b, member.network, inputs, 1.0, hidden)
     _, up, down = hidden.split(out.width, BENDS // 2, BENDS // 2)
     b.clamp(0, math.inf, up)
     b.clamp(-math.inf, 0, down)
@@ -211,9 +207,8 @@ def _monotone(b: Builder, member: Monotone, table: Table, share: float, out: Spa
     b.dense(hidden, weight, bends.new_zeros(out.width), out, add=True)
 
 
-_MEMBERS: dict[type, Callable[[Builder, Any, Table, float, Span], None]] = {
+_MEMBERS: dict[type, Callable[[Builder, Any, Normalized, float, Span], None]] = {
     DeepTLFNetwork: _deeptlf,
     NeuroTreeNetwork: _neurotree,
-    SoftBooster: _soft_booster,
     Monotone: _monotone,
 }

@@ -53,7 +53,7 @@ class Recipe(NamedTuple):
 
 
 class Trainer:
-    """Trains `network(*inputs, generator=generator)`, and leaves it with its best epoch's weights.
+    """Trains `network(*inputs, generator, fused)`, and leaves it with its best epoch's weights.
 
     The best epoch has the lowest validation loss, or is the last if there are no such rows.
     `generator` is seeded afresh for each epoch and rank, so a resumed run draws the same numbers.
@@ -167,7 +167,9 @@ class Trainer:
         def backward() -> Tensor | None:
             if evaluations and noise is not None:
                 self.generator.set_state(noise)
-            values = self.objective(self.parallel(*batch.inputs, generator=self.generator), batch)
+            values = self.objective(
+                self.parallel(*batch.inputs, generator=self.generator, fused=True), batch
+            )
             # Handing `backward` the shares would import SymPy, which no `time_limit` can cut short.
             (values * share).sum().backward()
             evaluations.append(values.detach())
@@ -186,7 +188,7 @@ class Trainer:
         for batch in batches:
             # In float32, one wild target's loss would hide what all the other rows gained.
             dtype = torch.float32 if batch.target.is_mps else torch.float64
-            output = network(*batch.inputs, generator=self.generator)
+            output = network(*batch.inputs, generator=self.generator, fused=True)
             values = self.objective(output.to(dtype), batch)
             running.add(values, batch.weight.to(dtype))
         return running.result(self.ranks)

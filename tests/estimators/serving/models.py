@@ -12,7 +12,7 @@ import deeptlf_kernels as dk
 from deeptlf_kernels.estimators.fitting import committee
 from deeptlf_kernels.estimators.serving.builder import Builder
 from deeptlf_kernels.estimators.serving.lowering import lower
-from tests.estimators.common import FIXTURES, quick, table
+from tests.estimators.common import quick, table
 
 X, Y = table(150)
 CLASSES = np.digitize(Y, [-0.5, 0.5])
@@ -41,17 +41,11 @@ FITS = {
     "quantiles": lambda: (dk.HybridRegressor, X, Y, {"loss": "quantile"}),
     "labels": lambda: (dk.HybridClassifier, NUMBERS[["size"]], Y[:, None] > [-1, 0, 1], {}),
 }
-# Only these have a booster with soft gates.
-RELEASED = ["v1-HybridClassifier", "v1-HybridRegressor"]
-CASES = [*FITS, *RELEASED]
 
 
 @functools.cache
 def fitted(name):
     """With every family in the blend, and no weight left at its first value."""
-    if name in RELEASED:
-        model = dk.load(FIXTURES / f"{name}.safetensors", "cpu")
-        return model, model.to_tensor(X)
     kind, features, y, settings = FITS[name]()
     with mock.patch.object(committee, "blend", lambda _, o, __: np.full(o.shape[2], 0.3)):
         model = quick(kind, max_epochs=1, **settings).fit(features, y)

@@ -6,9 +6,9 @@ import torch
 from numpy.testing import assert_array_equal
 
 from deeptlf_kernels import _C
-from deeptlf_kernels.estimators.serving.builder import Kind
+from deeptlf_kernels.estimators.serving.builder import StepKind
 
-from .models import CASES, assert_matches, lowered, rows
+from .models import FITS, assert_matches, lowered, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:the columns")
 
@@ -21,7 +21,7 @@ def instruction_sets():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FITS)
 def test_each_row_is_the_modules_whatever_its_batch(name, dtype, instruction_sets, set_threads):
     module, table, builder = lowered(name, dtype)
     program, x = builder.program(), rows(table, 413)
@@ -38,10 +38,8 @@ def test_each_row_is_the_modules_whatever_its_batch(name, dtype, instruction_set
 
 
 def test_the_cases_take_every_step():
-    steps = [step for name in CASES for step in lowered(name, torch.float32)[2].steps]
-    assert {step.kind for step in steps} == set(Kind)
-    gates = np.concatenate([step.gates for step in steps if step.kind == Kind.SOFT_FOREST])
-    assert (gates[:, 1] >= 0).any() and (gates[:, 1] < 0).any(), "labels and numbers"
+    steps = [step for name in FITS for step in lowered(name, torch.float32)[2].steps]
+    assert {step.kind for step in steps} == set(StepKind)
 
 
 def test_too_few_columns_are_refused():
