@@ -35,11 +35,12 @@ function(add_kernels name)
   endforeach()
 endfunction()
 
-add_kernels(forests csrc/cpu/hard_forest.cpp)
+add_kernels(forests csrc/cpu/hard_forest.cpp csrc/cpu/tree_shap.cpp)
 add_kernels(runtime csrc/cpu/kernels.cpp DEFINE DEEPTLF_RUNTIME)
 python_add_library(_native MODULE WITH_SOABI
   csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/core/label_hash.cpp csrc/python/cells.cpp
   csrc/python/derived.cpp csrc/python/hard_forest.cpp csrc/python/module.cpp csrc/python/records.cpp
+  csrc/python/tree_shap.cpp
   ${forests_baseline} ${runtime_baseline} ${forests_avx2} ${runtime_avx2}
   ${forests_avx512} ${runtime_avx512})
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -61,6 +62,7 @@ python_add_library(_C MODULE WITH_SOABI
   csrc/cpu/dispatch.cpp csrc/torch/module.cpp csrc/torch/program.cpp
   csrc/torch/encode.cpp csrc/torch/hard_forest.cpp csrc/torch/soft_forest.cpp
   csrc/torch/soft_trees.cpp csrc/torch/training.cpp csrc/torch/tree_linear.cpp
+  csrc/torch/tree_shap.cpp
   ${forests_baseline} ${networks_baseline} ${forests_avx2} ${networks_avx2}
   ${forests_avx512} ${networks_avx512})
 target_include_directories(_C SYSTEM PRIVATE ${TORCH_ROOT}/include)
@@ -76,7 +78,7 @@ if(NVCC)
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
   target_sources(_C PRIVATE
     csrc/cuda/encode.cu csrc/cuda/hard_forest.cu csrc/cuda/soft_forest.cu csrc/cuda/tree_linear.cu
-    csrc/cuda/unpack.cu)
+    csrc/cuda/tree_shap.cu csrc/cuda/unpack.cu)
   target_compile_definitions(_C PRIVATE DEEPTLF_CUDA=1)
 else()
   target_compile_definitions(_C PRIVATE DEEPTLF_CUDA=0)

@@ -60,6 +60,7 @@ def cases(data: str | None, device: str) -> list[Case]:
             lambda: workloads.soft_forest(table(depth=6), 2048, 1),
             torch_forms(4, 2),
         ),
+        Case("tree_shap 512 x 28", lambda: workloads.tree_shap(table(depth=6), 512)),
     ]
 
 

@@ -36,9 +36,10 @@ OPERATORS: dict[str, dict[str, Any]] = {
     "soft_forest": {},
     "leaf_index": {"outputs": None},
     "hard_forest": {"outputs": None},
+    "tree_shap": {"rows": 512, "outputs": None},
 }
-# These take or return a value for each row and node or tree: too much for a million rows.
-UNFUSED = ("unpack", "leaf_weights", "leaf_index")
+# These take or return many values for each row: too much for a million rows.
+UNFUSED = ("unpack", "leaf_weights", "leaf_index", "tree_shap")
 
 
 def make(operator: str, shape: dict[str, Any], device: str) -> Workload:

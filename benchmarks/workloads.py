@@ -194,6 +194,22 @@ def hard_forest(table: Table, rows: int) -> Workload:
     return Workload(calls, 2 * _steps(forest, rows), x.nbytes + 4 * rows)
 
 
+def tree_shap(table: Table, rows: int) -> Workload:
+    """By cover. benchmarks/explanations.py has the tree libraries' own, and the other games."""
+    x, forest = table.rows(rows), table.forest
+    leaves, cover = torch.randn(forest.n_leaves, 1).to(x.device), torch.rand(forest.n_leaves)
+    depth = forest.extent.shape[1]
+
+    def eager(x: Tensor, *others: Any) -> Tensor:
+        blocks = x.split(2**25 // (forest.n_leaves * depth))
+        return torch.cat([reference.tree_shap(block, *others) for block in blocks])
+
+    forms = {"kernel": dk.tree_shap, "eager": eager}
+    calls = _forward_only(forms, x, forest, leaves, cover.to(x.device))
+    # At each point of the quadrature, a node takes two products, a sum and two multiply-adds.
+    return Workload(calls, 7 * rows * forest.n_nodes * ((depth + 1) // 2), 2 * x.nbytes)
+
+
 def leaf_embedding(table: Table, rows: int, outputs: int) -> Workload:
     """`hard_forest` with a trained vector in each leaf."""
     x, forest = table.rows(rows), table.forest

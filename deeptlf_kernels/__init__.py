@@ -18,6 +18,7 @@ from .ops import (
     neurotree,
     soft_forest,
     tree_linear,
+    tree_shap,
     unpack,
 )
 
@@ -66,6 +67,7 @@ __all__ = [
     "reference",
     "soft_forest",
     "tree_linear",
+    "tree_shap",
     "unpack",
 ]
 

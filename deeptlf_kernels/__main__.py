@@ -49,6 +49,7 @@ def _samples(device: str) -> dict[str, list[Any]]:
         "soft_forest": [x, forest, trained(n), trained(n), trained(2 * n, 2)],
         "leaf_index": [x, forest],
         "hard_forest": [x, forest, trained(2 * n, 2), trained(2)],
+        "tree_shap": [x, forest, trained(2 * n, 2).detach(), trained(2 * n).detach()],
     }
 
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,6 +9,23 @@ class Forest:
 class Derived:
     def __init__(self, arrays: dict[str, NDArray], part_column: NDArray) -> None: ...
     def fill(self, x: NDArray, hashes: NDArray, missing: float, threads: int) -> None: ...
+
+class TreeShap:
+    def __init__(
+        self,
+        forest: Forest,
+        leaves: NDArray,
+        bias: NDArray,
+        tree_output: NDArray | None,
+        player: NDArray | None,
+        players: int,
+        cover: NDArray | None,
+        background: NDArray | None,
+        pairs: bool,
+    ) -> None: ...
+    def run(
+        self, x: NDArray, out: NDArray, progress: Callable[[float], None], threads: int, keep: bool
+    ) -> None: ...
 
 def hard_forest(
     forest: Forest,

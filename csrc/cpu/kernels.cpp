@@ -11,6 +11,7 @@ extern const Kernels kernels{
     .leaf_index = leaf_index,
     .hard_forest = hard_forest,
     .hard_forest_backward = hard_forest_backward,
+    .tree_shap = tree_shap,
 #ifndef DEEPTLF_RUNTIME
     .encode = encode,
     .unpack = unpack,

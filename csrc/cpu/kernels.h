@@ -8,6 +8,10 @@
 #include "core/program.h"
 #include "core/training.h"
 
+namespace deeptlf {
+struct TreeShapParams;  // in core/tree_shap.h
+}
+
 namespace deeptlf::cpu {
 
 // The caller's thread pool. `run` calls task(i, context) for each i in [0, n), and waits.
@@ -27,6 +31,7 @@ struct Kernels {
   const char* name;
   MakeFolds* make_folds;
   Kernel<HardForestParams>*leaf_index, *hard_forest, *hard_forest_backward;
+  Kernel<TreeShapParams>* tree_shap;
   // The rest are null in deeptlf_runtime.
   Kernel<EncodeParams>* encode;
   Kernel<UnpackParams>* unpack;
@@ -50,6 +55,7 @@ Kernel<LeafWeightsParams> leaf_weights, leaf_weights_backward;
 Kernel<NeuroTreeParams> neurotree, neurotree_backward;
 Kernel<SoftForestParams> soft_forest, soft_forest_backward;
 Kernel<HardForestParams> leaf_index, hard_forest, hard_forest_backward;
+Kernel<TreeShapParams> tree_shap;
 Kernel<ProgramParams> program;
 Kernel<DenseParams> dense_layer, dense_layer_backward;
 Kernel<GatesParams> gates, gates_backward;

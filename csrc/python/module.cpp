@@ -9,6 +9,7 @@ void add_cells(py::module_& module);
 void add_derived(py::module_& module);
 void add_hard_forest(py::module_& module);
 void add_records(py::module_& module);
+void add_tree_shap(py::module_& module);
 
 namespace {
 
@@ -41,4 +42,5 @@ PYBIND11_MODULE(_native, module) {
   add_derived(module);
   add_hard_forest(module);
   add_records(module);
+  add_tree_shap(module);
 }

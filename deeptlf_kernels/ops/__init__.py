@@ -8,6 +8,7 @@ from .neurotree import NeuroTreeFunction, neurotree
 from .onnx import register_forms
 from .soft_forest import soft_forest
 from .tree_linear import tree_linear
+from .tree_shap import tree_shap
 
 __all__ = [
     "NeuroTreeFunction",
@@ -19,6 +20,7 @@ __all__ = [
     "neurotree",
     "soft_forest",
     "tree_linear",
+    "tree_shap",
     "unpack",
 ]
 

@@ -5,6 +5,7 @@ from .hard_forest import hard_forest, leaf_index
 from .neurotree import leaf_weights, neurotree
 from .soft_forest import soft_forest
 from .tree_linear import tree_linear
+from .tree_shap import tree_shap
 
 __all__ = [
     "encode",
@@ -14,5 +15,6 @@ __all__ = [
     "neurotree",
     "soft_forest",
     "tree_linear",
+    "tree_shap",
     "unpack",
 ]

@@ -3,6 +3,7 @@
 The twins would be shorter, but they read a forest's contents, and are many times slower.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -192,6 +193,12 @@ def _indices(mask: Tensor) -> Tensor:
     return found
 
 
+def _goes_right(x: Tensor, forest: Forest) -> Tensor:
+    if not forest.n_nodes:
+        return x.new_zeros(x.shape[0], 0, dtype=torch.bool)
+    return Routes(Groups(x, forest)).all_rows(torch.arange(forest.n_nodes, device=x.device)).T
+
+
 def _sigmoid(logits: Tensor) -> Tensor:
     # In float64 the tangent takes ONNX Runtime half the time.
     return (logits * 0.5).tanh() * 0.5 + 0.5 if logits.dtype == torch.float64 else logits.sigmoid()
@@ -211,4 +218,5 @@ FORMS: dict[str, Callable[..., Tensor]] = {
     "leaf_weights": reference.leaf_weights,
     "neurotree": neurotree,
     "soft_forest": soft_forest,
+    "tree_shap": functools.partial(reference.tree_shap, routes=_goes_right),
 }

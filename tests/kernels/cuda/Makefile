@@ -11,7 +11,7 @@ baseline := $(CPU) -DDEEPTLF_ISA=baseline
 avx2 := $(CPU) -DDEEPTLF_ISA=avx2 -mavx2 -mfma
 avx512 := $(CPU) -DDEEPTLF_ISA=avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
 
-OBJECTS := driver.o encode.o hard_forest.o soft_forest.o tree_linear.o unpack.o
+OBJECTS := driver.o encode.o hard_forest.o soft_forest.o tree_linear.o tree_shap.o unpack.o
 ifneq ($(filter cuda-%,$(TARGET)),)
 OBJECTS += faults.o grid.o
 vpath %.cu $(CSRC)/cuda $(HERE)

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "core/tree_shap.h"
+
 #ifdef DEEPTLF_ISA
 #include "cpu/kernels.h"
 #else
@@ -84,6 +86,7 @@ cpu::Threads context() {
 }
 
 int64_t soft_forest_workspace(const SoftForestParams&, bool) { return 0; }
+int64_t tree_shap_workspace(const TreeShapParams&) { return 0; }
 
 Span span(const std::string& name) {
   return {numbers[name + ".start"], numbers[name + ".stride"], numbers[name + ".first"],
@@ -106,7 +109,7 @@ void run_program() {
 }
 #else
 namespace backend = cuda;
-using cuda::soft_forest_workspace;
+using cuda::soft_forest_workspace, cuda::tree_shap_workspace;
 
 cuda::Stream context() {
   cuda::host::limits = {int(numbers["multiprocessors"]), int(numbers["shared_bytes"])};
@@ -170,6 +173,23 @@ void run(const std::string& kernel) {
                              .out = arrays["out"]};
     const auto sum = backward ? backend::hard_forest_backward : backend::hard_forest;
     (kernel == "leaf_index" ? backend::leaf_index : sum)(p, where);
+  } else if (kernel == "tree_shap") {
+    TreeShapParams p{.x = matrix("x"),
+                     .background = matrix("background"),
+                     .forest = forest(),
+                     .trees = trees(),
+                     .dtype = dtype,
+                     .outputs = numbers["outputs"],
+                     .players = numbers["x.columns"],
+                     .leaves = arrays["leaves"],
+                     .cover = arrays["cover"],
+                     .bias = arrays["bias"],
+                     .tree_output = arrays["tree_output"],
+                     .player = arrays["player"],
+                     .pairs = bool(numbers["pairs"]),
+                     .out = arrays["out"]};
+    p.workspace = allocate("workspace", tree_shap_workspace(p));
+    backend::tree_shap(p, where);
   } else {
 #ifdef DEEPTLF_ISA
     run_program();

@@ -157,6 +157,15 @@ class Host:
         self.on_forest("hard_forest_backward", forest, results, {"x": x}, arrays, **_columns(grad))
         return results["out"]
 
+    def tree_shap(self, x, forest, leaves, cover, background, bias, tree_output, player, pairs):
+        out = unwritten(len(x), len(bias), *[x.shape[1] + 1] * (1 + pairs), dtype=leaves.dtype)
+        arrays = {"leaves": leaves, "cover": cover, "bias": bias}
+        arrays |= {"tree_output": tree_output, "player": player}
+        matrices = {"x": x} if background is None else {"x": x, "background": background}
+        numbers = _columns(out) | {"pairs": pairs}
+        self.on_forest("tree_shap", forest, {"out": out}, matrices, arrays, **numbers)
+        return out
+
     def program(self, x, builder):
         """The steps of an `inference.builder.Builder`, on the CPU alone."""
         arrays, numbers = {}, {"n_steps": len(builder.steps), "outputs": builder.n_outputs}

@@ -29,6 +29,7 @@ def large(name, n_trees=120):
         "soft_forest": lambda: samples.soft_forest_args(x, forest, 1),
         "leaf_index": lambda: [x, forest],
         "hard_forest": lambda: [x, forest, torch.randn(forest.n_leaves, 3), torch.randn(3)],
+        "tree_shap": lambda: samples.tree_shap_args(x[:300], forest, outputs=1),
     }[name]()
 
 

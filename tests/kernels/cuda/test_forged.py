@@ -7,6 +7,7 @@ import torch
 from deeptlf_kernels import _C, encode, reference
 from tests.forests import KINDS, probing_rows, random_forest, symmetric_forest
 from tests.kernels.cuda.host import PLAN
+from tests.kernels.ops.samples import tree_shap_args
 
 pytestmark = pytest.mark.parametrize("target", ["cuda-address", *_C.instruction_sets()])
 
@@ -84,3 +85,25 @@ def test_forged_trees_that_are_folded_in_part(host, target, shape):
         forest = forge(sound, rng)
         rows = x[:, torch.arange(forest.n_features) % x.shape[1]]
         route(host, rows, forest, torch.ones(len(x), 2), rng)
+
+
+@pytest.mark.parametrize("kind", ["categorical", "zero_missing"])
+def test_forged_forests_are_explained(host, target, kind):
+    rng = np.random.default_rng(0)
+    sound = random_forest(kind, n_trees=5, depth=4)
+    rows = probing_rows(sound, 70, torch.float64)
+    games = ["cover"] if target == "cuda-address" else ["cover", "pairs", "background"]
+    for game in games:
+        args = tree_shap_args(rows, sound, game)
+        torch.testing.assert_close(host.tree_shap(*args), reference.tree_shap(*args))
+    for _ in range(20):
+        forest, dtype = forge(sound, rng), [torch.float32, torch.float64][rng.integers(2)]
+        x = rows[: rng.choice([1, 17, 70]), torch.arange(forest.n_features) % 7].to(dtype)
+        args = tree_shap_args(x, forest, dtype=dtype)
+        args[7] = torch.from_numpy(rng.integers(-3, 12, x.shape[1], np.int32))
+        if rng.random() < 0.5:
+            args[2] = args[2][:, :1].contiguous()
+            args[6] = torch.from_numpy(rng.integers(-3, 12, forest.n_trees, np.int32))
+        for game in games:
+            cover, background = (None, x) if game == "background" else (args[3], None)
+            host.tree_shap(*args[:3], cover, background, *args[5:8], game == "pairs")

@@ -12,6 +12,7 @@ from deeptlf_kernels import reference
 from deeptlf_kernels.estimators.serving.onnx.graph import searchsorted
 from deeptlf_kernels.ops.onnx import forms
 from tests.forests import KINDS, chain, probing_rows, random_forest
+from tests.kernels.ops.samples import tree_shap_args
 
 FORESTS = {kind: random_forest(kind) for kind in KINDS}
 FORESTS |= {"chain": chain(40), "no nodes": random_forest(split=0)}
@@ -61,6 +62,12 @@ def test_hard_forest(forest, dtype):
     check("hard_forest", x, forest, leaves[:, :1])
     check("hard_forest", x, forest, leaves[:, :1], leaves[0], output)
     check("hard_forest", x, forest, leaves, leaves[0], None, moved)
+
+
+@every_forest
+@pytest.mark.parametrize("game", ["cover", "background"])
+def test_tree_shap(forest, game):
+    check("tree_shap", *tree_shap_args(probing_rows(forest, 20), forest, game))
 
 
 @every_dtype

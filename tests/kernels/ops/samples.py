@@ -3,7 +3,7 @@
 import torch
 
 import deeptlf_kernels as dk
-from tests.forests import random_forest
+from tests.forests import probing_rows, random_forest
 
 # On each side of every vector, tile and block of rows.
 ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 511, 513, 1025]
@@ -19,6 +19,7 @@ TRAINED = {
     "soft_forest": (0, 2, 3, 4),
     "leaf_index": (),
     "hard_forest": (2, 3),
+    "tree_shap": (),
 }
 DIFFERENTIABLE = [name for name, trained in TRAINED.items() if trained]
 
@@ -39,6 +40,15 @@ def tree_linear_args(x, forest, outputs=2):
     return [x, forest, torch.randn(forest.n_nodes, outputs), torch.randn(outputs)]
 
 
+def tree_shap_args(x, forest, game="cover", outputs=2, dtype=torch.float64):
+    """A third of the leaves have no cover, and so some nodes have none."""
+    leaves, bias = torch.randn(forest.n_leaves, outputs).to(dtype), torch.randn(outputs).to(dtype)
+    cover, background = (torch.rand(forest.n_leaves) - 0.3).clamp(min=0).to(dtype), None
+    if game == "background":
+        cover, background = None, probing_rows(forest, 7, x.dtype, seed=1)
+    return [x, forest, leaves, cover, background, bias, None, None, game == "pairs"]
+
+
 def sample(name, device="cpu", dtype=torch.float32, rows=5):
     forest = random_forest(n_trees=3, depth=3, n_features=4, edges=False)
     x = torch.randn(rows, 4)
@@ -51,6 +61,7 @@ def sample(name, device="cpu", dtype=torch.float32, rows=5):
         "soft_forest": soft_forest_args(x, forest),
         "leaf_index": [x, forest],
         "hard_forest": [x, forest, torch.randn(forest.n_leaves, 2), torch.randn(2)],
+        "tree_shap": tree_shap_args(x, forest),
     }[name]
     return prepared(name, args, device, dtype)
 

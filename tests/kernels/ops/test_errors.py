@@ -48,6 +48,10 @@ FAULTS = [
     ("hard_forest", 2, fewer, "leaves must have shape"),
     ("hard_forest", 2, lambda t: t.detach().long(), "leaves must be float32"),
     ("hard_forest", 3, short, r"bias must have shape \[2\]"),
+    ("tree_shap", 0, short, "x has 3 columns"),
+    ("tree_shap", 2, fewer, "leaves must have shape"),
+    ("tree_shap", 3, short, "cover must have shape"),
+    ("tree_shap", 3, torch.Tensor.double, "cover is torch.float64, but leaves is"),
 ]
 
 

@@ -68,6 +68,17 @@ def test_a_twin_holds_no_value_for_each_row_and_node(name, monkeypatch):
     samples.assert_near(results, [expected.detach(), *gradients], 1e-5)
 
 
+@pytest.mark.parametrize("game", ["cover", "pairs", "background"])
+def test_tree_shaps_twin_takes_rows_and_background_in_blocks(game, monkeypatch):
+    forest = random_forest(n_trees=3, n_features=4, edges=False)
+    args = samples.tree_shap_args(torch.randn(60, 4), forest, game)
+    monkeypatch.setattr(blocks, "BLOCK_CELLS", 2000)
+    with Largest() as largest:
+        found = on_a_device_without_kernels(OPS.tree_shap, *args)
+    assert largest.elements <= max(2000, found.numel()) < 60 * forest.n_leaves * 4
+    torch.testing.assert_close(found, dk.tree_shap(*args))
+
+
 @pytest.mark.parametrize("name", ["leaf_weights", "neurotree"])
 def test_soft_trees_train_without_triton(name, monkeypatch):
     monkeypatch.setattr(backend, "TRITON_ON_CPU", True)
