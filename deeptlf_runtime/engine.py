@@ -19,6 +19,7 @@ class Engine:
         self.trees = Trees(*(np.array(array, order="C") for array in trees))
         self.plan = make_plan(self.trees)
         self.forest = _native.Forest(self.trees, self.plan)
+        self.memo: dict[Any, Any] = {}  # what explanations.py prepares for these trees
 
     @cached_property
     def first_leaf(self) -> np.ndarray:

@@ -12,12 +12,13 @@ import numpy as np
 from .categories import Categories, with_categories
 from .engine import Engine
 from .ensemble import Ensemble
+from .explanations import Explanations
 from .importers import import_file, import_model
-from .predictions import Predictions, Served
+from .predictions import Served
 from .rules import Unseen
 
 
-class TreeModel(Predictions):
+class TreeModel(Explanations):
     """A fitted XGBoost, LightGBM, CatBoost or scikit-learn tree model, with its library's results.
 
     Make one with `from_file` or `from_model`. It needs neither that library nor PyTorch. Threads

@@ -10,12 +10,15 @@ from torch.fx import Proxy
 from deeptlf_runtime import _native
 from deeptlf_runtime.categories import Categories
 from deeptlf_runtime.ensemble import Ensemble
+from deeptlf_runtime.explanations import Explanations, Game
 from deeptlf_runtime.importers import import_file, import_model
-from deeptlf_runtime.predictions import Predictions, Served
+from deeptlf_runtime.players import Players
+from deeptlf_runtime.predictions import Served
 from deeptlf_runtime.rules import Unseen
 
 from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
+from ..ops.tree_shap import tree_shap
 from ..torch_private import own_buffers
 from .booster_module import BoosterModule, check_leaf_table
 from .forest_buffers import ForestBuffers
@@ -23,9 +26,10 @@ from .forest_module import initial_device
 from .rows import shaped_like
 
 _CPU = torch.device("cpu")
+_VISITS_AT_ONCE = 1 << 32  # of rows to leaves on a GPU, where Ctrl-C waits for a launch to end
 
 
-class HardForest(Predictions, BoosterModule):
+class HardForest(Explanations, BoosterModule):
     """A fitted tree ensemble as a module, from `x[..., F]` to its raw prediction, `[..., P]`.
 
     `from_model` and `from_file` make one of a booster. The leaves are summed in their own
@@ -189,6 +193,28 @@ class HardForest(Predictions, BoosterModule):
             return super()._sum(model, forest, x, bias)
         rows = torch.tensor(np.ascontiguousarray(x), device=leaves.device)
         return hard_forest(rows, self.forest, leaves, base, self.tree_output).numpy(force=True)
+
+    def _by_cover(self, model: Served, players: Players, pairs: bool) -> Game:
+        """Only CUDA has a kernel, and none for pairs. The CPU's is faster than any twin."""
+        if pairs or not self.leaves.is_cuda:
+            return super()._by_cover(model, players, pairs)
+        return self._on_device(model, players)
+
+    def _on_device(self, model: Served, players: Players) -> Game:
+        leaves, base = self._values()
+        cover = torch.tensor(model.cover, dtype=leaves.dtype, device=leaves.device)
+        player = torch.tensor(players.of_column, device=leaves.device)
+        step = max(_VISITS_AT_ONCE // leaves.numel(), 1)
+
+        def game(x: np.ndarray, out: np.ndarray, report: Callable[[float], None]) -> None:
+            for start in range(0, len(x), step):
+                rows = torch.tensor(np.array(x[start : start + step]), device=leaves.device)
+                options = cover, None, base, self.tree_output, player
+                gains = tree_shap(rows, self.forest, leaves, *options).numpy(force=True)
+                out[start : start + step] = gains[..., np.r_[: out.shape[2] - 1, -1]]
+                report((start + len(rows)) / len(x))
+
+        return game
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         like = fn(self.base.new_empty(0, dtype=self.dtype))

@@ -1,0 +1,249 @@
+"""The exact Shapley values of `TreeModel` and `HardForest`, from raw rows."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from . import _native
+from .long_calls import Progress, zeros_that_fit
+from .matrix import matrices, read, to_matrix
+from .players import Players, find_players
+from .predictions import Predictions, Served
+from .reading.columns import Column
+from .reading.names import find_columns
+from .reading.table import Sparse, Table, read_table
+
+if TYPE_CHECKING:
+    import shap
+
+# Each part of a background costs a pass over X, so the parts are large.
+BACKGROUND_CELLS = 1 << 24
+
+# From a matrix, fills `out[rows, outputs, players + 1]`, and now and then reports the share done.
+Game = Callable[[np.ndarray, np.ndarray, Callable[[float], None]], None]
+
+
+class _Prepared(NamedTuple):
+    """What one row's values would otherwise spend most of their time on."""
+
+    values: tuple[np.ndarray, ...]  # copies of those that it was made for: a module's can change
+    kernel: _native.TreeShap
+
+
+class Explanations(Predictions):
+    def contributions(self, X: Any, background: Any = None, progress: bool = True) -> np.ndarray:
+        """Each column's exact Shapley value for the margin. A row's values add up to its margin.
+
+        Parameters
+        ----------
+        X
+            As for `predict`.
+        background : rows like X, optional
+            An absent column takes its value from each of these rows in turn, and none is left out.
+            Without them it follows the trees' cover, and the values are the library's own.
+        progress : bool
+            Whether a call shows a bar once it has taken two seconds.
+
+        Returns
+        -------
+        Array of shape [B, F + 1] for one output, and [B, P, F + 1] for more
+            The last value is the bias: the margin when every column is absent.
+
+        Examples
+        --------
+        >>> import numpy as np, xgboost, deeptlf_runtime as dr
+        >>> X = np.random.default_rng(0).normal(size=(100, 4))
+        >>> booster = xgboost.train({}, xgboost.DMatrix(X, X[:, 0] * X[:, 1]))
+        >>> values = dr.TreeModel.from_model(booster).contributions(X)
+        >>> np.allclose(values, booster.predict(xgboost.DMatrix(X), pred_contribs=True), atol=1e-5)
+        True
+        """
+        return self._shapley(read_table(X), background, False, progress)
+
+    def interactions(self, X: Any, progress: bool = True) -> np.ndarray:
+        """The contributions, split into those of pairs, as XGBoost's `pred_interactions` does.
+
+        Parameters
+        ----------
+        X, progress
+            As for `contributions`.
+
+        Returns
+        -------
+        Array of shape [B, F + 1, F + 1] for one output, and [B, P, F + 1, F + 1] for more
+            A pair has half its value on each side of the diagonal, and the diagonal has the rest of
+            each column's. The bias is in the last corner.
+
+        Examples
+        --------
+        >>> import numpy as np, xgboost, deeptlf_runtime as dr
+        >>> X = np.random.default_rng(0).normal(size=(100, 4))
+        >>> model = dr.TreeModel.from_model(xgboost.XGBRegressor().fit(X, X[:, 0] * X[:, 1]))
+        >>> np.allclose(model.interactions(X).sum(2), model.contributions(X), atol=1e-5)
+        True
+        """
+        return self._shapley(read_table(X), None, True, progress)
+
+    def explain(self, X: Any, background: Any = None, progress: bool = True) -> shap.Explanation:
+        """The contributions as a `shap.Explanation`, with X's names and labels, for shap's plots.
+
+        Parameters
+        ----------
+        X, background, progress
+            As for `contributions`.
+
+        Returns
+        -------
+        shap.Explanation of shape [B, F] for one output, and [B, F, P] for more
+
+        Examples
+        --------
+        >>> import pandas as pd, xgboost, deeptlf_runtime as dr
+        >>> X = pd.DataFrame({"age": range(20, 80), "town": pd.Categorical(["Oslo", "Bern"] * 30)})
+        >>> booster = xgboost.XGBClassifier(enable_categorical=True).fit(X, X.town == "Oslo")
+        >>> dr.TreeModel.from_model(booster).explain(X)[0, "town"].data
+        'Oslo'
+        """
+        try:
+            import shap
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                "explain needs the explain extra: pip install shap. Without it, use contributions."
+            ) from error
+
+        model, table = self._served(), read_table(X)
+        found = self._shapley(table, background, False, progress)
+        names, data = _names_and_cells(model, table, type(self).__name__)
+        if found.ndim == 2:
+            return shap.Explanation(found[:, :-1], found[:, -1], data, feature_names=names)
+        by_class = model.classes is not None and len(model.classes) == found.shape[1]
+        outputs = model.classes if model.classes is not None and by_class else range(found.shape[1])
+        return shap.Explanation(
+            found[:, :, :-1].swapaxes(1, 2),
+            found[:, :, -1],
+            data,
+            feature_names=names,
+            output_names=[str(name) for name in outputs],
+        )
+
+    def _shapley(self, table: Table, background: Any, pairs: bool, progress: bool) -> np.ndarray:
+        model, owner = self._served(), type(self).__name__
+        if "players" not in (memo := model.engine.memo):
+            memo["players"] = find_players(model.rules, model.engine.plan.groups[:, 0])
+        players, outputs, side = memo["players"], len(model.base), model.rules.n_features + 1
+        games: Iterable[tuple[float, Game]]
+        if background is not None:
+            games = _by_background(model, players, table, background, owner)
+        elif model.cover is not None:
+            games = [(1, self._by_cover(model, players, pairs))]
+        else:
+            instead = "" if pairs else "pass background=, such as training rows, or "
+            raise ValueError(
+                f"this {owner} has no cover, the training weight that reached each leaf: {instead}"
+                "import it again from a file or a booster that records that"
+            )
+        result = zeros_that_fit((table.n_rows, outputs, *[side] * (1 + pairs)), model.base.dtype)
+        shape = outputs, *[side + len(players.sets)] * (1 + pairs)
+        share_out = players.pairs_shared_out if pairs else players.shared_out
+
+        with closing(Progress("interactions" if pairs else "contributions", progress)) as bar:
+            done = 0.0
+            for weight, game in games:
+                direct, start = weight == 1 and not players.sets, 0
+                width = 0 if direct else int(np.prod(shape))
+                for x in matrices(model.rules, table, owner, model.threads, None, width):
+                    out, step = result[start : start + len(x)], weight * len(x) / (len(result) or 1)
+                    gains = out if direct else np.empty((len(x), *shape), out.dtype)
+                    game(x, gains, functools.partial(_report, bar, done, step))
+                    if not direct:
+                        out += weight * share_out(gains)
+                    start, done = start + len(x), min(done + step, 1)
+                    bar.show(done)
+        return result[:, 0] if outputs == 1 else result
+
+    def _by_cover(self, model: Served, players: Players, pairs: bool) -> Game:
+        memo, values = model.engine.memo, (model.leaves, model.base, model.cover, model.tree_output)
+        kept = memo.get(("cover", pairs))
+        if kept is None or not all(map(np.array_equal, kept.values, values)):
+            leaves, base, cover, tree_output = copies = tuple(map(copy.copy, values))
+            own = model._replace(leaves=leaves, base=base, tree_output=tree_output)
+            kernel = _kernel(own, players, cover.astype(base.dtype), None, pairs)
+            kept = memo["cover", pairs] = _Prepared(copies, kernel)
+        return functools.partial(kept.kernel.run, threads=model.threads, keep=True)
+
+
+def _by_background(
+    model: Served, players: Players, table: Table, background: Any, owner: str
+) -> Iterator[tuple[float, Game]]:
+    """A game against each part of the background, and that part's share of its rows."""
+    if players.combined:
+        columns = [model.rules.key(j) for j in players.combined]
+        raise ValueError(
+            f"this model splits on CatBoost's statistics of the combined columns {columns}, which "
+            "cannot be explained exactly against a background. Leave out background=, or train "
+            "with max_ctr_complexity=1."
+        )
+    try:
+        others = read_table(background)
+        if not others.n_rows:
+            raise ValueError("there are no rows")
+        for part in others.parts(max(BACKGROUND_CELLS // model.rules.width, 1)):
+            kernel = _kernel(model, players, None, read(model.rules, part, owner, model.threads))
+            game = functools.partial(_against, kernel, model.threads, table.n_rows)
+            yield part.n_rows / others.n_rows, game
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in background: {error}") from None
+
+
+def _against(
+    kernel: _native.TreeShap, threads: int, n_rows: int, x: np.ndarray, out: np.ndarray, report: Any
+) -> None:
+    """A background's tables are large, so they are kept only if more rows are to come."""
+    kernel.run(x, out, report, threads, keep=len(x) < n_rows)
+
+
+def _kernel(
+    model: Served, players: Players, cover: Any, background: Any, pairs: bool = False
+) -> _native.TreeShap:
+    values = model.leaves, model.base, model.tree_output
+    who = players.of_column, model.rules.n_features + len(players.sets)
+    return _native.TreeShap(model.engine.forest, *values, *who, cover, background, pairs)
+
+
+def _report(bar: Progress, before: float, step: float, share: float) -> None:
+    bar.show(before + step * share)
+
+
+def _names_and_cells(model: Served, table: Table, owner: str) -> tuple[list[str], np.ndarray]:
+    """X's own, in the model's order."""
+    places = find_columns(model.rules, table.names, table.width, owner)
+    names = [
+        table.name(k) if table.names and k is not None else _stored_name(model, j)
+        for j, k in enumerate(places)
+    ]
+    if isinstance(table, Sparse):
+        return names, to_matrix(model.rules, table, owner)[:, : len(names)]
+    dropped = np.full(table.n_rows, np.nan)
+    return names, np.stack([dropped if k is None else _shown(table.column(k)) for k in places], 1)
+
+
+def _stored_name(model: Served, j: int) -> str:
+    key = model.rules.key(j)
+    return key if isinstance(key, str) else f"x{j}"
+
+
+def _shown(column: Column) -> np.ndarray:
+    """Numbers, or else all text, since shap's plots sort a column and print its cells."""
+    if column.cells is None and column.values.dtype.kind in "biuf":
+        return np.where(column.is_gap(), np.nan, column.values)
+    cells, rows = column.distinct()
+    if not column.is_category and all(isinstance(cell, numbers.Real) for cell in cells):
+        return np.array([*cells, np.nan], np.float64)[rows]
+    return np.array([*map(str, cells), "NaN"], object)[rows]
