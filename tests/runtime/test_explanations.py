@@ -150,7 +150,7 @@ def train_catboost(X=GAPS, y=Y, **options):
 @pytest.mark.parametrize("case", CATBOOST)
 def test_catboost(case):
     (booster, pool), X = train_catboost(**CATBOOST[case]), CATBOOST[case].get("X", GAPS)[:40]
-    model, rows = TreeModel.from_model(booster), pool.slice(range(40))
+    model, rows = TreeModel.from_model(booster), pool.slice(np.arange(40))
     values, pairs = model.contributions(X), model.interactions(X)
     close(values, booster.get_feature_importance(rows, "ShapValues", thread_count=1))
     theirs = booster.get_feature_importance(rows, "ShapInteractionValues", thread_count=1)

@@ -100,8 +100,7 @@ void run_program() {
     const std::string s = std::to_string(k) + ".";
     steps.push_back({StepKind(numbers[s + "kind"]), span(s + "source"), span(s + "out"),
                      numbers[s + "size"], numbers[s + "number"], arrays[s + "weight"],
-                     arrays[s + "bias"], arrays[s + "nodes"], arrays[s + "indices"],
-                     arrays[s + "gates"], forest(s), trees(s)});
+                     arrays[s + "bias"], arrays[s + "indices"], forest(s), trees(s)});
   }
   backend::program({matrix("x"), Dtype(numbers["dtype"]), steps.data(), numbers["n_steps"],
                     numbers["outputs"], arrays["out"]},
