@@ -44,6 +44,7 @@ def in_onnx_runtime(model: Any, threads: int) -> Predict:
 def describe(model: Any) -> str:
     """What a Hybrid keeps depends on the table, and so does its time."""
     kinds = Counter(type(member).__name__ for member in model.module_.members)
+    model.prepare()
     return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
 
 

@@ -95,7 +95,7 @@ def explain(data: Path, family: str) -> Figures:
     X, X_test, y, _ = parts(data, "higgs")
     model = fit(family, X.iloc[:, :25], y)
     start = time.perf_counter()
-    model.explain(X_test.iloc[:100, :25])
+    model.explain(X_test.iloc[:100, :25], X.iloc[:, :25])
     yield "higgs", time.perf_counter() - start
 
 

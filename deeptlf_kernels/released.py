@@ -12,8 +12,9 @@ from deeptlf_runtime.ensemble import Ensemble
 
 from .forest import _unpickle, trees_of
 
-# For each module that is gone, where its pickled classes are now.
-_MOVED = {
+_OLD = "estimators.storage.released"
+# For each module that is gone, where each of its pickled classes is now, or where all are.
+_MOVED: dict[str, dict[str, str] | str] = {
     "forest.derived": {"Derived": "deeptlf_runtime.derived.Derived"},
     "forest.ensemble": {
         "Ensemble": "released.OldEnsemble",
@@ -23,18 +24,16 @@ _MOVED = {
     "forest.forest": {"Forest": "forest.Forest", "_unpickle": "forest._unpickle"},
     "forest.importers": {"ModelFile": "deeptlf_runtime.importers.ModelFile"},
     "forest.links": {"Link": "deeptlf_runtime.links.Link"},
-    "estimators.base": {"Fitted": "estimators.storage.released.Fitted1"},
+    # The estimators of 8702b4f.
+    "estimators.base": {"Fitted": f"{_OLD}.OldestFitted"},
     "estimators.ensembles": {"SourceReader": "estimators.tables.readers.SourceReader"},
     "estimators.table": {
-        "Column": "estimators.storage.released.Column1",
+        "Column": f"{_OLD}.OldColumn",
         "Schema": "estimators.tables.schema.Schema",
     },
     "estimators.targets": {"Target": "estimators.training.target.Target"},
-    "nn.columns": {"Normalizer": "estimators.networks.columns.Normalizer"},
-    "nn.features": {
-        "Features": "estimators.networks.features.Features",
-        "LabelMeans": "estimators.networks.features.LabelMeans",
-    },
+    "nn.columns": "estimators.networks.columns",
+    "nn.features": "estimators.networks.features",
     "nn.networks": {
         "Committee": "estimators.networks.committee.Committee",
         "DeepTLFNetwork": "estimators.networks.deeptlf.DeepTLFNetwork",
@@ -42,6 +41,23 @@ _MOVED = {
         "ScaledNeuroTree": "estimators.networks.neurotree.ScaledNeuroTree",
         "SoftBooster": "estimators.networks.booster.SoftBooster",
     },
+    # Those of 1d7e983.
+    "fitting.fitted": {"Fitted": f"{_OLD}.OldFitted"},
+    "fitting.target": "estimators.training.target",
+    "inference.predictor": {"Predictor": f"{_OLD}.OldPredictor"},
+    "tables.column": {"Column": f"{_OLD}.OldColumn"},
+    "tables.readers": "estimators.tables.readers",
+    "tables.schema": "estimators.tables.schema",
+    "training.losses": {"Loss": f"{_OLD}.OldLoss"},
+    "training.own_loss": "estimators.training.losses",
+    "networks.booster": "estimators.networks.booster",
+    "networks.columns": "estimators.networks.columns",
+    "networks.committee": "estimators.networks.committee",
+    "networks.deeptlf": "estimators.networks.deeptlf",
+    "networks.features": "estimators.networks.features",
+    "networks.monotone": "estimators.networks.monotone",
+    "networks.neurotree": "estimators.networks.neurotree",
+    "networks.weights": "estimators.networks.weights",
 }
 
 
@@ -72,7 +88,9 @@ def widen_soft_forest(module: Any, state_dict: Any, prefix: str) -> None:
         module._standing_for(source)
 
 
-def _find(homes: dict[str, str], name: str) -> Any:
+def _find(homes: dict[str, str] | str, name: str) -> Any:
+    if isinstance(homes, str):
+        homes = {name: f"{homes}.{name}"} if name[0].isupper() else {}
     if name not in homes:
         raise AttributeError(name)
     module, _, attribute = homes[name].rpartition(".")

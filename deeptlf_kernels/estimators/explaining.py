@@ -1,7 +1,6 @@
-"""`explain`: Shapley values of a table's own columns, by the shap package's permutations.
+"""`explain`: Shapley values of a table's own columns, estimated from random orders of them.
 
-shap is shown no cell, only whose cell it is: 0 for the explained row, and k for the background's
-k-th. It would take close numbers for equal, and knows neither labels nor derived columns.
+shap's own explainers draw from NumPy's global generator, which other threads share.
 """
 
 from __future__ import annotations
@@ -26,10 +25,9 @@ if TYPE_CHECKING:
     import shap
 
 _BACKGROUND_ROWS = 100
-# Each part of the background gets its own orders of the columns, which averages more orders for
-# the same number of predictions. An order and its reverse are exact for effects of two columns.
-_PART_ROWS = 10
-_LEAST_MIXES, _CELLS_AT_ONCE = 60, 2**22
+# For each row of the background. A narrow table reaches this with further orders.
+_LEAST_MIXES = 60
+_CELLS_AT_ONCE = 2**22
 
 
 def explain(fitted: Fitted, X: Any, background: Any, owner: str) -> shap.Explanation:
@@ -40,31 +38,24 @@ def explain(fitted: Fitted, X: Any, background: Any, owner: str) -> shap.Explana
 
     reader = fitted.reader
     rows, raw = _read(reader, X, "X", owner)
-    others = rows if background is None else _read(reader, background, "background", owner)[0]
-    if background is None and _equal(rows, rows[0]).all():
+    if background is None:
         raise ValueError(
-            "explain compares a row with others, and X has no others. A model stores no rows, so "
-            "pass some, such as background=X_train."
+            "explain compares each row with typical ones, and a model stores no rows: pass some, "
+            "such as background=X_train"
         )
+    others, _ = _read(reader, background, "background", owner)
     others = others[np.random.default_rng(0).permutation(len(others))[:_BACKGROUND_ROWS]]
-    parts = np.array_split(others, -(-len(others) // _PART_ROWS))
     # Which column of X each of those in `rows` comes from.
     sources = np.array(reader.sources if isinstance(reader, Schema) else range(rows.shape[1]))
 
     def margin(mixed: np.ndarray) -> np.ndarray:
         x = reader.transform(mixed, owner) if mixed.dtype == object else mixed
-        found = torch.cat([each for each, _ in fitted.margins([torch.from_numpy(x)], None)])
-        return (fitted.target.prediction(found) if fitted.target.loss.quantiles else found).numpy()
+        found = np.concatenate([each for each, _ in fitted.margins([torch.from_numpy(x)], None)])
+        return fitted.target.prediction(found) if fitted.target.loss.quantiles else found
 
-    values, state = [], np.random.get_state()
-    try:
-        for row in tqdm(rows, desc="explain", unit="row", disable=len(rows) == 1):
-            each = [_against(row, part, sources, margin) * len(part) for part in parts]
-            values.append(np.sum(each, axis=0) / len(others))
-    finally:
-        np.random.set_state(state)  # shap draws from NumPy's global generator
-
-    base, found = np.tile(margin(others).mean(0), (len(rows), 1)), np.stack(values)
+    progress = tqdm(rows, desc="explain", unit="row", disable=len(rows) == 1)
+    found = np.stack([_shapley(row, others, sources, margin) for row in progress])
+    base = np.tile(margin(others).mean(0), (len(rows), 1))
     several = base.shape[1] > 1
     names = fitted.target.loss.quantiles or fitted.classes.tolist() or range(base.shape[1])
     return shap.Explanation(
@@ -76,35 +67,37 @@ def explain(fitted: Fitted, X: Any, background: Any, owner: str) -> shap.Explana
     )
 
 
-def _against(
+def _shapley(
     row: np.ndarray,
     others: np.ndarray,
     sources: np.ndarray,
     margin: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """`[columns, outputs]`, which add up to the row's margin less the mean of the others'."""
-    import shap
+    """`[columns, outputs]`, which add up to the row's margin less the mean of the others'.
 
-    pool, width = np.vstack([row, others]), sources.max() + 1
-    differs = np.zeros((width, len(others)))
-    np.maximum.at(differs, sources, ~_equal(others, row).T)
+    A path leads from one of the others to the row, a column at a time, and credits each column with
+    the change that it brings. An order and its reverse are exact for effects of two columns.
+    """
+    equal = (others == row) | ((others != others) & (row != row))
+    differing = np.unique(sources[~equal.all(0)])
+    width = max(len(differing), 1)
+    # A column that is the same in every row may go along with any other.
+    place = np.searchsorted(differing, sources).clip(max=width - 1)
 
-    def model(whose: np.ndarray) -> np.ndarray:
-        return margin(np.take_along_axis(pool, whose.astype(np.intp)[:, sources], axis=0))
+    rng = np.random.default_rng(zlib.crc32(repr(row.tolist()).encode()))
+    n_orders = len(others) * max(_LEAST_MIXES // (2 * width + 1), 1)
+    turns = rng.permuted(np.tile(np.arange(width), (n_orders, 1)), axis=1)
+    turns = np.vstack([turns, width - 1 - turns])
+    n_mixes, at_once, found = len(turns) * (width + 1), max(_CELLS_AT_ONCE // len(row), 1), []
+    for first in range(0, n_mixes, at_once):
+        path, step = np.divmod(np.arange(first, min(first + at_once, n_mixes)), width + 1)
+        taken = turns[path[:, None], place] < step[:, None]
+        found.append(margin(np.where(taken, row, others[path % len(others)])))
 
-    whose = np.ascontiguousarray((differs * np.arange(1, len(pool))).T)
-    seed = zlib.crc32(repr(pool[:2].tolist()).encode())
-    found = shap.PermutationExplainer(model, whose, seed=seed)(
-        np.zeros((1, width)),
-        max_evals=max(2 * width + 1, _LEAST_MIXES),
-        batch_size=max(_CELLS_AT_ONCE // pool.size, 2),
-        silent=True,
-    )
-    return found.values.reshape(width, -1)
-
-
-def _equal(rows: np.ndarray, row: np.ndarray) -> np.ndarray:
-    return (rows == row) | ((rows != rows) & (row != row))
+    changes = np.diff(np.concatenate(found).reshape(len(turns), width + 1, -1), axis=1)
+    values = np.zeros((sources.max() + 1, changes.shape[2]))
+    values[differing] = np.take_along_axis(changes, turns[:, :, None], 1).mean(0)[: len(differing)]
+    return values
 
 
 def _read(reader: readers.Reader, X: Any, name: str, owner: str) -> tuple[np.ndarray, list[Column]]:

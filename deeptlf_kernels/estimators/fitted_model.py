@@ -15,30 +15,42 @@ from torch import Tensor
 
 from . import explaining, saving
 from .fitting.fitted import Fitted
-from .networks.committee import Committee
-from .serving.predictor import Predictor
-from .storage.released import Fitted1
+from .storage import pickles
 from .tables import readers
 
 
 class FittedModel(BaseEstimator):
     """`fit` and `load` hand it a `Fitted` through `_adopt`."""
 
+    _fitted: Fitted
+
     @property
-    def module_(self) -> Committee:
+    def module_(self) -> Any:
         check_is_fitted(self)
-        return self._fitted.module
+        self._fitted = self._fitted.lend()
+        return self._fitted.lent
 
     @module_.setter
-    def module_(self, module: Committee) -> None:
+    def module_(self, module: torch.nn.Module) -> None:
         check_is_fitted(self)
-        predictor = Predictor(module, self._fitted.target.unit)
-        self._fitted: Fitted = replace(self._fitted, predictor=predictor)
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"module_ must be a torch.nn.Module, got {type(module).__name__}")
+        self._fitted = replace(self._fitted, committee=None, lent=module)
+
+    def prepare(self) -> Self:
+        """Go back to fast predictions, with the weights that `module_` has now.
+
+        Later changes count once `module_` has been read again. A module with a hook or a layer of
+        your own goes on running as it is.
+        """
+        check_is_fitted(self)
+        self._serve(self._fitted.taken_back())
+        return self
 
     def to_tensor(self, X: Any) -> Tensor:
         """X as the tensor that `module_` takes, on the CPU: codes for categories, NaN for gaps."""
         first, *others = self._tables(X)
-        return torch.cat([first, *others]) if others else first
+        return torch.from_numpy(np.concatenate([first, *others])) if others else first
 
     def explain(self, X: Any, background: Any = None) -> Any:
         """Reasons for each row, as a `shap.Explanation`. It needs the `explain` extra.
@@ -49,8 +61,9 @@ class FittedModel(BaseEstimator):
         Parameters
         ----------
         X : a table in memory, as for `fit`
-        background : a second table, optional
-            The rows to compare with, by default X. Of more than 100, a fixed sample is used.
+        background : a second table, which is required
+            Typical rows to compare with, such as those of the fit. Of more than 100, a fixed sample
+            is used.
         """
         check_is_fitted(self)
         return explaining.explain(self._fitted, X, background, type(self).__name__)
@@ -67,17 +80,31 @@ class FittedModel(BaseEstimator):
         check_is_fitted(self)
         onnx_export.export(self._fitted, path)
 
+    def __dir__(self) -> list[str]:
+        # scikit-learn's reads each attribute, and reading `module_` slows predictions.
+        names = object.__dir__(self)
+        return [n for n in names if hasattr(self, "_fitted" if n == "module_" else n)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {"_fitted": pickles.pack(self._fitted)} if "_fitted" in state else state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(state.get("_fitted"), Fitted1):
-            state = state | {"_fitted": state["_fitted"].upgraded()}
-        super().__setstate__({key: value for key, value in state.items() if key != "module_"})
+        super().__setstate__({k: v for k, v in state.items() if k not in ("_fitted", "module_")})
+        if (core := state.get("_fitted")) is not None:
+            self._serve(pickles.unpack(core) if isinstance(core, dict) else core.upgraded())
+
+    def _serve(self, fitted: Fitted) -> None:
+        _ = fitted.program  # now, so that no request waits for it, and forked workers share it
+        self._fitted = fitted
 
     def _adopt(
         self, fitted: Fitted, device: torch.device, interrupt: KeyboardInterrupt | None = None
     ) -> Self:
         """Become this model, and only then pass on the `interrupt` that cut its fit short."""
         fitted.place(device)
-        self._fitted, self.history_ = fitted, fitted.history
+        self._serve(fitted)
+        self.history_ = fitted.history
         self.n_features_in_ = len(fitted.reader.names)
         self.__dict__.pop("feature_names_in_", None)
         if fitted.reader.named:
@@ -90,10 +117,10 @@ class FittedModel(BaseEstimator):
         check_is_fitted(self)
         return readers.chunks(self._fitted.reader, X, type(self).__name__)
 
-    def _each_row(self, X: Any, offset: Any, read: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    def _each_row(self, X: Any, offset: Any, read: Callable[..., np.ndarray]) -> Any:
         """`read(margin, output)` of a run of rows at a time, so that only the result grows."""
         tables = self._tables(X)
-        return _joined(read(*pair).numpy() for pair in self._fitted.margins(tables, offset))
+        return _joined(read(*pair) for pair in self._fitted.margins(tables, offset))
 
 
 def _joined(parts: Iterator[np.ndarray]) -> np.ndarray:

@@ -41,8 +41,9 @@ class TableModel(FittedModel):
         For each epoch: `network`, `epoch`, `train_loss` and, with validation rows, `valid_loss`,
         in the units of y.
     module_ : torch.nn.Module
-        The module behind the predictions. It takes `to_tensor(X)`, moved to the model's device,
-        and its output is centred and scaled. Predictions follow any change to it.
+        The module from `to_tensor(X)`, moved to the model's device, to the margin on the link
+        scale, without any offset. Once it has been read, predictions run it as it is, which follows
+        any change to it but is slower, until `prepare()` is called.
     n_features_in_, feature_names_in_
         As everywhere in scikit-learn.
     """

@@ -8,7 +8,6 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
@@ -45,7 +44,7 @@ class Classifier(ClassifierMixin, TableModel):
 
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
         """The log-odds of the second of two classes, or else a logit for each class or label."""
-        return self._each_row(X, offset, lambda margin, _: margin.squeeze(1))
+        return self._each_row(X, offset, lambda m, _: m if m.shape[1] > 1 else m[:, 0])
 
     def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
         """`[rows, classes]`, in the order of `classes_`; or each label's own probability."""
@@ -54,7 +53,7 @@ class Classifier(ClassifierMixin, TableModel):
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The likeliest class of each row; or 0 or 1 for each row and label."""
         if self._multilabel():
-            return self._each_row(X, offset, lambda margin, _: (margin > 0).long())
+            return self._each_row(X, offset, lambda margin, _: (margin > 0).astype(np.int64))
         return self.classes_[self._likeliest(X, offset)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
@@ -111,9 +110,8 @@ class Regressor(RegressorMixin, TableModel):
         if not return_std:
             return self._each_row(X, offset, lambda m, _: target.prediction(m)).reshape(shape)
 
-        def both(mean: Tensor, output: Tensor) -> Tensor:
-            std = target.loss.std(output) * output.new_tensor(target.scale)
-            return torch.stack([mean, std], dim=1)
+        def both(mean: np.ndarray, output: np.ndarray) -> np.ndarray:
+            return np.stack([mean, target.loss.std(output) * target.scale], axis=1)
 
         return tuple(part.reshape(shape) for part in self._each_row(X, offset, both).swapaxes(0, 1))
 

@@ -1,6 +1,8 @@
 import itertools
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import catboost
 import lightgbm
@@ -47,7 +49,7 @@ def model():
 )
 def test_reasons_add_up_to_the_prediction(kind, y, settings, on_link_scale, tmp_path):
     fitted = reloaded(quick(kind, **settings).fit(X, y), tmp_path)
-    reasons, expected = fitted.explain(NEW), on_link_scale(fitted)
+    reasons, expected = fitted.explain(NEW, X[:20]), on_link_scale(fitted)
     assert reasons.shape == (12, 6, *expected.shape[1:])
     assert_allclose(total(reasons), expected, atol=1e-9)
     if expected.ndim > 1:
@@ -76,7 +78,7 @@ def test_they_are_the_shapley_values_of_the_tables_own_columns():
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PendingDeprecationWarning")
 def test_shaps_plots_draw_them_in_the_tables_own_values(model):
     plt.switch_backend("agg")
-    reasons = model.explain(NEW[NEW.columns[::-1]].assign(extra=1))
+    reasons = model.explain(NEW[NEW.columns[::-1]].assign(extra=1), X[:20])
     assert reasons.feature_names == list(X.columns)
     assert reasons.data[0, 3] == "Atlantis" and reasons.data[1, 0] == NEW["size"][1]
     assert reasons.data[1, 5] == f"{NEW.day[1]:%Y-%m-%d}"
@@ -93,8 +95,12 @@ def test_shaps_plots_draw_them_in_the_tables_own_values(model):
 
 def test_a_rows_reasons_depend_on_no_batch_container_or_global_generator(model, capsys):
     np.random.seed(5)
-    reasons = model.explain(NEW[:3], X)
+    with mock.patch.multiple(np.random, seed=None, set_state=None):
+        reasons = model.explain(NEW[:3], X)
     assert np.random.random() == np.random.RandomState(5).random()
+    with ThreadPoolExecutor(3) as pool:
+        found = pool.map(lambda k: model.explain(NEW[k : k + 1], X).values[0], range(3))
+    assert_array_equal(list(found), reasons.values)
     assert "3/3" in capsys.readouterr().err
     assert_array_equal(model.explain(pl.from_pandas(NEW[2:3]), X).values, reasons.values[2:])
 
@@ -119,20 +125,20 @@ def test_through_a_frozen_ensemble(booster):
     rows = X[["size", "colour", "town"]].astype({"colour": "category", "town": "category"})
     frozen = FrozenEstimator(booster.fit(rows, SIGNAL))
     fitted = quick(dk.DeepTLFRegressor, estimator=frozen).fit(rows, SIGNAL)
-    reasons = fitted.explain(rows[:8])
+    reasons = fitted.explain(rows[:8], rows[:20])
     assert reasons.shape == (8, 3) and reasons.data[:, 2].tolist() == rows.town[:8].tolist()
     assert_allclose(total(reasons), fitted.predict(rows[:8]), atol=1e-9)
 
 
 def test_bad_requests(model, monkeypatch):
-    with pytest.raises(ValueError, match=r"X has no others.*background=X_train"):
-        model.explain(NEW[:1])
+    with pytest.raises(ValueError, match="background=X_train"):
+        model.explain(NEW)
     with pytest.raises(ValueError, match="background has no rows"):
         model.explain(NEW, X[:0])
     with pytest.raises(ValueError, match="in background: X lacks columns"):
         model.explain(NEW, X[["size"]])
     with pytest.raises(TypeError, match="a table in memory"):
-        model.explain("rows.parquet")
+        model.explain("rows.parquet", X)
     monkeypatch.setitem(sys.modules, "shap", None)
     with pytest.raises(ModuleNotFoundError, match="pip install shap"):
-        model.explain(NEW)
+        model.explain(NEW, X)

@@ -105,7 +105,8 @@ def test_a_model_that_could_not_be_read_back_is_not_written(tmp_path, monkeypatc
     ],
 )
 def test_a_small_file_cannot_ask_for_a_large_network(name, change, tmp_path):
-    document, tensors = model_file.read(FIXTURES / f"v1-{name}.safetensors")
+    load(FIXTURES / f"v1-{name}.safetensors", "cpu").save(tmp_path / "model")
+    _, document, tensors = model_file.read(tmp_path / "model")
     document["architectures"][0] |= change
     model_file.write(tmp_path / "model", document, tensors)
     with pytest.raises(ValueError, match=r"should be torch.float32|lacks|must be an integer"):
@@ -144,13 +145,16 @@ def forge_tensor(tensors, rng):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_a_forged_file_with_a_right_checksum_is_refused_or_works(file, tmp_path):
-    original, path, rng, refused = model_file.read(file), tmp_path / "model", random.Random(0), 0
+def test_a_forged_file_with_a_right_checksum_is_refused_or_works(file, tmp_path, monkeypatch):
+    (version, *original), path = model_file.read(file), tmp_path / "model"
+    rng, refused = random.Random(0), 0
     rows = fixture_rows(ROWS, load(file, "cpu"), file.name)
     for _ in range(TRIALS):
         document, tensors = copy.deepcopy(original[0]), dict(original[1])
         forge_document(document, rng) if rng.random() < 0.4 else forge_tensor(tensors, rng)
-        model_file.write(path, document, tensors)
+        with monkeypatch.context() as patch:
+            patch.setattr(model_file, "FORMAT_VERSION", version)
+            model_file.write(path, document, tensors)
         try:
             model = load(path, "cpu")
         except ValueError as error:

@@ -1,8 +1,10 @@
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -10,11 +12,14 @@ import safetensors
 import safetensors.torch
 import torch
 import xgboost as xgb
+from catboost import CatBoostRegressor
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
 
 from deeptlf_kernels import DeepTLFClassifier, DeepTLFRegressor, NeuroTreeRegressor, load
+from deeptlf_kernels.estimators import limits
 from deeptlf_kernels.estimators.storage import model_file
 
 from .common import ESTIMATORS, FIXTURES, fixture_rows, problem, quick, scores, table
@@ -80,17 +85,40 @@ def test_files_of_earlier_releases_predict_the_same(name):
     assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("file", sorted(FIXTURES.glob("v[12]-*")), ids=lambda f: f.stem)
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("v3-*")), ids=lambda f: f.stem)
 def test_the_layout_has_not_changed_within_a_version(file, path):
-    """Version 2 only added keys, for models that version 1 could not hold."""
     load(file, "cpu").save(path)
-    (document, tensors), (before, tensors_before) = map(model_file.read, (path, file))
+    (_, document, tensors), (_, before, tensors_before) = map(model_file.read, (path, file))
     assert document | {"params": None} == before | {"params": None}
     torch.testing.assert_close(tensors, tensors_before, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", [name for name in EXPECTED["predictions"] if name < "v3"])
+def test_an_old_file_is_saved_in_todays_form(name, path):
+    (old := load(FIXTURES / name, "cpu")).save(path)
+    version, document, _ = model_file.read(path)
+    assert version == 3 and "labels" not in document
+    assert not any(f'"{key}":' in json.dumps(document) for key in ("decimal", "library", "base64"))
+    X = fixture_rows(EXPECTED["rows"], old, name)
+    assert_array_equal(scores(load(path, "cpu"), X, offset=0), scores(old, X, offset=0))
+
+
+def test_catboosts_tables_do_not_count_as_the_document(path, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = table(6000)[0][["size"]].assign(id=rng.integers(3000, size=6000))
+    options = {"model_size_reg": 0, "verbose": 0, "allow_writing_files": False, "thread_count": 1}
+    booster = CatBoostRegressor(5, depth=3, cat_features=["id"], **options).fit(X, X.id % 2)
+    model = quick(DeepTLFRegressor, estimator=FrozenEstimator(booster), new_rows=True)
+    model.fit(X[:100], X.id[:100] % 2)
+    monkeypatch.setattr(limits, "MAX_DOCUMENT_BYTES", 20_000)
+    model.save(path)
+    assert model_file.read(path)[2]["derived.keys"].nbytes > 20_000
+    assert_array_equal(load(path, "cpu").predict(X), model.predict(X))
+
+
 def test_parameters_of_another_release_do_not_stop_a_load(path):
-    document, tensors = model_file.read(path)
+    load(path, "cpu").save(path)
+    _, document, tensors = model_file.read(path)
     model_file.write(path, document | {"params": {"depth": 2, "retired": {"new": 1}}}, tensors)
     assert load(path).get_params() == DeepTLFRegressor(depth=2).get_params()
 
@@ -149,10 +177,20 @@ def test_other_and_newer_files_are_refused(path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"estimator": "os.system"}, {"architectures": []}, {"columns": {}}, {"params": 3}]
+    "change",
+    [
+        {"estimator": "os.system"},
+        {"architectures": []},
+        {"columns": {}},
+        {"params": 3},
+        {"row_shape": [-1, -1]},
+        {"classes": {}},
+        {"spread": "wide"},
+    ],
 )
 def test_a_document_that_makes_no_sense_is_refused(path, change):
-    document, tensors = model_file.read(path)
+    load(path, "cpu").save(path)
+    _, document, tensors = model_file.read(path)
     model_file.write(path, document | change, tensors)
     with pytest.raises(ValueError, match="not a valid model"):
         load(path)
@@ -171,3 +209,24 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         model.fit(*table(30)).save(path)
     assert path.read_bytes() == before
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_the_next_save_removes_what_a_killed_one_left_but_not_a_living_ones(path, monkeypatch):
+    before, model, usual = path.read_bytes(), load(path, "cpu"), os.fsync
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(os, "fsync", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        if not (pid := os.fork()):
+            try:
+                model.save(path)
+            finally:
+                os._exit(0)
+    assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+    assert path.read_bytes() == before and len(os.listdir(path.parent)) == 2
+
+    def save_meanwhile(_):
+        monkeypatch.setattr(os, "fsync", usual)
+        model.save(path.with_name("second"))
+
+    monkeypatch.setattr(os, "fsync", save_meanwhile)
+    model.save(path.with_name("first"))
+    assert sorted(os.listdir(path.parent)) == ["first", path.name, "second"]

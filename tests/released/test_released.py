@@ -44,7 +44,8 @@ def check(file, found):
 def test_a_pickle_answers_the_same_and_pickles_again(file):
     thing = unpickle(file)
     check(file, thing)
-    check(file, pickle.loads(pickle.dumps(thing)))
+    check(file, pickle.loads(again := pickle.dumps(thing)))
+    assert b"released" not in again
 
 
 @stored("*.safetensors")
@@ -58,6 +59,8 @@ def test_a_model_file_answers_the_same_and_saves_again(file, tmp_path):
 def test_a_pickled_estimator_saves_and_fits_again(file, tmp_path):
     model = unpickle(file)
     assert type(model) is getattr(dk, file.stem)
+    soft_booster = file.parent.name == "8702b4f" and "Hybrid" in file.stem
+    assert model._fitted.committee and (model._fitted.program or soft_booster)
     model.save(tmp_path / "model")
     check(file, dk.load(tmp_path / "model", "cpu"))
     table, y = problem(type(model), 60)

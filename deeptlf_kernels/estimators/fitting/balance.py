@@ -37,7 +37,7 @@ def balanced(
 def _add_training(margins: Margins, fitted: Fitted, rows: Iterable[Batch]) -> None:
     objective, width = fitted.target.objective(torch.device("cpu")), len(fitted.target.center)
     for batch in rows:
-        outputs = [output for _, output in fitted.margins([batch.inputs[0]], None)]
+        outputs = [torch.from_numpy(out) for _, out in fitted.margins([batch.inputs[0]], None)]
         margin = torch.cat(outputs)[:, :width] + objective.offset(batch).cpu()
         margins.add(margin, batch.target, batch.weight)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..networks.committee import Committee
-from ..serving.predictor import Predictor
 from ..training.batches import Batch
 from ..training.clock import Clock, OutOfTime
 from ..training.margins import Margins
@@ -173,12 +171,12 @@ def _result(data: TrainingSet, trained: Sequence[Member], weights: Weights) -> F
     design = data.design
     shares = torch.tensor(list(weights.values()), dtype=torch.float64)
     module = Committee(design.normalizer, (member.network for member in weights), shares)
+    architectures = [member.family.architecture for member in weights]
     return Fitted(
         reader=design.reader,
         target=design.target,
-        architectures=[member.family.architecture for member in weights],
-        # A copy, which nothing that is left of the fit still holds.
-        predictor=Predictor(copy.deepcopy(module), design.target.unit),
+        architectures=architectures,
+        committee=Committee.copy_of(module, architectures, design.target.n_outputs),
         history=[epoch for member in trained for epoch in member.history],
         classes=design.task.classes,
         row_shape=design.task.row_shape,

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from ..networks.committee import Architecture, Committee
-from ..serving.predictor import Predictor
+from ... import _C
+from ..networks.committee import Architecture, Committee, MarginModule, Rescale, outline
+from ..serving import predictor
 from ..tables.readers import Reader
 from ..tables.targets import read_numbers, read_offset
 from ..training.batches import chunk_rows
@@ -20,40 +23,87 @@ from ..training.target import Target
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """All that a prediction needs, whatever `set_params` does afterwards."""
+    """All that a prediction needs, whatever `set_params` does afterwards.
+
+    Predictions come from `committee`, which nobody else holds. While there is none they come from
+    `lent`, the module that the user was given as `module_` and may change at any time.
+    """
 
     reader: Reader
     target: Target
     architectures: list[Architecture]
-    predictor: Predictor
+    committee: Committee | None
     history: list[dict[str, Any]]
     classes: np.ndarray  # empty for a regressor
     row_shape: tuple[int, ...]  # of one row of y
+    lent: Module | None = None
 
     @property
-    def module(self) -> Committee:
-        return self.predictor.lend()
+    def module(self) -> Any:
+        """Whichever of the two predicts, for a look that changes nothing."""
+        return self.lent if self.committee is None else self.committee
+
+    def lend(self) -> Fitted:
+        lent = self.on_link_scale(self.module) if self.lent is None else self.lent
+        return replace(self, committee=None, lent=lent)
+
+    def on_link_scale(self, committee: Committee) -> MarginModule:
+        return MarginModule(committee, Rescale(*self.target.rescaling))
+
+    def taken_back(self) -> Fitted:
+        """With a copy of `lent` as its committee, unless more than its weights has changed."""
+        if self.committee is not None:
+            return self
+        with predictor.one_thread():
+            try:
+                twin = Committee.copy_of(self.module, self.architectures, self.target.n_outputs)
+            except (KeyError, ValueError):
+                return self
+            if outline(self.on_link_scale(twin)) != outline(self.module):
+                return self
+            return replace(self, committee=twin.place(predictor.device_of(self.module)))
 
     def place(self, device: torch.device) -> None:
-        """Ready the module for prediction."""
-        self.predictor.place(device)
+        if self.committee is not None:
+            with predictor.one_thread():
+                self.committee.place(device)
 
-    def margins(self, tables: Iterable[Tensor], offset: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each run of rows, the margin and the module's output, in float64 on the CPU."""
+    @cached_property
+    def program(self) -> _C.Program | None:
+        if self.committee is None:
+            return None
+        sizes = len(self.reader.n_labels), self.target.n_outputs
+        return predictor.program_of(self.committee, *sizes, self.target.unit)
+
+    def outputs(self, x: Tensor) -> np.ndarray:
+        """The committee's, in float64."""
+        if self.program:
+            return self.program(x.numpy())
+        found = predictor.run(self.module, x)
+        if self.committee is not None:
+            return found
+        shift, factor = self.target.rescaling
+        if found.shape != (expected := (len(x), len(shift))):
+            raise ValueError(f"module_ must return {list(expected)}, but gave {list(found.shape)}")
+        return (found - shift) / factor
+
+    def margins(
+        self, tables: Iterable[Tensor], offset: Any
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each run of rows, the margin and the `outputs`."""
         size, width = chunk_rows(self.target.n_outputs), len(self.target.center)
         runs = (
             x for table in tables for x in (table.split(size) if len(table) > size else [table])
         )
-        if offset is None:
-            yield from (
-                (self.target.margin(output), output) for output in map(self.predictor, runs)
-            )
+        if np.ndim(offset) == 0:
+            shift = 0 if offset is None else read_numbers("offset", [offset])[0]
+            yield from ((self.target.margin(out) + shift, out) for out in map(self.outputs, runs))
             return
         offset, n_rows = read_numbers("offset", offset), 0
         for x in runs:
             part, n_rows = offset[n_rows : n_rows + len(x)], n_rows + len(x)
             if part.shape in ((len(x),), (len(x), width)):
-                output, part = self.predictor(x), part if part.ndim == 2 else part[:, None]
-                yield self.target.margin(output) + torch.from_numpy(part.copy()), output
+                output, part = self.outputs(x), part if part.ndim == 2 else part[:, None]
+                yield self.target.margin(output) + part, output
         # Only now, since a source on disk gives its number of rows last.
         read_offset("offset", offset, n_rows, width, self.target.loss.link)

@@ -30,4 +30,4 @@ GATE = {
 
 
 def kernel_of(function: object, table: Mapping[str, Activation]) -> int | None:
-    return next((row.kernel for row in table.values() if row.function is function), None)
+    return next((row.kernel for row in table.values() if row.function == function), None)

@@ -75,7 +75,7 @@ class HardBooster(_Booster):
 
 
 class SoftBooster(_Booster):
-    """With fixed sigmoid gates, as in the Hybrids that 0.1.0 saved."""
+    """With fixed sigmoid gates, as in a Hybrid from a file of format 1. No fit makes one."""
 
     threshold: Tensor
     sharpness: Tensor

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +19,11 @@ from ..networks.booster import HardBooster
 from ..networks.columns import Normalizer
 from ..networks.committee import Committee
 from ..networks.deeptlf import DeepTLFNetwork
-from ..networks.features import Features, LabelMeans
+from ..networks.features import Features
 from ..networks.monotone import BENDS, Monotone
-from ..networks.neurotree import NeuroTreeNetwork, ScaledNeuroTree
-from ..networks.weights import Dense
+from ..networks.neurotree import NeuroTreeNetwork
 from .builder import Builder, NoProgram, Span, require
 
-M = TypeVar("M")
 # Rows in a block. A network's is a whole number of each step's tiles, and stays in the L2 cache.
 # `hard_forest` lays its trees out anew for each block, which takes as long as some hundred rows.
 _NETWORK_ROWS, _FOREST_ROWS = 192, 4096
@@ -59,8 +57,7 @@ class Normalized(NamedTuple):
 
 
 def lower(b: Builder, committee: Committee) -> None:
-    normalizer = _exactly(Normalizer, _exactly(Committee, committee).normalizer)
-    require(len(committee.members) == len(committee.weights))
+    normalizer = committee.normalizer
     members = list(zip(committee.members, committee.weights.tolist(), strict=True))
     if networks := [pair for pair in members if type(pair[0]) is not HardBooster]:
         with b.one_pass(_NETWORK_ROWS) as out:
@@ -73,20 +70,6 @@ def lower(b: Builder, committee: Committee) -> None:
                 source, forest = _with_means(b, member, normalizer), member.forest.get()
                 b.add_hard_forest(source, forest, share * member.leaves, member.tree_output, out)
                 b.add_constant(share * member.bias, out)
-
-
-def _exactly(kind: type[M], module: object) -> M:
-    """A subclass may have another `forward`."""
-    if type(module) is not kind:
-        raise NoProgram
-    return module
-
-
-def _dense(layer: object) -> Dense | torch.nn.Linear:
-    """Pickles from 0.1.0 have PyTorch's own."""
-    if type(layer) is torch.nn.Linear and layer.bias is not None:
-        return layer
-    return _exactly(Dense, layer)
 
 
 def _add_member(b: Builder, member: Any, inputs: Normalized, share: float, out: Span) -> None:
@@ -107,8 +90,8 @@ def _normalize(b: Builder, n: Normalizer) -> Normalized:
 
 def _features(b: Builder, features: Features, inputs: Normalized) -> ScaledSpan:
     normalizer, dense = inputs
-    curved = _exactly(Features, features).curved
-    n_embedded, means = len(normalizer.embedded), _exactly(LabelMeans, features.label_means).means
+    curved = features.curved
+    n_embedded, means = len(normalizer.embedded), features.label_means.means
     n_waves = 0 if curved is None else features.wave_weight.shape[:2].numel()
     widths = (dense.span.width, n_embedded * features.weight.shape[1], n_waves)
     out = ScaledSpan.plain(b.buffer(features.width))
@@ -140,11 +123,11 @@ def _deeptlf(
     weight: Tensor = network.column_weight
     bias = network.bias - network.bit_means @ bits
     span = b.tree_linear(network.bits.forest.get(), bits)
+    layer: Any
     for depth, layer in enumerate(network.layers):
         span = b.buffer(len(bias)) if depth else span
         b.dense(*hidden.layer(weight, bias), span, add=not depth, activation=activation)
-        dense = _dense(layer)
-        hidden, weight, bias = ScaledSpan.plain(span), dense.weight.T, dense.bias
+        hidden, weight, bias = ScaledSpan.plain(span), layer.weight.T, layer.bias
     if not network.layers:
         b.add(span, share, out)
     b.dense(*hidden.layer(share * weight, share * bias), out, add=True)
@@ -158,7 +141,7 @@ def _neurotree(
         hidden = ScaledSpan.plain(b.zeros(1))
     if type(network.head) is torch.nn.Identity and len(network.layers) == 1:
         return _add_trees(b, network.layers[0], hidden, share, out)
-    head = _dense(network.head)
+    head: Any = network.head
     for depth, layer in enumerate(network.layers):
         total = b.zeros(head.weight.shape[1])
         if depth:
@@ -170,7 +153,7 @@ def _neurotree(
 
 def _add_trees(b: Builder, layer: Any, source: ScaledSpan, share: float, out: Span) -> None:
     """A line of trees at a time, with a tree to a lane."""
-    weight, bias, leaves = _exactly(ScaledNeuroTree, layer).effective()
+    weight, bias, leaves = layer.effective()
     spare = -len(weight) % b.line
     weight, bias, leaves = (
         F.pad(each, (0, 0, 0, 0, 0, spare)).split(b.line)
@@ -185,7 +168,7 @@ def _add_trees(b: Builder, layer: Any, source: ScaledSpan, share: float, out: Sp
 
 
 def _with_means(b: Builder, booster: HardBooster, n: Normalizer) -> Span:
-    means = _exactly(LabelMeans, booster.label_means).means
+    means = booster.label_means.means
     if not len(n.embedded):
         return b.x
     source = b.buffer(b.x.width + len(n.embedded) * means.shape[1])

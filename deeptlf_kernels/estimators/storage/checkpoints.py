@@ -23,7 +23,7 @@ class Checkpoints:
 
     def __init__(self, folder: str | os.PathLike[str], seed: int, ranks: Ranks) -> None:
         self.folder, self.ranks = Path(folder), ranks
-        ranks.lead(self._tidy)
+        ranks.lead(lambda: self.folder.mkdir(parents=True, exist_ok=True))
         self.earlier: dict[str, Any] | None = ranks.lead(lambda: self._open(0)[0])
         self.run: dict[str, Any] = {"seed": self.earlier["seed"] if self.earlier else seed}
 
@@ -62,18 +62,13 @@ class Checkpoints:
 
         self.ranks.lead(write)
 
-    def _tidy(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for path in self.folder.glob(".network-*.checkpoint.*.partial"):  # cut short by a kill
-            path.unlink()
-
     def _open(self, index: int) -> tuple[Any, bytes]:
         if not (path := self._path(index)).exists():
             return None, b""
-        document, tensors = model_file.read(path)
+        version, document, tensors = model_file.read(path)
         if "checkpoint" not in document:
             raise ValueError(f"{path} is not a checkpoint")
-        if "network" not in document:
+        if version < model_file.FORMAT_VERSION:
             raise ValueError(f"{path} was written by an earlier release: finish that fit with it")
         if document["network"] != index:
             raise ValueError(f"{path} is the checkpoint of network {document['network']}")

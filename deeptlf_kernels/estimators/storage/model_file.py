@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from torch import Tensor
 from .. import limits
 
 FORMAT = "deeptlf_kernels.model"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -40,29 +42,43 @@ def write(path: str | os.PathLike[str], document: Any, tensors: Mapping[str, Ten
 def write_bytes(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace `path` in one step, so that a failure leaves what was there."""
     final = Path(path).resolve()
-    partial = final.with_name(f".{final.name[:40]}.{uuid.uuid4().hex}.partial")
+    _sweep(final.parent)
+    partial = final.with_name(f".deeptlf-{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            with suppress(OSError):  # where there are no locks, nothing is swept
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if not partial.exists():  # another's sweep came before the lock
+                return write_bytes(path, data)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if final.is_file():
-            partial.chmod(final.stat().st_mode)
-        partial.replace(final)
+            if final.is_file():
+                partial.chmod(final.stat().st_mode)
+            partial.replace(final)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
+def _sweep(folder: Path) -> None:
+    """Remove what killed writers left. A living one holds the lock on its file."""
+    for partial in folder.glob(".deeptlf-*.partial"):
+        with suppress(OSError), partial.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()
+
+
+def read(path: str | os.PathLike[str]) -> tuple[int, Any, dict[str, Tensor]]:
+    """The format's version, the document and the tensors."""
     name = os.fspath(path)
     Path(path).open("rb").close()  # for the usual errors on an absent file or a folder
     limits.check(name, os.path.getsize(path), "bytes", limits.MAX_FILE_BYTES)
     try:
         with safetensors.safe_open(name, framework="pt") as file:
             metadata = file.metadata() or {}
-            _check_version(name, metadata)
+            version = _version(name, metadata)
             # Copies, because the file may be replaced while the model lives.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
@@ -71,18 +87,23 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Tensor]]:
     if metadata.get("sha256") != checksum(text, tensors):
         raise ValueError(f"{name} is damaged: its checksum does not match its contents")
     try:
-        return json.loads(text), tensors
+        return version, json.loads(text), tensors
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is damaged: its description is not JSON: {error}") from None
 
 
-def _check_version(name: str, metadata: Mapping[str, str]) -> None:
+def _version(name: str, metadata: Mapping[str, str]) -> int:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{name} is a safetensors file, but not a model saved by deeptlf_kernels")
     version = metadata.get("format_version", "")
     if not version.isdecimal() or len(version) > 9 or int(version) < 1:
         raise ValueError(f"{name} is damaged: its format version is {version[:20]!r}")
-    if int(version) > FORMAT_VERSION:
+    require_known(name, int(version))
+    return int(version)
+
+
+def require_known(name: str, version: int) -> None:
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"{name} has format version {version}, which is newer than this release's "
             f"{FORMAT_VERSION}: upgrade deeptlf_kernels"

@@ -1,4 +1,4 @@
-"""A fitted model to and from its one file. docs/saved-models.md describes the format."""
+"""A fitted model to and from a document and tensors. docs/saved-models.md describes them."""
 
 from __future__ import annotations
 
@@ -8,90 +8,83 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from .. import limits
+from deeptlf_runtime.derived import LAYOUT
+
+from .. import arguments
 from ..fitting.fitted import Fitted
 from ..networks.committee import Committee, architecture_from_json
 from ..networks.weights import Stored
-from ..serving.predictor import Predictor
 from ..tables import readers
 from ..training import losses
 from ..training.target import Target
-from .json_values import from_json, to_json
-from .released import column_fields
 
 
-def describe(fitted: Fitted, name_families: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The document and the tensors."""
-    classifies = fitted.target.loss.classifies
-    values = fitted.classes if classifies else np.array(fitted.row_shape, np.int64)
+def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """All but its classes, which JSON may not hold, and a module that is lent."""
+    target = fitted.target
+    columns, tensors = split_columns(fitted.reader.to_json())
     document = {
-        "columns": fitted.reader.to_json(),
-        "loss": fitted.target.loss.to_json(),
-        "labels": {"dtype": values.dtype.str, "values": to_json(values.tolist(), _refuse_class)},
-        "architectures": [
-            {key: value for key, value in asdict(each).items() if name_families or key != "family"}
-            for each in fitted.architectures
-        ],
+        "columns": columns,
+        "had_offset": target.had_offset,
+        "loss": target.loss.to_json(),
+        "spread": target.spread,
+        "row_shape": list(fitted.row_shape),
+        "architectures": [asdict(each) for each in fitted.architectures],
         "history": fitted.history,
-        **({"had_offset": True} if fitted.target.had_offset else {}),
     }
-    # The weights were trained in float32, so narrowing them again loses nothing.
-    trained = {name for name, _ in fitted.module.named_parameters()}
-    tensors = {
-        name: tensor.float() if name in trained else tensor
-        for name, tensor in fitted.module.state_dict().items()
-    }
-    tensors["target.center"] = torch.tensor(fitted.target.center)
-    tensors["target.scale"] = torch.tensor(fitted.target.scale)
+    tensors["target.center"], tensors["target.scale"] = map(
+        torch.tensor, (target.center, target.scale)
+    )
+    if fitted.committee is not None:
+        tensors |= fitted.committee.state_dict()
+        for name, weight in fitted.committee.named_parameters():
+            # A fit trains in float32, but the user's further training may not have.
+            if (narrow := weight.detach().float()).to(weight.dtype).equal(weight):
+                tensors[name] = narrow
     return document, tensors
 
 
-def rebuild(document: Any, tensors: dict[str, Tensor], classifies: bool) -> Fitted:
-    """A file whose parts do not fit together must fail here, and not at its first prediction."""
-    loss, stored = losses.from_json(document["loss"]), Stored(tensors)
-    if loss.classifies != classifies:
-        raise ValueError("its loss is that of another task")
-    values = _array(document["labels"])
-    classes, row_shape = (values, loss.row_shape(values.shape))
-    if not classifies:
-        classes, row_shape = np.empty(0), tuple(values.tolist())
+def split_columns(columns: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A reader's description without CatBoost's tables, which may be far larger than a document."""
+    if not (arrays := columns.get("source", {}).get("derived")):
+        return columns, {}
+    arrays = arrays | {"keys": arrays["keys"].view(np.int64)}  # not every reader has uint64
+    tensors = {f"derived.{name}": torch.tensor(array) for name, array in arrays.items()}
+    return columns | {"source": columns["source"] | {"derived": True}}, tensors
+
+
+def _joined_columns(columns: Any, tensors: dict[str, Tensor]) -> Any:
+    if not columns.get("source", {}).get("derived"):
+        return columns
+    arrays = {n: tensors.pop(f"derived.{n}").numpy().view(kind) for n, (kind, _) in LAYOUT.items()}
+    return columns | {"source": columns["source"] | {"derived": arrays}}
+
+
+def rebuild(
+    document: Any, tensors: dict[str, Tensor], classes: np.ndarray, lent: Module | None = None
+) -> Fitted:
+    """The reverse of `describe`. With `lent`, the tensors hold no networks."""
+    stored, loss = Stored(tensors), losses.from_json(document["loss"])
+    reader = readers.from_json(_joined_columns(document["columns"], stored.left))
+    row_shape = tuple(arguments.whole("row_shape", size, 1) for size in document["row_shape"])
+    if loss.classifies and row_shape != loss.row_shape(classes.shape):
+        raise ValueError("its classes do not match its outputs")
     width = loss.width(classes, row_shape)
     center = stored.reals("target.center", width).numpy()
-    scale = stored.reals("target.scale", 1 if classifies else width).numpy()
-    target = Target(loss, center, scale, "had_offset" in document)
-
+    scale = stored.reals("target.scale", 1 if loss.classifies else width).numpy()
+    if not (scale > 0).all():
+        raise ValueError("its target's scale is not positive")
+    target = Target(loss, center, scale, bool(document["had_offset"]), float(document["spread"]))
     architectures = [architecture_from_json(each) for each in document["architectures"]]
-    module = Committee.load(stored, architectures, target.n_outputs)
-    if stored.left:
-        raise ValueError(f"nothing reads its tensor {min(stored.left)}")
-    described = dict(document["columns"])
-    if "columns" in described:
-        described["columns"] = [*map(column_fields, described["columns"])]
-    reader = readers.from_json(described)
-    predictor, history = Predictor(module, target.unit), document["history"]
-    fitted = Fitted(reader, target, architectures, predictor, history, classes, row_shape)
-    _try_out(fitted)
-    return fitted
-
-
-def _array(data: Any) -> np.ndarray:
-    values, dtype = [from_json(value) for value in data["values"]], np.dtype(data["dtype"])
-    limits.check("it", dtype.itemsize * len(values), "bytes of classes", limits.MAX_DOCUMENT_BYTES)
-    return np.fromiter(values, dtype)
-
-
-def _try_out(fitted: Fitted) -> None:
-    fitted.place(torch.device("cpu"))
-    last = torch.tensor(fitted.reader.n_labels, dtype=torch.float32) - 1
-    rows = torch.stack([last, last * 0, last * torch.nan])
-    with torch.no_grad():
-        if not fitted.target.margin(fitted.module(rows)).isfinite().all():
-            raise ValueError("it does not predict numbers")
-
-
-def _refuse_class(value: Any) -> str:
-    raise TypeError(
-        f"cannot save the class {value!r} of type {type(value).__name__}: fit with classes that "
-        "are text, numbers or dates, or pickle the model"
+    return Fitted(
+        reader=reader,
+        target=target,
+        architectures=architectures,
+        committee=Committee.load(stored, architectures, target.n_outputs) if lent is None else None,
+        history=document["history"],
+        classes=classes,
+        row_shape=row_shape,
+        lent=lent,
     )

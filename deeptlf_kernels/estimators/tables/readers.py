@@ -12,7 +12,6 @@ from torch import Tensor
 
 from deeptlf_runtime.matrix import to_matrix
 from deeptlf_runtime.reading.table import read_table
-from deeptlf_runtime.released import rules_from_json
 from deeptlf_runtime.rules import InputRules, restored
 from deeptlf_runtime.trees import to_float32
 
@@ -71,7 +70,7 @@ class SourceReader:
 def from_json(columns: Any) -> Reader:
     if "source" not in columns:
         return Schema.from_json(columns)
-    rules = (rules_from_json if "library" in columns["source"] else restored)(columns["source"])
+    rules = restored(columns["source"])
     limits.check("it", rules.n_features, "columns", limits.MAX_COLUMNS)
     return SourceReader(rules, float(columns["missing"]) if "missing" in columns else None)
 

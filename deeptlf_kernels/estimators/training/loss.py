@@ -166,7 +166,7 @@ class Loss:
         """Means, quantiles, or the probability of each class or label."""
         return inverse(self.link, margin)
 
-    def std(self, output: Tensor) -> Tensor:
+    def std(self, output: Any) -> Any:
         """Of the scaled y."""
         raise ValueError(f"return_std needs loss='gaussian', not {self.name!r}")
 

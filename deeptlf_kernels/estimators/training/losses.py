@@ -172,8 +172,8 @@ class Gaussian(Loss):
     def constant_outputs(self, error: Tensor, weight: Tensor) -> Tensor:
         return ((weight * error.square()).sum(0) / weight.sum()).clamp(min=1e-6).log() / 2
 
-    def std(self, output: Tensor) -> Tensor:
-        return output[:, output.shape[1] // 2 :].exp() + _LEAST_STD
+    def std(self, output: Any) -> Any:
+        return inverse("log", output[:, output.shape[1] // 2 :]) + _LEAST_STD
 
 
 @named

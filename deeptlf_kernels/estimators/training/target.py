@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..tables.targets import Outcome
 from .loss import Loss, Objective
@@ -27,6 +26,7 @@ class Target:
     center: np.ndarray
     scale: np.ndarray
     had_offset: bool = False
+    spread: float = 0.0  # y's standard deviation, which under a robust loss may far exceed `scale`
 
     @property
     def n_outputs(self) -> int:
@@ -36,7 +36,7 @@ class Target:
     def unit(self) -> float:
         """About how far an output of 1 moves a prediction."""
         if self.loss.link != "log":
-            return float(self.scale.max())
+            return max(float(self.scale.max()), self.spread)
         # As far as the prediction is large, and that may be many times the mean, or the rate.
         return _ABOVE_MEAN * float(max(self.scale.max(), np.exp(min(self.center.max(), 100))))
 
@@ -74,12 +74,20 @@ class Target:
                 "of float32, in which the networks train: clip or drop such rows"
             )
 
-    def margin(self, output: Tensor) -> Tensor:
+    @property
+    def rescaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The shift and factor that bring outputs to the link scale.
+
+        Any outputs past the margin's are the logs of spreads.
+        """
+        count, ones = self.n_outputs, np.ones(self.n_outputs)
+        factor = np.r_[self.scale, ones] if self.loss.link == "identity" else ones
+        return np.r_[self.center, np.log(self.scale)][:count], factor[:count]
+
+    def margin(self, output: np.ndarray) -> np.ndarray:
         """The prediction on the link scale, without an offset."""
         output = output[:, : len(self.center)]
-        if self.loss.link == "identity":
-            output = output * output.new_tensor(self.scale)
-        return output + output.new_tensor(self.center)
+        return (output * self.scale if self.loss.link == "identity" else output) + self.center
 
     def in_units(self, losses: np.ndarray) -> float:
         """The mean loss in the units of y, from each scaled target's."""

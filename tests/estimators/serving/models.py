@@ -52,7 +52,11 @@ def fitted(name):
     generator = torch.Generator().manual_seed(0)
     for weight in model.module_.parameters():
         weight.data += 0.03 * torch.randn(weight.shape, generator=generator)
-    return model, model.to_tensor(features)
+    return model.prepare(), model.to_tensor(features)
+
+
+def runs_a_program(model):
+    return model._fitted.program is not None
 
 
 def rows(x, count):
@@ -68,8 +72,8 @@ def lowered(name, dtype):
     model, x = fitted(name)
     builder = Builder(x.shape[1], model._fitted.target.n_outputs, dtype)
     with torch.no_grad():
-        lower(builder, model.module_)
-    return model.module_, x, builder
+        lower(builder, model._fitted.committee)
+    return model._fitted.committee, x, builder
 
 
 def assert_matches(found, module, x, dtype):

@@ -1,10 +1,14 @@
 """`export_onnx`, judged by running the file in ONNX Runtime on rows that it has not seen."""
 
+import copy
 import datetime
 import json
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import catboost
 import lightgbm
 import numpy as np
 import onnx
@@ -146,6 +150,19 @@ def test_a_frozen_ensemble_keeps_its_precision_and_labels(tmp_path):
     assert metadata(session)["categories"] == {"grade": ["low", "high"], "town": towns}
 
 
+def test_a_frozen_catboosts_metadata_says_which_columns_it_derives(tmp_path):
+    rows = X[["size", "town"]].fillna(0)
+    booster = catboost.CatBoostRegressor(5, cat_features=["town"], allow_writing_files=False)
+    frozen = FrozenEstimator(booster.fit(rows, SIGNAL, verbose=0))
+    model = quick(dk.DeepTLFRegressor, estimator=frozen, new_rows=True).fit(rows, SIGNAL)
+    model.export_onnx(tmp_path / "model.onnx")
+    meta, x = metadata(session := open_session(tmp_path / "model.onnx")), model.to_tensor(rows)
+    kinds = [meta["numbers"][name]["kind"] for name in meta["column_names"]]
+    assert kinds == ["number", "empty", *["derived"] * (x.shape[1] - 2)] and len(kinds) > 2
+    assert x[:, 1].isnan().all()
+    assert_reproduces(session, model, rows)
+
+
 def test_a_table_with_nothing_to_split_on(tmp_path):
     rows = pd.DataFrame({"constant": 1.0, "empty": None}, X.index)
     model = quick(dk.HybridRegressor, validation_fraction=0).fit(rows, SIGNAL)
@@ -156,6 +173,18 @@ def test_a_table_with_nothing_to_split_on(tmp_path):
 @pytest.fixture
 def small():
     return quick(dk.NeuroTreeRegressor, max_epochs=1).fit(*problem(dk.NeuroTreeRegressor))
+
+
+def test_two_threads_export_at_once_and_one_model_is_altered(small, tmp_path):
+    altered = copy.deepcopy(small)
+    altered.module_ = torch.nn.Sequential(altered.module_.train(), torch.nn.ELU())
+    models, filters = {tmp_path / "a": small, tmp_path / "b": altered}, list(warnings.filters)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda path: models[path].export_onnx(path), models))
+    assert warnings.filters == filters and not torch.compiler.is_compiling()
+    assert small._fitted.program
+    for path, model in models.items():
+        assert_reproduces(open_session(path), model, X)
 
 
 def test_a_graph_that_disagrees_is_refused_and_the_old_file_kept(small, tmp_path, monkeypatch):

@@ -1,131 +1,112 @@
-"""An estimator is prepared once, and follows whatever is done to its `module_`."""
+"""An estimator runs a program, except from a reading of `module_` to the next `prepare()`."""
 
 import copy
-import gc
-import io
 import pickle
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from unittest import mock
 
-import joblib
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from torch.nn import functional as F
+from sklearn.utils import estimator_html_repr
 
 import deeptlf_kernels as dk
 from benchmarks.measure import peak_bytes
-from deeptlf_kernels.estimators.networks.committee import Committee
-from deeptlf_kernels.estimators.networks.features import Features
-from deeptlf_kernels.estimators.serving import predictor
-from tests.estimators.common import ESTIMATORS, FIXTURES, problem, quick, scores
-from tests.released.test_released import stored, unpickle
+from deeptlf_kernels.estimators.networks import activations
+from deeptlf_kernels.estimators.networks.committee import MarginModule
+from tests.estimators.common import ESTIMATORS, problem, quick, reloaded, scores
 
-from .models import X, Y, fitted
+from .models import CLASSES, X, Y, fitted, runs_a_program
 
 
 @pytest.fixture
 def model():
-    model = copy.deepcopy(fitted("deeptlf")[0])
-    model.predict(X)
-    return model
-
-
-def is_settled(model):
-    """Whether it runs a program without a look at its module."""
-    return model._fitted.predictor.program is not None and not model._fitted.predictor._lent
+    return copy.deepcopy(fitted("deeptlf")[0]).prepare()
 
 
 def by_module(model):
     with torch.no_grad():
-        return model._fitted.target.margin(model.module_(model.to_tensor(X)).double())[:, 0].numpy()
+        return model.module_(model.to_tensor(X))[:, 0].numpy()
 
 
 @pytest.mark.parametrize("kind", ESTIMATORS)
-def test_a_fit_leaves_a_model_that_is_prepared_once(kind, tmp_path):
+def test_only_a_reading_of_the_module_stops_the_program(kind, tmp_path):
     table, y = problem(kind, 80)
-    gc.disable()  # a cycle that held a network would make each prediction compare its weights
-    try:
-        model = quick(kind, max_epochs=1).fit(table, y)
-        first = scores(model, table)
-    finally:
-        gc.enable()
-    assert is_settled(model)
-    program = model._fitted.predictor.program
-    model.save(tmp_path / "model"), pickle.dumps(model), repr(model.module_)
+    model = quick(kind, max_epochs=1).fit(table, y)
+    first = scores(model, table)
+    model.save(tmp_path / "model"), pickle.dumps(model), estimator_html_repr(model)
+    model.score(table, y), getattr(model, "forest_", None), getattr(model, "weights_", None)
+    assert "module_" in dir(model) and "module_" not in dir(kind())
+    assert runs_a_program(model)
+    module = model.module_
+    assert not runs_a_program(model)
+    assert_allclose(scores(model, table), first, atol=1e-5)
+    assert runs_a_program(model.prepare())
     assert_array_equal(scores(model, table), first)
-    assert is_settled(model) and model._fitted.predictor.program is program
+    assert model.module_ is module
 
 
-@pytest.mark.parametrize("library", [joblib.dump, torch.save])
-def test_a_copy_is_prepared_too(model, library):
-    library(model, file := io.BytesIO())
-    file.seek(0)
-    twin = joblib.load(file) if library is joblib.dump else torch.load(file, weights_only=False)
-    assert_array_equal(twin.predict(X), model.predict(X))
-    assert is_settled(twin)
+@pytest.mark.parametrize(
+    ("y", "settings", "margin"),
+    [
+        (Y > 1, {}, lambda m: m.decision_function(X)[:, None]),
+        (CLASSES, {}, lambda m: m.decision_function(X)),
+        (np.c_[1e9 + 300 * Y, Y], {"loss": "squared_error"}, lambda m: m.predict(X)),
+        (50 * np.exp(Y), {"loss": "gamma"}, lambda m: np.log(m.predict(X))[:, None]),
+    ],
+    ids=["binary", "classes", "targets", "gamma"],
+)
+def test_the_module_gives_the_margin_in_either_mode(y, settings, margin):
+    kind = dk.NeuroTreeRegressor if settings else dk.NeuroTreeClassifier
+    model = quick(kind, **settings).fit(X, y)
+    expected, x = margin(model), model.to_tensor(X)
+    for module in (model.module_.train(), torch.export.export(model.module_.eval(), (x,)).module()):
+        assert_allclose(module(x).detach(), expected, rtol=0, atol=1e-5)
 
 
-@stored("*Classifier.pickle", "*Regressor.pickle")
-def test_a_released_model_gets_a_program(file):
-    for model in (unpickle(file), dk.load(FIXTURES / f"v1-{file.stem}.safetensors", "cpu")):
-        model.predict(X)
-        assert is_settled(model)
+def test_a_gaussians_module_also_gives_the_log_of_its_spread():
+    model = quick(dk.NeuroTreeRegressor, loss="gaussian").fit(X, 500 + 40 * Y)
+    mean, std = model.predict(X, return_std=True)
+    output = model.module_(model.to_tensor(X)).detach()
+    assert_allclose(output[:, 0], mean)
+    assert_allclose(output[:, 1].exp() + 1e-3 * np.std(40 * Y), std)
+    assert_allclose(model.predict(X, return_std=True), (mean, std))
 
 
-def test_a_look_at_the_weights_does_not_slow_later_predictions(model):
-    assert all(t.numpy().size == t.numel() for t in model.module_.state_dict().values())
-    model.predict(X)
-    assert is_settled(model)
+def test_a_prediction_has_no_dropout_and_leaves_the_modes_as_they_were(model):
+    before, module = model.predict(X), model.module_.train()
+    module.members[1].eval()
+    modes = [part.training for part in module.modules()]
+    assert abs(by_module(model) - before).max() > 0.01
+    assert_allclose(model.predict(X), before, atol=1e-5)
+    assert_array_equal(model.prepare().predict(X), before)
+    assert [part.training for part in module.modules()] == modes
 
 
-def lend_array(module):
-    module.weights = torch.from_numpy(array := np.ones(2))
-    return partial(array.fill, 3)
+def test_a_call_that_ends_gives_no_dropout_to_one_that_still_runs(model):
+    before, module = model.predict(X), model.module_.train()
+    inside, other_done = threading.Event(), threading.Event()
+    both_inside = threading.Barrier(2, timeout=60)
 
+    def pause(_, inputs):
+        inside.set(), both_inside.wait()
+        if len(inputs[0]) > 1:
+            assert other_done.wait(60)
 
-# Each takes hold of something, and returns the change to make through it later.
-HOLDS = {
-    "module": lambda m: lambda: m.weights.mul_(2),
-    "member": lambda m: partial(setattr, m.members[1], "activation", F.silu),
-    "list": lambda m: partial(m.members.__setitem__, 0, copy.deepcopy(m.members[1])),
-    "parameter": lambda m: partial(torch.nn.init.ones_, m.members[0].bias),
-    "data": lambda m: m.members[0].bits.weight.data.neg_,
-    "view": lambda m: m.members[0].column_weight.detach()[1:].zero_,
-    "state_dict": lambda m: m.state_dict()["normalizer.scores"].neg_,
-    "array": lambda m: partial(m.members[1].bias.detach().numpy().fill, 1),
-    "a buffer's array": lambda m: partial(m.weights.numpy().fill, 3),
-    "generator": lambda m: partial(list, map(torch.nn.init.zeros_, m.parameters())),
-    "own array": lend_array,
-}
-
-
-@pytest.mark.parametrize("hold", HOLDS)
-def test_a_late_change_through_anything_is_followed(model, hold):
-    change = HOLDS[hold](model.module_)
-    before = model.predict(X)
-    program = model._fitted.predictor.program
-    assert_array_equal(model.predict(X), before)
-    assert model._fitted.predictor.program is program is not None
-    change()
-    del change
-    after = model.predict(X)
-    assert abs(after - before).max() > 0.01
-    assert_allclose(after, by_module(model), atol=1e-4)
-
-
-class Doubled(Committee):
-    def forward(self, x):
-        return 2 * super().forward(x)
+    module.register_forward_pre_hook(pause)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(lambda: (model.predict(X[:1]), other_done.set()))
+        assert inside.wait(60)
+        second = pool.submit(model.predict, X)
+    assert first.result() and module.training
+    assert_allclose(second.result(), before, atol=1e-5)
 
 
 def fine_tune(model):
-    module = model.module_.requires_grad_()
-    module(model.to_tensor(X)).sum().backward()
-    torch.optim.SGD(module.parameters(), lr=0.01).step()
+    model.module_(model.to_tensor(X)).sum().backward()
+    torch.optim.SGD(model.module_.parameters(), lr=0.01).step()
 
 
 def replace_forest(model):
@@ -134,51 +115,89 @@ def replace_forest(model):
     model.module_.load_state_dict(state)
 
 
-CHANGES = {
+class Doubled(MarginModule):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def plus_one(module, inputs, output):
+    return output + 1
+
+
+NEW_WEIGHTS = {
     "fine-tuning": fine_tune,
+    "an array": lambda m: m.module_.members[1].bias.detach().numpy().fill(1),
     "a forest": replace_forest,
-    "a hook": lambda m: m.module_.members[0].register_forward_hook(lambda _, __, out: out + 1),
+    "float32": lambda m: m.module_.float().weights.mul_(2),
+    "frozen, in training": lambda m: m.module_.train().requires_grad_(False).weights.mul_(2),
+}
+ALTERATIONS = {
+    "a hook": lambda m: m.module_.members[0].register_forward_hook(plus_one),
     "a layer": lambda m: m.module_.members[0].layers.append(torch.nn.Tanh()),
+    "a member less": lambda m: m.module_.members.pop(0),
     "an activation": lambda m: setattr(m.module_.members[0], "activation", torch.tanh),
     "a class": lambda m: setattr(m.module_, "__class__", Doubled),
     "the module": lambda m: setattr(m, "module_", torch.nn.Sequential(m.module_, torch.nn.ELU())),
-    "float32": lambda m: m.module_.float().weights.mul_(2),
-    "a weight past float32": lambda m: m.module_.members[0].layers[1].bias.data.fill_(1e300),
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_followed_even_where_no_step_can(model, change):
+@pytest.mark.parametrize("change", NEW_WEIGHTS | ALTERATIONS)
+def test_a_change_is_followed_and_kept(model, change, tmp_path):
     before = model.predict(X)
-    CHANGES[change](model)
+    (NEW_WEIGHTS | ALTERATIONS)[change](model)
     after = model.predict(X)
     assert abs(after - before).max() > 0.001
-    assert_allclose(after, by_module(model), rtol=1e-5, atol=1e-4)
+    twin = pickle.loads(pickle.dumps(model))
+    assert_array_equal(twin.predict(X), after)
+    pairs = zip(twin.module_.parameters(), model.module_.parameters(), strict=True)
+    assert all(a.equal(b) and a.requires_grad == b.requires_grad for a, b in pairs)
+    assert twin.module_.training == model.module_.training
+    twin.module_.eval()
+    assert_allclose(after, by_module(twin), atol=1e-12)
+
+    assert runs_a_program(model.prepare()) == (change in NEW_WEIGHTS)
+    assert_allclose(model.predict(X), after, atol=1e-4)
+    if change in NEW_WEIGHTS:
+        assert_array_equal(reloaded(model, tmp_path).predict(X), model.predict(X))
+    else:
+        with pytest.raises(ValueError, match=r"cannot hold.*pickle"):
+            model.save(tmp_path / "model")
 
 
-def test_a_forward_that_its_steps_do_not_match_is_run_as_it_is(model, monkeypatch):
-    before, usual = model.predict(X), Features.forward
-    monkeypatch.setattr(Features, "forward", lambda *inputs: -usual(*inputs))
-    twin = copy.deepcopy(model)
-    assert abs(twin.predict(X) - before).max() > 0.01
-    assert_array_equal(twin.predict(X), by_module(twin))
-
-
-def test_a_passing_change_leaves_no_trace(model):
-    before = model.predict(X)
-    with model.module_.register_forward_hook(lambda _, __, out: 0 * out):
-        assert np.ptp(model.predict(X)) == 0
+def test_a_change_after_prepare_counts_from_the_next_reading(model, tmp_path):
+    module = model.module_
+    before = model.prepare().predict(X)
+    module.weights.mul_(2)
     assert_array_equal(model.predict(X), before)
-    assert is_settled(model)
+    assert_array_equal(reloaded(model, tmp_path).predict(X), before)
+    assert model.module_ is module and abs(model.predict(X) - before).max() > 0.1
 
 
-def test_threads_share_one_preparation(model):
-    twin, calls, usual = copy.deepcopy(model), [], predictor.lower
-    counted = mock.patch.object(predictor, "lower", lambda *a: calls.append(1) or usual(*a))
-    with counted, ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda k: twin.predict(X[k : k + 1]), range(20)))
-    assert_array_equal(np.concatenate(found), model.predict(X[:20]))
-    assert len(calls) == 1
+def test_a_weight_that_float32_cannot_hold_runs_as_it_is(model):
+    model.module_.members[0].layers[1].bias.data.fill_(1e300)
+    assert np.isfinite(found := model.prepare().predict(X)).all() and abs(found).max() > 1e290
+
+
+def test_what_cannot_be_the_module_is_refused(model):
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module, got NoneType"):
+        model.module_ = None
+    model.module_ = torch.nn.Identity()
+    with pytest.raises(ValueError, match=r"must return \[150, 1\], but gave \[150, 6\]"):
+        model.predict(X)
+
+
+@pytest.mark.parametrize(
+    ("kind", "parameter", "rows"),
+    [
+        (dk.DeepTLFRegressor, "activation", activations.HIDDEN),
+        (dk.NeuroTreeRegressor, "gate_activation", activations.GATE),
+    ],
+)
+def test_a_new_activation_needs_only_its_row(kind, parameter, rows, monkeypatch, tmp_path):
+    monkeypatch.setitem(rows, "sine", activations.Activation(torch.sin))
+    model = quick(kind, max_epochs=15, **{parameter: "sine"}).fit(X, Y)
+    assert model.score(X, Y) > 0.5
+    assert_allclose(reloaded(model, tmp_path).predict(X), by_module(model), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -201,14 +220,14 @@ def test_not_a_bit_of_a_prediction_depends_on_its_batch(kind, y, settings):
 def test_a_large_count_or_rate_keeps_its_decimals(mean, exposure):
     y, offset = np.exp(3 * Y), np.full(len(Y), np.log(exposure))
     model = quick(dk.DeepTLFRegressor, loss="poisson").fit(X, y * mean / y.mean(), offset=offset)
-    assert_allclose(np.exp(by_module(model)), model.predict(X), rtol=0, atol=1e-8)
-    assert is_settled(model)
+    assert runs_a_program(model)
+    assert_allclose(model.predict(X, offset=0), np.exp(by_module(model)), rtol=0, atol=1e-8)
 
 
 def test_a_target_in_large_units_keeps_its_decimals():
     model = quick(dk.NeuroTreeRegressor).fit(X, 1e6 * Y)
-    assert_allclose(by_module(model), model.predict(X), rtol=0, atol=1e-6)
-    assert is_settled(model)
+    assert runs_a_program(model)
+    assert_allclose(model.predict(X), by_module(model), rtol=0, atol=1e-6)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")

@@ -6,6 +6,7 @@ import copy
 import importlib.util
 import json
 import os
+import threading
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from ...fitting.fitted import Fitted
+from ...networks.columns import Normalizer
+from ...networks.committee import Rescale
 from ...storage import model_file
 from ...tables.readers import SourceReader
 from ...tables.schema import Schema
@@ -20,6 +23,8 @@ from ...tables.schema import Schema
 TOLERANCE = 1e-4
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _PROBE_ROWS = 512
+# PyTorch's exporter keeps its state, and changes warning filters, for the whole process.
+_EXPORTING = threading.Lock()
 
 
 def export(fitted: Fitted, path: str | os.PathLike[str]) -> None:
@@ -27,15 +32,21 @@ def export(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         raise ModuleNotFoundError(
             f"export_onnx needs the onnx extra: pip install {' '.join(absent)}"
         )
+    path = os.fspath(path)
+    with _EXPORTING:
+        data = _checked_model(fitted.taken_back())
+    model_file.write_bytes(path, data)
+
+
+def _checked_model(fitted: Fitted) -> bytes:
     from . import graph
 
-    path = os.fspath(path)
     classifies = fitted.target.loss.classifies
     given = _probe_rows(fitted)
     schema = fitted.reader if isinstance(fitted.reader, Schema) else None
     x = given[:, : len(schema.columns)] if schema else given
     with torch.no_grad():
-        exact, fast = (_Predictor(fitted, schema, t) for t in (torch.float64, torch.float32))
+        exact, fast = (_Exported(fitted, schema, t) for t in (torch.float64, torch.float32))
         expected = exact(x).numpy()
         # Float32 is several times faster, but too coarse for a target in the thousands.
         predictor = fast if _error(fast(x).numpy(), expected) < TOLERANCE / 10 else exact
@@ -51,38 +62,39 @@ def export(fitted: Fitted, path: str | os.PathLike[str]) -> None:
             f"cannot export to ONNX: on trial rows ONNX Runtime differs from the estimator by "
             f"{error:.2g}, and the limit is {TOLERANCE:g}"
         )
-    model_file.write_bytes(path, data)
+    return data
 
 
-class _Predictor(torch.nn.Module):
+class _Exported(torch.nn.Module):
     """`predict_proba` or `predict` from X's own columns, with the networks running in `dtype`."""
-
-    center: Tensor
-    scale: Tensor
 
     def __init__(self, fitted: Fitted, schema: Schema | None, dtype: torch.dtype) -> None:
         super().__init__()
         target = fitted.target
-        self.committee = copy.deepcopy(fitted.module).to("cpu", dtype).eval().requires_grad_(False)
+        self.module = copy.deepcopy(fitted.module).to("cpu", dtype).eval().requires_grad_(False)
         self.target, self.schema = target, schema
         self.row_shape = fitted.classes.shape if target.loss.classifies else fitted.row_shape
-        self.register_buffer("center", torch.tensor(target.center, dtype=torch.float64))
-        self.register_buffer("scale", torch.tensor(target.scale, dtype=torch.float64))
+        # Kept apart where it can be, so that it is in float64.
+        self.rescale = (
+            torch.nn.Identity() if fitted.committee is None else Rescale(*target.rescaling)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if self.schema and (parts := list(self.schema.calendar_parts(x, torch))):
             x = torch.cat([x, torch.stack(parts, 1).float()], 1)
-        output = self.committee(x)[:, : len(self.center)].double()
-        output = self.scale * output if self.target.loss.link == "identity" else output
-        return self.target.prediction(self.center + output).reshape(-1, *self.row_shape)
+        margin = self.rescale(self.module(x).double())[:, : len(self.target.center)]
+        return self.target.prediction(margin).reshape(-1, *self.row_shape)
 
 
 def _probe_rows(fitted: Fitted) -> Tensor:
     """Rows of values on and between training quantiles, known codes, gaps, and far outliers."""
-    reader, normalizer = fitted.reader, fitted.module.normalizer
+    reader = fitted.reader
+    normalizers = [part for part in fitted.module.modules() if isinstance(part, Normalizer)]
     rng, shape = np.random.default_rng(0), (_PROBE_ROWS, len(reader.n_labels))
     x = rng.normal(size=shape) * 10 ** rng.uniform(-1, 4, shape)
-    for j, knots in zip(normalizer.numbers.tolist(), normalizer.knots.cpu().numpy(), strict=True):
+    for j, knots in (
+        pair for n in normalizers for pair in zip(n.numbers.tolist(), n.knots.tolist(), strict=True)
+    ):
         places = rng.uniform(0, len(knots) - 1, _PROBE_ROWS - _PROBE_ROWS // 8)
         places[::2] = places[::2].round()
         x[_PROBE_ROWS // 8 :, j] = np.interp(places, np.arange(len(knots)), knots)
@@ -128,8 +140,13 @@ def _metadata(fitted: Fitted, classifies: bool) -> dict[str, Any]:
             for j, held in labels
             if j not in rules.doubtful
         }
-        as_it_is = {"kind": "number", "origin": 0.0, "scale": 1.0}
-        numbers = {name: as_it_is for name in names if name not in categories}
+        kinds = dict.fromkeys(rules.ignored, "empty")
+        kinds |= dict.fromkeys(range(rules.n_features, rules.width), "derived")
+        numbers = {
+            name: {"kind": kinds.get(j, "number"), "origin": 0.0, "scale": 1.0}
+            for j, name in enumerate(names)
+            if name not in categories
+        }
     metadata: dict[str, Any] = {"column_names": names, "categories": categories, "numbers": numbers}
     if reader.missing is not None:
         metadata["missing"] = reader.missing
