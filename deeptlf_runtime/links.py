@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 
-def _exp(margin: np.ndarray) -> np.ndarray:
+def _exp(margin: np.ndarray, function: np.ufunc = np.exp) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):
-        return np.exp(margin)
+        return function(margin)
 
 
 def _softmax(margin: np.ndarray) -> np.ndarray:
@@ -31,6 +31,7 @@ def _expectiles(margin: np.ndarray) -> np.ndarray:
 INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "identity": lambda margin: margin,
     "log": _exp,
+    "log1p": lambda margin: _exp(margin, np.expm1),
     "logit": lambda margin: 1 / (1 + _exp(-margin)),  # of each output alone
     "softmax": _softmax,
     "softplus": _softplus,
@@ -40,14 +41,16 @@ INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "expectiles": _expectiles,
     "mean_and_variance": lambda margin: np.hstack([margin[:, :1], _exp(2 * margin[:, 1:])]),
 }
+# The names of links that have no inverse here, and why.
+_REFUSALS = {
+    "custom": "the model has a custom objective, or records none",
+    "unknown": "the link of the objective {!r} is not known",
+    "altered": "a subclass or a setting changes the model's own predict",
+}
 
 
 class Link(NamedTuple):
-    """A model's prediction is `INVERSES[name](scale * margin)`.
-
-    Two more names say that there is no such function: "custom", for a model that records no
-    objective or its owner's own, and "unknown", for an `objective` that this release has not met.
-    """
+    """A model's prediction is `INVERSES[name](scale * margin)`, unless that name is refused."""
 
     name: str
     scale: float = 1.0
@@ -56,10 +59,6 @@ class Link(NamedTuple):
     def inverse(self, margin: np.ndarray) -> np.ndarray:
         """The prediction for `margin[rows, outputs]`, in the same shape."""
         if self.name not in INVERSES:
-            problem = (
-                "the model has a custom objective, or records none"
-                if self.name == "custom"
-                else f"the link of the objective {self.objective!r} is not known"
-            )
+            problem = _REFUSALS.get(self.name, _REFUSALS["unknown"]).format(self.objective)
             raise ValueError(f"{problem}: call predict_margin, and apply the link yourself")
         return INVERSES[self.name](margin if self.scale == 1 else margin * self.scale)

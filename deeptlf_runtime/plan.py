@@ -87,6 +87,14 @@ def make_plan(trees: Trees) -> Plan:
     )
 
 
+def set_bytes(trees: Trees) -> int:
+    """About the size of `Plan.sets`, the only part that can outgrow the trees."""
+    feature = trees.feature.astype(np.int64)
+    listed = _distinct_cuts(feature[trees.category_node], _keys(trees.categories()))[0]
+    read = feature[np.isnan(trees.threshold)]
+    return int((np.searchsorted(listed, read, "right") - np.searchsorted(listed, read)).sum()) // 8
+
+
 def _grouped(trees: Trees) -> tuple[_Nodes, np.ndarray, np.ndarray]:
     """The nodes, and each group's feature and kind."""
     rule, n_kinds = trees.rules(), KIND_MASK + 1

@@ -102,7 +102,7 @@ def test_a_folder_imports_only_those_above_it_in_the_manual():
 
 def test_every_import_is_declared():
     """But for libraries that are called only when a table or a model of theirs arrives."""
-    guests = {"pandas", "polars", "scipy", *TREE_LIBRARIES}
+    guests = {"pandas", "polars", "scipy", "joblib", *TREE_LIBRARIES}
     for package, requirement in zip(
         PACKAGES, ["./runtime[explain,parquet]", ".[explain,onnx,parquet]"], strict=True
     ):

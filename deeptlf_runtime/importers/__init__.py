@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import json
-import math
 import numbers
 import os
 import re
 import stat
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..ensemble import Ensemble
-from . import catboost, cbm, lightgbm, sklearn, ubjson, xgboost
+from ..plan import set_bytes
+from . import catboost, lightgbm, sklearn, xgboost  # noqa: F401 (each enters itself in the registry)
 from .common import Options
+from .probing import verified
+from .registry import DOCUMENTS, FILES, MODELS, FileReader
 
 MAX_FILE_BYTES = 1 << 32
 _HEAD = 1024  # bytes that tell the formats apart
 _UNKNOWN = (
-    "its format is unknown: expected XGBoost JSON or UBJ, LightGBM text, or CatBoost JSON or "
-    ".cbm, uncompressed, as written by save_model (not dump_model)"
+    "its format is unknown: expected a tree library's own model file, uncompressed, as written by "
+    "save_model (not dump_model)"
 )
 _JSON = re.compile(rb"[\s\x00\xbb\xbf\xef\xfe\xff]*\{")  # after any byte order mark
-_UBJSON = re.compile(rb"\{[iUIlL#]")
-_LIGHTGBM = re.compile(rb"(\xef\xbb\xbf)?\s*tree\s")
-# 136 bytes of parameters, then the names of the objective and the booster after their lengths.
-_OLD_XGBOOST = re.compile(rb"(?s)(binf)?.{137}\0{7}[\w:]+.\0{7}(gbtree|dart|gblinear)")
+# What a file's sets of categories may take in memory: a fixed amount, and so much for each byte.
+_FREE_BYTES, _BYTES_A_BYTE = 1 << 25, 64
 
 
 @dataclass(frozen=True)
@@ -64,24 +64,31 @@ def import_model(
     options = _options(n_rounds, missing)
     if isinstance(model, ModelFile):
         with _blamed_on(model.path):
-            return _reader(model.data[:_HEAD])(model.data, options)
+            return _from_bytes(model.data, options._replace(file_size=len(model.data)))
     # Going by the names of base classes avoids importing libraries that the model is not from.
-    bases = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(model).__mro__}
+    bases = [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(model).__mro__]
     if "sklearn.FrozenEstimator" in bases:
         return import_model(model.estimator, n_rounds=n_rounds, missing=missing)
-    for library in (xgboost, lightgbm, catboost, sklearn):
-        for name, read in library.READERS.items():
-            if name in bases:
-                return read(model, options)
+    name = type(model).__name__
+    for read in (MODELS[base] for base in bases if base in MODELS):
+        try:
+            whole, reference = read(model, Options())
+            wanted = whole if options == Options() else read(model, options)[0]
+        except KeyError as error:
+            raise ValueError(
+                f"cannot import this {name}: it lacks the field {error}. It may come from a newer "
+                "release of its library than this package knows."
+            ) from error
+        return verified(wanted, whole, reference, name)
     hint = ""
     if isinstance(model, str | os.PathLike):
         hint = " To read a model file, call from_file, not from_model."
-    elif bases & {"sklearn.Pipeline", "sklearn.BaseSearchCV"}:
+    elif {"sklearn.Pipeline", "sklearn.BaseSearchCV"}.intersection(bases):
         hint = " Pass the fitted ensemble inside it: pipeline[-1], or search.best_estimator_."
+    packages = ", ".join(sorted({base.partition(".")[0] for base in MODELS}))
     raise TypeError(
-        f"cannot read trees from a model of type {type(model).__name__}: expected a fitted "
-        "XGBoost, LightGBM or CatBoost model, or scikit-learn's decision tree, random forest, "
-        f"extra trees, bagging, AdaBoost, gradient boosting or histogram gradient boosting.{hint}"
+        f"cannot read trees from a model of type {name}: expected a fitted decision tree, forest "
+        f"or booster from one of {packages}.{hint}"
     )
 
 
@@ -108,18 +115,21 @@ def _blamed_on(path: str) -> Iterator[None]:
         raise ValueError(f"{failure}: it is damaged ({error})") from error
 
 
-def _reader(head: bytes) -> Callable[[bytes, Options], Ensemble]:
-    if head.startswith(cbm.MAGIC):
-        return catboost.from_binary
-    if _LIGHTGBM.match(head):
-        return lambda data, options: lightgbm.from_text(data.decode("utf-8-sig"), options)
-    if _UBJSON.match(head):
-        return lambda data, options: xgboost.from_document(ubjson.loads(data), options)
-    if _OLD_XGBOOST.match(head):
+def _from_bytes(data: bytes, options: Options) -> Ensemble:
+    ensemble = _reader(data[:_HEAD])(data, options)
+    limit = _FREE_BYTES + _BYTES_A_BYTE * len(data)
+    if (needed := set_bytes(ensemble.trees)) > limit:
         raise ValueError(
-            "it is in XGBoost's old binary format. Convert it with XGBoost 3.0 or earlier: "
-            'xgboost.Booster(model_file=path).save_model("model.ubj")'
+            f"its categorical splits would take {needed:,} bytes, a bit for each split and "
+            f"category, and the limit for a file of its size is {limit:,}"
         )
+    return ensemble
+
+
+def _reader(head: bytes) -> FileReader:
+    for start, read in FILES.items():
+        if start.match(head):
+            return read
     if not head.strip():
         raise ValueError("it is empty")
     if head.startswith(b"\x80"):
@@ -134,10 +144,9 @@ def _reader(head: bytes) -> Callable[[bytes, Options], Ensemble]:
 
 def _from_json(data: bytes, options: Options) -> Ensemble:
     document = json.loads(data)
-    if "learner" in document:
-        return xgboost.from_document(document, options)
-    if "features_info" in document:
-        return catboost.from_document(document, options)
+    for key, read in DOCUMENTS.items():
+        if key in document:
+            return read(document, options)
     raise ValueError(_UNKNOWN)
 
 
@@ -147,7 +156,5 @@ def _options(n_rounds: Any, missing: Any) -> Options:
     if not isinstance(missing, numbers.Real | None):
         raise TypeError(f"missing must be a number or None, got {missing!r}")
     return Options(
-        n_rounds=None if n_rounds is None else int(n_rounds),
-        missing=math.nan if missing is None else float(missing),
-        missing_given=missing is not None,
+        None if n_rounds is None else int(n_rounds), None if missing is None else float(missing)
     )

@@ -17,6 +17,8 @@ from ..trees import to_float32
 from . import catboost_features, cbm, common
 from .catboost_features import TEXT, Features
 from .common import Options, integers, reals
+from .probing import Reference, own_prediction
+from .registry import reads_files, reads_json, reads_models
 
 _MAX_SYMMETRIC_DEPTH = 16
 _MAX_PADDING = 1 << 22
@@ -42,29 +44,45 @@ _DIMENSION, _SPLITS, _SIZES, _STARTS = range(4)
 _LEAF_VALUES, _LEAF_WEIGHTS, _STEPS, _NODE_VALUE = range(8, 12)
 _SCALE, _BIAS, _MULTI_BIAS = range(14, 17)
 _INFO = {"params", "loss_function", "class_params", "multiclass_params"}
+_SPLIT_KEYS = """split_type split_index border float_feature_index cat_feature_index value
+    ctr_target_border_idx"""
 
 # Per node: "left", "right", "split" (an index into the model's tests) and "leaf_number";
 # and per leaf number, a row of "values" and the "cover", which is NaN where none is stored.
 Tree = dict[str, np.ndarray]
 
 
-def from_model(model: Any, options: Options) -> Ensemble:
+@reads_models("catboost.CatBoost")
+def from_model(model: Any, options: Options) -> tuple[Ensemble, Reference]:
+    from catboost import CatBoost, CatBoostClassifier, CatBoostRegressor
+
     if not model.is_fitted():
         raise common.not_fitted(model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.cbm")
         model.save_model(str(path))
-        return from_binary(path.read_bytes(), options)
+        ensemble = from_binary(path.read_bytes(), options)
+
+    def leaves(rows: np.ndarray) -> np.ndarray:
+        return CatBoost.calc_leaf_indexes(model, rows, thread_count=1)
+
+    if not isinstance(model, CatBoostClassifier | CatBoostRegressor):  # it applies no link
+        return ensemble, Reference(leaves, margin=model.predict)
+    return ensemble, Reference(
+        leaves,
+        margin=lambda rows: CatBoost.predict(model, rows, "RawFormulaVal", thread_count=1),
+        prediction=own_prediction(model),
+    )
 
 
-READERS = {"catboost.CatBoost": from_model}
-
-
+@reads_files(cbm.MAGIC)
 def from_binary(data: bytes, options: Options) -> Ensemble:
-    core = cbm.root(data)
-    model = core.table(1)
+    core = cbm.root(data).known(4, "the model", options)
+    if options.file_size and (version := core.text(0)) != "FlabuffersModel_v1":
+        raise common.unknown("the model", "format version", version)
+    model = core.table(1).known(19, "the table of trees", options)
     info = {key: entry.text(1) for entry in core.tables(2) if (key := entry.text(0)) in _INFO}
-    features = catboost_features.from_binary(model, cbm.counts(data))
+    features = catboost_features.from_binary(model, cbm.counts(data), options)
     n_outputs = common.output_count(model.integer(_DIMENSION, 0))
     splits = integers(model.vector(_SPLITS, "<i4"), "tree splits")
     sizes = integers(model.vector(_SIZES, "<i4"), "tree sizes")
@@ -99,8 +117,12 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
     return _assemble(trees, features, model.scalar(_SCALE, "<f8", 1.0), bias, info, options)
 
 
+@reads_json("features_info")
 def from_document(document: Any, options: Options) -> Ensemble:
-    features = catboost_features.from_document(document)
+    parts = "model_info features_info ctr_data oblivious_trees trees scale_and_bias"
+    options.check_keys(document, "the model", parts)
+    info = document.get("model_info") or {}
+    features = catboost_features.from_document(document, _has_several_targets(info), options)
     numeric = [
         (f["feature_index"], border)
         for f in document["features_info"].get("float_features") or []
@@ -109,12 +131,11 @@ def from_document(document: Any, options: Options) -> Ensemble:
     index_of = {test: index for index, test in enumerate(numeric)}
 
     def split_index(split: Any) -> int:
+        options.check_keys(split, "a split", _SPLIT_KEYS)
         if split["split_type"] in ("OneHotFeature", "OnlineCtr"):
             return int(split["split_index"])
         if (kind := split["split_type"]) != "FloatFeature":
-            raise ValueError(
-                _REFUSAL if kind == "EstimatedFeature" else f"a split has the unknown type {kind!r}"
-            )
+            raise common.unknown("a split", "type", kind)
         test = (split["float_feature_index"], split["border"])
         if test not in index_of:
             raise ValueError(f"a split's feature or border is out of range: {test}")
@@ -125,6 +146,7 @@ def from_document(document: Any, options: Options) -> Ensemble:
     trees = []
     for entry in stored[: options.rounds(len(stored))]:
         if symmetric:
+            options.check_keys(entry, "a tree", "splits leaf_values leaf_weights")
             splits = np.array([split_index(split) for split in entry["splits"] or []], dtype=int)
             tree = _symmetric(splits)
             values = reals(entry["leaf_values"], "leaf_values")
@@ -133,10 +155,9 @@ def from_document(document: Any, options: Options) -> Ensemble:
             tree["values"] = values.reshape(1 << len(splits), -1)
             tree["cover"] = _cover(entry.get("leaf_weights") or [], 1 << len(splits))
         else:
-            tree = _nested(entry, split_index)
+            tree = _nested(entry, split_index, options)
         trees.append(tree)
     scale, bias = document.get("scale_and_bias", (1, 0))
-    info = document.get("model_info") or {}
     return _assemble(trees, features, float(scale), _one_or_more(bias or 0, "bias"), info, options)
 
 
@@ -184,7 +205,7 @@ def _stepped(splits: np.ndarray, steps: np.ndarray, leaf_number: np.ndarray) -> 
     }
 
 
-def _nested(root: Any, split_index: Any) -> Tree:
+def _nested(root: Any, split_index: Any, options: Options) -> Tree:
     """Leaves are numbered depth first, but a leaf comes before a sibling that is not a leaf."""
     nodes, pending = [root], [0]
     values: list[np.ndarray] = []
@@ -192,6 +213,7 @@ def _nested(root: Any, split_index: Any) -> Tree:
     while pending:
         at = pending.pop()
         node = nodes[at]
+        options.check_keys(node, "a node", "split left right value weight")
         if "split" in node:
             left, right = len(nodes), len(nodes) + 1
             nodes += [node["left"], node["right"]]
@@ -258,6 +280,8 @@ def _assemble(
         values = scale * nodes["values"][row[leaf_node]]
     margin = Margin(np.resize(bias, n_outputs), values, np.zeros(len(trees), int), link=_link(info))
     classes = _entry(info, "class_params") or _entry(info, "multiclass_params")
+    known = "class_label_type class_names class_to_label classes_count"
+    options.check_keys(classes, "class_params", known)
     return Ensemble(
         trees=forest,
         rules=rules,
@@ -281,10 +305,22 @@ def _link(info: dict[str, Any]) -> Link:
     return Link(_LINKS.get(loss, "unknown") if loss else "custom", objective=loss)
 
 
+def _has_several_targets(info: dict[str, Any]) -> bool:
+    """Whether statistics of one kind may count different targets, or one target cut two ways."""
+    settings = _entry(info, "params").get("cat_feature_params", {})
+    lists = [settings.get("simple_ctrs", []), settings.get("combinations_ctrs", [])]
+    lists += settings.get("per_feature_ctrs", {}).values()
+    return (
+        "summand_scale_and_biases" in info
+        or _link(info).objective.startswith(("MultiRMSE", "MultiLogloss", "MultiCrossEntropy"))
+        or any(len({entry["ctr_type"] for entry in own}) < len(own) for own in lists)
+    )
+
+
 def _classes(stated: Any) -> np.ndarray | None:
     """The classes' names, or else as many numbers as are declared, or else those that rows had."""
     if names := stated.get("class_names"):
-        return np.array(names, object if isinstance(names[0], str) else None)
+        return common.class_array(names)
     if count := int(stated.get("classes_count", 0)):
         return np.arange(common.output_count(count))
     found = reals(stated.get("class_to_label") or [], "class_to_label")

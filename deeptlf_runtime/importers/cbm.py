@@ -11,6 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .common import Options
+
 MAGIC = b"CBM1"
 
 
@@ -43,6 +45,12 @@ class Table:
         self.data, self.read = data, read
         self.start = self._follow(pointer)
         self.layout = self.start - self._read("<i4", self.start)
+
+    def known(self, slots: int, where: str, options: Options) -> Table:
+        """The table, unless it has a field beyond its first `slots`. Fields have no names."""
+        stored = range(slots, self._read("<u2", self.layout) // 2 - 2)
+        options.check_keys((f"field {k}" for k in stored if self._field(k) is not None), where, "")
+        return self
 
     def scalar(self, slot: int, dtype: str, default: float) -> float:
         at = self._field(slot)

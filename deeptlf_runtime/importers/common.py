@@ -14,9 +14,19 @@ MAX_OUTPUTS = 1 << 20
 
 
 class Options(NamedTuple):
-    n_rounds: int | None
-    missing: float
-    missing_given: bool
+    n_rounds: int | None = None
+    given_missing: float | None = None
+    # None for a live model. That is checked by its answers, so it may have keys that are unknown.
+    file_size: int | None = None
+
+    @property
+    def missing(self) -> float:
+        return np.nan if self.given_missing is None else self.given_missing
+
+    def check_keys(self, part: Iterable[str], where: str, known: str) -> None:
+        """A key that is not among the words of `known` could change what a file means."""
+        if self.file_size is not None and (others := set(part).difference(known.split())):
+            raise unknown(where, "key", min(others))
 
     def rounds(self, stored: int, default: int | None = None) -> int:
         """How many rounds to read: `n_rounds`, else where the model stops, else all."""
@@ -29,6 +39,26 @@ class Options(NamedTuple):
         if not 1 <= self.n_rounds <= stored:
             raise ValueError(f"n_rounds must be from 1 to {stored}, got {self.n_rounds}")
         return self.n_rounds
+
+
+def unknown(where: str, what: str, name: Any) -> ValueError:
+    return ValueError(
+        f"{where} has the unknown {what} {name!r:.80}. The model may come from a newer release of "
+        "its library than this package knows"
+    )
+
+
+def check_values(values: np.ndarray, what: str, count: int) -> np.ndarray:
+    """Codes from 0, of which `count` are known."""
+    if len(others := values[(values < 0) | (values >= count)]):
+        raise unknown("a split", what, int(others[0]))
+    return values
+
+
+def class_array(names: Any) -> np.ndarray:
+    if not set(map(type, names)) <= {bool, int, float, str}:
+        raise ValueError("a class is neither text nor a number")
+    return np.array(names, object if str in map(type, names) else None)
 
 
 def by_member(**groups: str) -> dict[str, str]:

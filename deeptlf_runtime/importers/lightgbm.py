@@ -16,6 +16,8 @@ from ..rules import Conventions, InputRules, Label
 from ..trees import ZERO_BAND
 from . import common
 from .common import Options
+from .probing import Reference, own_prediction
+from .registry import reads_files, reads_models
 
 CONVENTIONS = Conventions(keeps_float64=True, underscores=True, zeroes_dense_only=True)
 WRAPPER_CONVENTIONS = CONVENTIONS._replace(widens="O")
@@ -30,27 +32,54 @@ _LINKS = common.by_member(
         rank_xendcg""",
     custom="custom",
 )
+_HEADER_KEYS = """tree version num_class num_tree_per_iteration label_index max_feature_idx
+    objective average_output feature_names monotone_constraints feature_infos tree_sizes
+    boost_from_average"""
+_TREE_KEYS = """num_leaves num_cat split_feature split_gain threshold decision_type left_child
+    right_child leaf_value leaf_weight leaf_count internal_value internal_weight internal_count
+    cat_boundaries cat_threshold is_linear leaf_const num_features leaf_features leaf_coeff
+    shrinkage"""
 
 
-def from_wrapper(model: Any, options: Options) -> Ensemble:
+@reads_models("lightgbm.LGBMModel")
+def from_wrapper(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     if not model.__sklearn_is_fitted__():
         raise common.not_fitted(model)
-    ensemble = from_booster(model.booster_, options)
-    ensemble = replace(ensemble, classes=getattr(model, "classes_", None))
-    return replace(ensemble, rules=replace(ensemble.rules, conventions=WRAPPER_CONVENTIONS))
+    ensemble, reference = from_booster(model.booster_, options)
+    rules, margin = replace(ensemble.rules, conventions=WRAPPER_CONVENTIONS), ensemble.margin
+    # Few probe rows would be sure enough of their class to show this.
+    if str(model.get_params().get("pred_early_stop")).lower() in ("true", "+"):
+        margin = "pred_early_stop leaves trees out for some rows. To add all, import its booster_"
+    ensemble = replace(
+        ensemble, rules=rules, margin=margin, classes=getattr(model, "classes_", None)
+    )
+    return ensemble, reference._replace(prediction=own_prediction(model))
 
 
-def from_booster(booster: Any, options: Options) -> Ensemble:
+@reads_models("lightgbm.Booster")
+def from_booster(booster: Any, options: Options) -> tuple[Ensemble, Reference]:
+    import lightgbm
+
     text = booster.model_to_string(num_iteration=None if options.n_rounds is None else -1)
-    return from_text(text, options)
+    return from_text(text, options), Reference(
+        leaves=lambda rows: lightgbm.Booster.predict(booster, rows, pred_leaf=True),
+        margin=lambda rows: lightgbm.Booster.predict(booster, rows, raw_score=True),
+        prediction=booster.predict,
+    )
 
 
-READERS = {"lightgbm.LGBMModel": from_wrapper, "lightgbm.Booster": from_booster}
+@reads_files(rb"(\xef\xbb\xbf)?\s*tree\s")
+def from_file(data: bytes, options: Options) -> Ensemble:
+    return from_text(data.decode("utf-8-sig"), options)
 
 
 def from_text(text: str, options: Options) -> Ensemble:
     body, last_line = _sections(text)
     header, *blocks = map(_fields, re.split(r"\nTree=\d+\s", body))
+    options.check_keys(header, "the header", _HEADER_KEYS)
+    options.check_keys(set().union(*blocks), "a tree", _TREE_KEYS)
+    if options.file_size and header.get("version", "v2") not in ("v2", "v3", "v4"):
+        raise common.unknown("the header", "version", header["version"])
     n_outputs = common.output_count(
         int(header.get("num_tree_per_iteration") or header["num_class"])
     )
@@ -121,6 +150,8 @@ def _link(header: dict[str, str], n_rounds: int) -> Link:
     """From a line such as `objective=binary sigmoid:1`, which a custom objective lacks."""
     objective, *words = header.get("objective", "").split() or ["custom"]
     settings = dict(word.partition(":")[::2] for word in words)
+    if settings.keys() - {"sigmoid", "num_class", "sqrt"}:
+        return Link("unknown", objective=header["objective"])
     name = _LINKS.get(objective, "unknown")
     # A random forest's raw score is the sum of its trees, and its prediction comes from the mean.
     scale = float(settings.get("sigmoid", 1)) / (n_rounds if "average_output" in header else 1)
@@ -129,7 +160,7 @@ def _link(header: dict[str, str], n_rounds: int) -> Link:
 
 def _fields(block: str) -> dict[str, str]:
     pairs = (line.strip(" \r").partition("=") for line in block.split("\n"))
-    return {key.lstrip(): value for key, _, value in pairs}
+    return {key.lstrip(): value for key, _, value in pairs if key.strip()}
 
 
 def _numbers(block: dict[str, str], key: str, dtype: type, length: int) -> np.ndarray:
@@ -156,9 +187,8 @@ def _read_tree(block: dict[str, str]) -> dict[str, np.ndarray]:
     )
     if any(((child >= n_inner) | (child < -n_leaves)).any() for child in (left, right)):
         raise ValueError(f"a child is out of range in a tree of {n_leaves} leaves")
+    common.check_values(kind, "decision_type", (_MISSING_NAN + 1) << 2)
     categorical, missing_type = kind & 1 == 1, kind >> 2
-    if ((missing_type < _MISSING_NONE) | (missing_type > _MISSING_NAN)).any():
-        raise ValueError("a split has an unknown decision_type")
     category_node, category = _category_sets(block, np.flatnonzero(categorical), threshold)
 
     # Without a missing type NaN is read as 0, whatever the stored default direction.

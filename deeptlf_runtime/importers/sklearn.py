@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import numbers
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees, flatten
 from ..links import Link
-from ..rules import Conventions, InputRules, Label
-from . import common
+from ..rules import Conventions, InputRules
+from ..trees import least_above, to_float32
+from . import common, sklearn_labels
 from .common import Options
+from .probing import Answers, Reference, own_prediction
+from .registry import reads_models
+from .sklearn_labels import Coding, Encoded
 
 CONVENTIONS = Conventions(finite=True, holds_values=True, sums_repeats="unless float32")
 HISTOGRAM_CONVENTIONS = Conventions(
     keeps_float64=True, widens="biufOUST", holds_values=True, absent="refused"
 )
+MAX_LABEL_TESTS = 1 << 27  # categorical splits times their columns' labels
 _LINKS = {
     "IdentityLink": Link("identity"),
     "LogLink": Link("log"),
@@ -26,79 +31,106 @@ _LINKS = {
     "HalfLogitLink": Link("logit", 2.0),
     "MultinomialLogit": Link("softmax"),
 }
+_NUMERIC, _BIT_SET, _HASH = range(3)  # a node's `split_kind`
+
+Nodes = dict[str, np.ndarray]  # a tree's part of `SourceTrees`, and its nodes' "values" and "cover"
 
 
-def from_forest(model: Any, options: Options) -> Ensemble:
+class _Read(NamedTuple):
+    """A model's trees, before their leaves' values are made a margin."""
+
+    bare: Ensemble
+    values: np.ndarray
+    reference: Reference
+
+    def adding_up(self, margin: Margin | str) -> tuple[Ensemble, Reference]:
+        return replace(self.bare, margin=margin), self.reference
+
+
+@reads_models("sklearn.BaseDecisionTree", "sklearn.BaseForest")
+def from_forest(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     """A forest's raw prediction, or a single tree's, is its `predict` or `predict_proba`."""
     members = [model] * options.rounds(1) if hasattr(model, "tree_") else _members(model, options)
-    trees = [member.tree_ for member in members]
-    bare, values = _flatten(model, trees, options)
-    classifies = hasattr(model, "classes_")
-    counts = trees[0].n_classes
-    values = values[:, np.arange(values.shape[2]) < counts[:, None]] / len(trees)
+    read = _read_trees(model, members, [m.tree_.value for m in members], options)
+    if not hasattr(model, "predict"):
+        return read.adding_up(f"{type(model).__name__} makes no prediction")
+    counts, classifies = members[0].tree_.n_classes, hasattr(model, "classes_")
+    values = read.values[:, np.arange(read.values.shape[2]) < counts[:, None]] / len(members)
     groups = tuple(counts.tolist()) if classifies and len(counts) > 1 else ()
-    link = Link("identity", objective=str(members[0].criterion))
-    margin = _summed(values, len(trees), link, keeps_axis=classifies, groups=groups)
-    return replace(bare, margin=margin) if hasattr(model, "predict") else bare
+    link = Link("identity", objective=_name(members[0].criterion))
+    return read.adding_up(_summed(values, members, link, keeps_axis=classifies, groups=groups))
 
 
-def from_boosting(model: Any, options: Options) -> Ensemble:
-    from sklearn.dummy import DummyClassifier, DummyRegressor
-
-    if not hasattr(model, "estimators_"):
-        raise common.not_fitted(model)
-    members = model.estimators_[: options.rounds(len(model.estimators_))]
-    bare, values = _flatten(model, [m.tree_ for m in members.flat], options)
-    init = model.init_
-    dummy = isinstance(init, DummyClassifier | DummyRegressor) and init.strategy != "stratified"
-    margin: Margin | str = f"its init estimator, {type(init).__name__}, depends on the row"
-    if dummy or init == "zero":
-        margin = Margin(
-            base=model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0],
-            leaf_values=model.learning_rate * values[:, 0],
-            tree_output=np.arange(members.size) % members.shape[1],
-            link=_link(model),
-        )
-    return replace(bare, margin=margin)
-
-
-def from_bagging(model: Any, options: Options) -> Ensemble:
+@reads_models("sklearn.BaggingClassifier", "sklearn.BaggingRegressor")
+def from_bagging(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     """Each tree knows only the columns and the classes that it drew."""
     members = _members(model, options)
-    columns = model.estimators_features_[: len(members)]
     values = [_predictions(model, member) / len(members) for member in members]
-    bare, leaves = _flatten(model, [m.tree_ for m in members], options, values, columns)
-    link = Link("identity", objective=str(members[0].criterion))
-    margin = _summed(leaves, len(members), link, keeps_axis=hasattr(model, "classes_"))
-    return replace(bare, margin=margin)
+    read = _read_trees(model, members, values, options, model.estimators_features_)
+    link, classifies = Link("identity", 1, _name(members[0].criterion)), hasattr(model, "classes_")
+    return read.adding_up(_summed(read.values, members, link, keeps_axis=classifies))
 
 
-def from_adaboost(model: Any, options: Options) -> Ensemble:
+@reads_models("sklearn.BaseWeightBoosting")
+def from_adaboost(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     """A classifier's raw prediction is its `decision_function`: a weighted vote."""
     members = _members(model, options)
-    trees = [member.tree_ for member in members]
     if not hasattr(model, "classes_"):
-        bare, _ = _flatten(model, trees, options)
-        reason = "AdaBoostRegressor predicts a weighted median of its trees, which is not a sum"
-        return replace(bare, margin=reason)
-    weights = model.estimator_weights_[: options.n_rounds]
-    others = max(model.n_classes_ - 1, 1)
-    ballots = np.where(np.eye(model.n_classes_), 1, -1 / others) * (model.n_classes_ > 1)
-    ballots = np.diff(ballots) if model.n_classes_ == 2 else ballots
+        read = _read_trees(model, members, [m.tree_.value for m in members], options)
+        return read.adding_up("AdaBoostRegressor predicts a weighted median of its trees")
+    weights, n_classes = model.estimator_weights_[: options.n_rounds], model.n_classes_
+    others = max(n_classes - 1, 1)
+    ballots = np.where(np.eye(n_classes), 1, -1 / others) * (n_classes > 1)
+    ballots = np.diff(ballots) if n_classes == 2 else ballots
     values = [
-        ballots[tree.value[:, 0].argmax(axis=1)] * weight / weights.sum()
-        for tree, weight in zip(trees, weights, strict=False)
+        ballots[member.tree_.value[:, 0].argmax(axis=1)] * weight / weights.sum()
+        for member, weight in zip(members, weights, strict=False)
     ]
-    bare, leaves = _flatten(model, trees, options, values)
-    link = Link("logit") if model.n_classes_ == 2 else Link("softmax", 1 / others)
-    margin = _summed(leaves, len(trees), link, keeps_axis=model.n_classes_ == 1)
-    return replace(bare, margin=margin)
+    read = _read_trees(model, members, values, options)
+    link = Link("logit") if n_classes == 2 else Link("softmax", 1 / others)
+    return read.adding_up(_summed(read.values, members, link, keeps_axis=n_classes == 1))
+
+
+@reads_models("sklearn.BaseGradientBoosting")
+def from_boosting(model: Any, options: Options) -> tuple[Ensemble, Reference]:
+    from sklearn.dummy import DummyClassifier, DummyRegressor
+
+    rounds = _rounds(model, "estimators_", options)
+    members = list(rounds.flat)
+    read = _read_trees(model, members, [m.tree_.value[:, 0] for m in members], options)
+    init = model.init_
+    dummy = isinstance(init, DummyClassifier | DummyRegressor) and init.strategy != "stratified"
+    if not dummy and init != "zero":
+        return read.adding_up(f"its init estimator, {type(init).__name__}, depends on the row")
+    base = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
+    return read.adding_up(_boosted(model, base, model.learning_rate * read.values, len(members)))
+
+
+@reads_models("sklearn.BaseHistGradientBoosting")
+def from_histogram(model: Any, options: Options) -> tuple[Ensemble, Reference]:
+    predictors = [tree for trees in _rounds(model, "_predictors", options) for tree in trees]
+    column, labels = np.arange(model.n_features_in_), {}
+    if model.is_categorical_ is not None:
+        column = np.argsort(~model.is_categorical_, kind="stable")  # as the trees see them
+        encoder = model._preprocessor.named_transformers_["encoder"]
+        labels = sklearn_labels.encoded(encoder, np.flatnonzero(model.is_categorical_))
+    coding = Coding(labels.items())
+    values = {j: coding.values(j, own) for j, own in labels.items()}
+    trees = [_predictor_nodes(predictor, column, values) for predictor in predictors]
+    reference = Reference(margin=model._raw_predict)
+    read = _assembled(model, trees, HISTOGRAM_CONVENTIONS, coding, reference, options)
+    base = np.ravel(model._baseline_prediction).astype(np.float64)
+    return read.adding_up(_boosted(model, base, read.values[:, None], len(trees)))
+
+
+def _rounds(model: Any, attribute: str, options: Options) -> Any:
+    if (rounds := getattr(model, attribute, None)) is None:
+        raise common.not_fitted(model)
+    return rounds[: options.rounds(len(rounds))]
 
 
 def _members(model: Any, options: Options) -> list[Any]:
-    if not hasattr(model, "estimators_"):
-        raise common.not_fitted(model)
-    members = model.estimators_[: options.rounds(len(model.estimators_))]
+    members = _rounds(model, "estimators_", options)
     if others := [type(member).__name__ for member in members if not hasattr(member, "tree_")]:
         raise TypeError(
             f"cannot read trees from a {type(model).__name__} of {others[0]}: its estimator must "
@@ -116,163 +148,178 @@ def _predictions(model: Any, member: Any) -> np.ndarray:
     return values
 
 
-def _summed(leaves: np.ndarray, n_trees: int, link: Link, **shape: Any) -> Margin:
-    return Margin(np.zeros(leaves.shape[1]), leaves, np.zeros(n_trees, int), link=link, **shape)
+def _name(loss: Any) -> str:
+    return loss if isinstance(loss, str) else type(loss).__name__
 
 
-def _link(model: Any) -> Link:
+def _summed(leaves: np.ndarray, members: list[Any], link: Link, **shape: Any) -> Margin:
+    base, tree_output = np.zeros(leaves.shape[1]), np.zeros(len(members), int)
+    return Margin(base, leaves, tree_output, link=link, **shape)
+
+
+def _boosted(model: Any, base: np.ndarray, leaves: np.ndarray, n_trees: int) -> Margin:
     link = _LINKS.get(type(model._loss.link).__name__, Link("unknown"))
-    loss = model.loss
-    return link._replace(objective=loss if isinstance(loss, str) else type(loss).__name__)
+    link = link._replace(objective=_name(model.loss))
+    return Margin(base, leaves, np.arange(n_trees) % len(base), link=link)
 
 
-def _flatten(
+def _read_trees(
     model: Any,
-    trees: list[Any],
+    members: list[Any],
+    values: list[np.ndarray],
     options: Options,
-    values: list[np.ndarray] | None = None,
-    columns: list[np.ndarray] | None = None,
-) -> tuple[Ensemble, np.ndarray]:
-    """The ensemble without a margin, and its leaves' `values`: by default `[targets, classes]`."""
-    nodes = common.joined(
-        [
-            {
-                "left": tree.children_left,
-                "right": tree.children_right,
-                "feature": columns[k][tree.feature.clip(0)] if columns else tree.feature,
-                "threshold": tree.threshold,
-                "default_left": tree.missing_go_to_left != 0,
-                "values": values[k] if values else tree.value,
-                "cover": tree.weighted_n_node_samples,
-            }
-            for k, tree in enumerate(trees)
-        ]
+    drawn: Sequence[np.ndarray] | None = None,
+) -> _Read:
+    """`values` has those of each member's nodes, and `drawn` the columns that each was given."""
+    columns = list(drawn or [np.arange(model.n_features_in_)] * len(members))[: len(members)]
+    # A forest has one encoder. The members of a bag or of AdaBoost each have their own.
+    encoders = [_encoded(model)] if _is_categorical(model) else list(map(_encoded, members))
+    pairs = list(zip(columns, encoders, strict=False))
+    coding = Coding((int(own[k]), labels) for own, e in pairs for k, labels in e.items())
+    numbers = [{k: coding.values(int(own[k]), e[k]) for k in e} for own, e in pairs]
+    numbers *= len(members) // len(numbers)
+    _check_size(members, numbers)
+    trees = [
+        _tree_nodes(member.tree_, own, listed, exact=bool(coding.cells)) | {"values": value}
+        for member, own, listed, value in zip(members, columns, numbers, values, strict=True)
+    ]
+
+    def leaves(rows: np.ndarray) -> np.ndarray:
+        if hasattr(model, "apply"):
+            return _inherited(model, "apply")(model, rows)
+        parts = zip(members, columns, strict=True)
+        return np.transpose([_inherited(m, "apply")(m, rows[:, own]) for m, own in parts])
+
+    conventions = HISTOGRAM_CONVENTIONS._replace(finite=True) if coding.cells else CONVENTIONS
+    return _assembled(model, trees, conventions, coding, Reference(leaves), options)
+
+
+def _inherited(model: Any, method: str) -> Any:
+    """scikit-learn's own, whatever a subclass has put in its place."""
+    own = (cls for cls in type(model).__mro__ if cls.__module__.startswith("sklearn."))
+    return next(vars(cls)[method] for cls in own if method in vars(cls))
+
+
+def _is_categorical(model: Any) -> bool:
+    return getattr(model, "is_categorical_", None) is not None
+
+
+def _encoded(model: Any) -> Encoded:
+    if not _is_categorical(model):
+        return {}
+    return sklearn_labels.encoded(model._categorical_encoder, np.flatnonzero(model.is_categorical_))
+
+
+def _check_size(members: list[Any], numbers: list[dict[int, np.ndarray]]) -> None:
+    size = sum(
+        np.count_nonzero(member.tree_.feature == k) * len(labels)
+        for member, own in zip(members, numbers, strict=True)
+        for k, labels in own.items()
     )
-    by_node, cover = nodes.pop("values"), nodes.pop("cover")
-    source = SourceTrees(
-        **nodes, n_features=model.n_features_in_, inclusive=True, missing=options.missing
-    )
-    # A tree that was pruned by hand keeps the nodes that were cut off.
-    forest, leaf_node = flatten(source)
-    bare = Ensemble(
-        trees=forest,
-        rules=_rules(model),
-        leaf_number=common.number_in_tree(leaf_node, source.tree_start),
-        margin=f"{type(model).__name__} makes no prediction",
-        inclusive=True,
-        cover=cover[leaf_node],
-        classes=getattr(model, "classes_", None),
-    )
-    return bare, by_node[leaf_node]
+    if size > MAX_LABEL_TESTS:
+        raise ValueError(
+            f"the model's categorical splits times their columns' labels come to {size:,}, and the "
+            f"limit is {MAX_LABEL_TESTS:,}: fit fewer or shallower trees, or merge rare labels"
+        )
 
 
-def _names(model: Any) -> tuple[str, ...] | None:
-    return tuple(getattr(model, "feature_names_in_", ())) or None
+def _tree_nodes(tree: Any, column: np.ndarray, values: dict[int, np.ndarray], exact: bool) -> Nodes:
+    is_inner, default_left = tree.children_left != -1, tree.missing_go_to_left != 0
+    kind = np.where(is_inner, getattr(tree, "split_kind", _NUMERIC), _NUMERIC)
+    common.check_values(kind, "split_kind", _HASH + 1)
+
+    def goes_left(nodes: np.ndarray, count: int) -> np.ndarray:
+        words = tree._left_cat_bitset[nodes]
+        hashed = sklearn_labels.hashed_bits(words[:, 0], count)
+        return np.where(kind[nodes, None] == _HASH, hashed, sklearn_labels.bits(words, count))
+
+    nodes = {
+        "left": tree.children_left,
+        "right": tree.children_right,
+        "feature": column[tree.feature.clip(0)],
+        "threshold": _unrounded(tree.threshold) if exact else tree.threshold,
+        "default_left": default_left,
+        "cover": tree.weighted_n_node_samples,
+    }
+    feature = np.where(kind == _NUMERIC, -1, tree.feature)
+    return nodes | sklearn_labels.listed(feature, default_left, values, goes_left)
 
 
-def _rules(model: Any) -> InputRules:
+def _unrounded(threshold: np.ndarray) -> np.ndarray:
+    """The greatest float64 that goes left once it is rounded to float32.
+
+    Labels are matched before that rounding, so a model that has any must be given float64.
+    """
+    right = least_above(threshold)
+    with np.errstate(over="ignore", under="ignore"):
+        middle = (right.astype(np.float64) + np.nextafter(right, -np.inf)) / 2
+        bound = np.where(to_float32(middle) < right, middle, np.nextafter(middle, -np.inf))
+    return np.where(threshold == np.inf, threshold, bound)
+
+
+def _predictor_nodes(predictor: Any, column: np.ndarray, values: dict[int, np.ndarray]) -> Nodes:
+    stored = predictor.nodes
+    is_leaf, default_left = stored["is_leaf"] != 0, stored["missing_go_to_left"] != 0
+
+    def goes_left(nodes: np.ndarray, count: int) -> np.ndarray:
+        return sklearn_labels.bits(
+            predictor.raw_left_cat_bitsets[stored["bitset_idx"][nodes]], count
+        )
+
+    nodes = {
+        "left": np.where(is_leaf, -1, stored["left"].astype(np.int64)),
+        "right": np.where(is_leaf, -1, stored["right"].astype(np.int64)),
+        "feature": column[stored["feature_idx"]],
+        "threshold": stored["num_threshold"],
+        "default_left": default_left,
+        "values": stored["value"],
+        "cover": stored["count"].astype(np.float64),
+    }
+    feature = np.where((stored["is_categorical"] != 0) & ~is_leaf, nodes["feature"], -1)
+    return nodes | sklearn_labels.listed(feature, default_left, values, goes_left)
+
+
+def _assembled(
+    model: Any,
+    trees: list[Nodes],
+    conventions: Conventions,
+    coding: Coding,
+    reference: Reference,
+    options: Options,
+) -> _Read:
+    from joblib import parallel_config
     from sklearn.utils import get_tags
 
-    allows_nan = get_tags(model).input_tags.allow_nan
-    return InputRules(CONVENTIONS, model.n_features_in_, _names(model), allows_nan=allows_nan)
-
-
-def from_histogram(model: Any, options: Options) -> Ensemble:
-    if not hasattr(model, "_predictors"):
-        raise common.not_fitted(model)
-    rounds = model._predictors[: options.rounds(len(model._predictors))]
-    n_features = model.n_features_in_
-    column = np.arange(n_features)
-    known: list[tuple[Label, ...]] = []
-    if model.is_categorical_ is not None:
-        # The trees see the categorical columns first.
-        column = np.argsort(~model.is_categorical_, kind="stable")
-        categories = model._preprocessor.named_transformers_["encoder"].categories_
-        known = [_labels(values) for values in categories]
-    # Numeric labels serve as their own codes, so that a numeric matrix routes as it does here.
-    coded = [not all(map(_fits_float64, labels)) for labels in known]
-    codes = [
-        np.arange(len(labels), dtype=np.float64) if recode else np.array(labels, dtype=np.float64)
-        for labels, recode in zip(known, coded, strict=True)
-    ]
-    trees = [_read_predictor(tree, column, codes) for trees in rounds for tree in trees]
     nodes = common.joined(trees)
     values, cover = nodes.pop("values"), nodes.pop("cover")
     source = SourceTrees(
         **nodes,
-        n_features=n_features,
+        n_features=model.n_features_in_,
         inclusive=True,
-        keeps_float64=True,
+        keeps_float64=conventions.keeps_float64,
         missing=options.missing,
         listed_right=nodes["default_left"],
         category_rule="exact",
     )
-    forest, leaf_node = common.flatten_all(source)
-    labels = {int(column[k]): known[k] for k in np.flatnonzero(coded)}
+    # A tree that was pruned by hand keeps the nodes that were cut off.
+    forest, leaf_node = flatten(source)
     rules = InputRules(
-        HISTOGRAM_CONVENTIONS,
-        n_features=n_features,
-        names=_names(model),
-        categorical=tuple(column[: len(known)].tolist()),
-        labels=labels,
-        known={int(j): own for j, own in zip(column, known, strict=False) if j not in labels},
-    )
-    base = np.ravel(model._baseline_prediction).astype(np.float64)
-    margin = Margin(
-        base, values[leaf_node, None], np.arange(len(trees)) % len(base), link=_link(model)
+        conventions,
+        model.n_features_in_,
+        tuple(getattr(model, "feature_names_in_", ())) or None,
+        allows_nan=get_tags(model).input_tags.allow_nan,
+        **coding.rules(),
     )
     leaf_number = common.number_in_tree(leaf_node, source.tree_start)
     classes = getattr(model, "classes_", None)
-    return Ensemble(forest, rules, leaf_number, margin, True, cover[leaf_node], classes)
+    bare = Ensemble(forest, rules, leaf_number, "", True, cover[leaf_node], classes)
 
+    def given_codes(answers: Answers) -> Answers:
+        def answer(rows: np.ndarray) -> Any:
+            with parallel_config(backend="sequential"):  # a bag would start processes
+                return answers(coding.decoded(rows))
 
-def _labels(categories: np.ndarray) -> tuple[Label, ...]:
-    """Labels as plain values. None is a label to scikit-learn; NaN is not."""
-    if categories.dtype.kind in "mM":
-        raise ValueError("dates as category labels are not supported: convert them to text")
-    plain = (c.item() if isinstance(c, np.generic) else c for c in categories)
-    return tuple(c if isinstance(c, Label) else str(c) for c in plain if c == c)
+        return answer
 
-
-def _fits_float64(label: Label) -> bool:
-    return isinstance(label, numbers.Real) and float(label) == label
-
-
-def _read_predictor(
-    predictor: Any, column: np.ndarray, codes: list[np.ndarray]
-) -> dict[str, np.ndarray]:
-    nodes = predictor.nodes
-    is_leaf, default_left = nodes["is_leaf"] != 0, nodes["missing_go_to_left"] != 0
-    categorical = (nodes["is_categorical"] != 0) & ~is_leaf
-    words = predictor.raw_left_cat_bitsets.astype("<u4")
-    goes_left = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little") != 0
-    # Unknown values go the way of NaN, so only those that go the other way need listing.
-    listed = []
-    for node in np.flatnonzero(categorical):
-        known = codes[nodes["feature_idx"][node]]
-        listed.append(
-            known[goes_left[nodes["bitset_idx"][node], : len(known)] != default_left[node]]
-        )
-    return {
-        "left": np.where(is_leaf, -1, nodes["left"].astype(np.int64)),
-        "right": np.where(is_leaf, -1, nodes["right"].astype(np.int64)),
-        "feature": column[nodes["feature_idx"]],
-        "threshold": nodes["num_threshold"],
-        "default_left": default_left,
-        "categorical": categorical,
-        "category_node": np.repeat(np.flatnonzero(categorical), [len(v) for v in listed]),
-        "category": np.concatenate([np.zeros(0), *listed]),
-        "values": nodes["value"],
-        "cover": nodes["count"].astype(np.float64),
-    }
-
-
-READERS = {
-    "sklearn.BaseDecisionTree": from_forest,
-    "sklearn.BaseForest": from_forest,
-    "sklearn.BaggingClassifier": from_bagging,
-    "sklearn.BaggingRegressor": from_bagging,
-    "sklearn.BaseWeightBoosting": from_adaboost,
-    "sklearn.BaseGradientBoosting": from_boosting,
-    "sklearn.BaseHistGradientBoosting": from_histogram,
-}
+    answers = reference._replace(prediction=own_prediction(model))
+    return _Read(bare, values[leaf_node], Reference(*(a and given_codes(a) for a in answers)))

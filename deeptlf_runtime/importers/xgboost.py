@@ -1,74 +1,111 @@
-"""XGBoost, read from its structured model: JSON or UBJ, as releases 1.0 to 3.4 write it."""
+"""XGBoost, read from its structured model: JSON or UBJ, as releases 1.0 to 3.5 write it."""
 
 from __future__ import annotations
 
 import json
-import warnings
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees
 from ..links import Link
-from ..rules import Conventions, InputRules, Label
-from . import common, ubjson
+from ..rules import Conventions, InputRules, Labels
+from . import common, ubjson, xgboost_labels
 from .common import Options, integers, reals
+from .probing import Reference, own_prediction
+from .registry import reads_files, reads_json, reads_models
 
 CONVENTIONS = Conventions(absent="missing", cuts_labels=True)
-Origin = Literal["wrapper", "booster", "file"]
 _LINKS = common.by_member(
     logit="binary:logistic reg:logistic",
     log="count:poisson reg:gamma reg:tweedie survival:cox survival:aft",
+    log1p="reg:squaredlog1perror",
     softmax="multi:softmax multi:softprob",
     hinge="binary:hinge",
     expectiles="reg:expectileerror",
     identity="""reg:squarederror reg:linear reg:squaredlogerror reg:pseudohubererror
-        reg:absoluteerror reg:quantileerror binary:logitraw rank:pairwise rank:ndcg rank:map""",
+        reg:absoluteerror reg:quantileerror binary:logitraw rank:pairwise rank:ndcg rank:map
+        reg:normal""",
 )
+_FLOORED = ("count:poisson", "reg:tweedie", "survival:cox")  # from 3.5, at a base score of 1e-6
+_TREE_KEYS = """id tree_param left_children right_children parents split_indices split_conditions
+    split_type default_left categories categories_nodes categories_segments categories_sizes
+    base_weights leaf_weights loss_changes sum_hessian leaf_child_counts"""
+_FEATURE_TYPES = {"c", "categorical", "q", "float", "int", "i"}
 _PRUNED = 2**31 - 1  # the feature of a node that pruning left behind
-# UBJ has no unsigned types beyond a byte, so labels of these `type`s are written as signed.
-_UNSIGNED = {12: np.uint16, 14: np.uint32}
 # The one float32 whose shortest decimal rounds to its neighbour on the way through float64.
 _MISROUNDED, _MISROUNDED_VALUE = 7.038531e-26, 7.0385307e-26
 
 
-def from_wrapper(model: Any, options: Options) -> Ensemble:
+@reads_models("xgboost.XGBModel")
+def from_wrapper(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     if not model.__sklearn_is_fitted__():
         raise common.not_fitted(model)
-    if not options.missing_given and model.missing is not None:
-        options = options._replace(missing=float(model.missing))
-    ensemble = from_booster(model.get_booster(), options, origin="wrapper")
-    return replace(ensemble, classes=getattr(model, "classes_", None))
+    if options.given_missing is None and model.missing is not None:
+        options = options._replace(given_missing=float(model.missing))
+    booster = model.get_booster()
+    if options.n_rounds is None and (best := booster.attr("best_iteration")) is not None:
+        options = options._replace(n_rounds=min(int(best) + 1, booster.num_boosted_rounds()))
+    ensemble, reference = from_booster(booster, options)
+    if reference.prediction or hasattr(model, "predict_proba"):
+        reference = reference._replace(prediction=own_prediction(model))
+    return replace(ensemble, classes=getattr(model, "classes_", None)), reference
 
 
-def from_booster(booster: Any, options: Options, origin: Origin = "booster") -> Ensemble:
+@reads_models("xgboost.Booster")
+def from_booster(booster: Any, options: Options) -> tuple[Ensemble, Reference]:
+    import xgboost
+
     try:
         booster.num_features()
     except ValueError:
         raise common.not_fitted(booster) from None
-    return from_document(ubjson.loads(bytes(booster.save_raw("ubj"))), options, origin)
+    document = ubjson.loads(bytes(booster.save_raw("ubj")))
+
+    def predict(rows: np.ndarray, method: Any = xgboost.Booster.predict, **kind: bool) -> Any:
+        data, rounds = xgboost.DMatrix(rows, missing=options.missing), (0, options.n_rounds or 0)
+        return method(booster, data, validate_features=False, iteration_range=rounds, **kind)
+
+    gives_classes = document["learner"]["objective"]["name"] == "multi:softmax"
+    return from_document(document, options), Reference(
+        leaves=lambda rows: predict(rows, pred_leaf=True),
+        margin=lambda rows: predict(rows, output_margin=True),
+        prediction=None if gives_classes else lambda rows: predict(rows, type(booster).predict),
+    )
 
 
-READERS = {"xgboost.XGBModel": from_wrapper, "xgboost.Booster": from_booster}
+@reads_files(rb"\{[iUIlL#]")
+def from_binary(data: bytes, options: Options) -> Ensemble:
+    return from_document(ubjson.loads(data), options)
 
 
-def from_document(document: Any, options: Options, origin: Origin = "file") -> Ensemble:
+# 136 bytes of parameters, then the names of the objective and the booster after their lengths.
+@reads_files(rb"(?s)(binf)?.{137}\0{7}[\w:]+.\0{7}(gbtree|dart|gblinear)")
+def from_old_binary(data: bytes, options: Options) -> Ensemble:
+    raise ValueError(
+        "it is in XGBoost's old binary format. Convert it with XGBoost 3.0 or earlier: "
+        'xgboost.Booster(model_file=path).save_model("model.ubj")'
+    )
+
+
+@reads_json("learner")
+def from_document(document: Any, options: Options) -> Ensemble:
     learner = document["learner"]
     booster, shape = learner["gradient_booster"], learner["learner_model_param"]
-    if booster["name"] == "gblinear":
-        raise ValueError("the model has no trees: its booster is gblinear")
-    model = booster.get("gbtree", booster)["model"]
+    model = _model(document, options)
     n_stored = len(model["trees"])
     if n_stored != int(model["gbtree_model_param"]["num_trees"]):
         raise ValueError(f"the model is inconsistent: num_trees is not its {n_stored} trees")
     n_outputs = common.output_count(max(int(shape["num_class"]), int(shape.get("num_target", 1))))
 
     attributes = learner.get("attributes", {})
+    wrapper = json.loads(attributes.get("scikit_learn", "{}"))
+    if options.file_size and options.given_missing is None:  # which wrappers saved before 2.0
+        options = options._replace(given_missing=wrapper.get("missing"))
     round_start = _round_start(model, n_outputs, attributes)
-    n_rounds = _rounds(attributes, len(round_start) - 1, options, origin)
+    n_rounds = _rounds(attributes, len(round_start) - 1, options)
     trees = model["trees"][: round_start[n_rounds]]
     nodes = common.joined([_read_tree(tree, n_outputs) for tree in trees])
     values, cover = nodes.pop("values"), nodes.pop("cover")
@@ -92,7 +129,7 @@ def from_document(document: Any, options: Options, origin: Origin = "file") -> E
     objective, version = learner["objective"]["name"], list(document["version"])
     margin: Margin | str = f"the link of XGBoost's objective {objective!r} is not known"
     if link := _LINKS.get(objective):
-        base = _base_margin(shape["base_score"], link, n_outputs, version)
+        base = _base_margin(shape["base_score"], objective, n_outputs, version)
         if objective == "reg:quantileerror" and version >= [3, 4]:
             link = "sorted"
         margin = Margin(
@@ -105,38 +142,66 @@ def from_document(document: Any, options: Options, origin: Origin = "file") -> E
         )
     return Ensemble(
         trees=forest,
-        rules=_rules(learner, model, source, version),
+        rules=_rules(learner, xgboost_labels.read(model, options), source, version),
         leaf_number=common.number_in_tree(leaf_node, source.tree_start),
         margin=margin,
         inclusive=False,
         cover=cover[leaf_node],
-        classes=_classes(objective, n_outputs, attributes),
+        classes=_classes(objective, n_outputs, wrapper),
     )
 
 
-def _classes(objective: str, n_outputs: int, attributes: Any) -> np.ndarray | None:
-    """XGBoost's classes count from 0. Before 1.6 its wrapper took any, and saved them."""
+def _model(document: Any, options: Options) -> Any:
+    """The part that holds the trees, once every key that leads to them is known."""
+    learner, check = document["learner"], options.check_keys
+    booster = learner["gradient_booster"]
+    inner = booster.get("gbtree", booster)
+    for name in (booster["name"], inner["name"]):
+        if name == "gblinear":
+            raise ValueError("the model has no trees: its booster is gblinear")
+        if name not in ("gbtree", "dart"):
+            raise common.unknown("gradient_booster", "name", name)
+    model = inner["model"]
+    check(document, "the model", "learner version")
+    parts = "attributes feature_names feature_types gradient_booster learner_model_param objective"
+    check(learner, "learner", parts)
+    shape = "base_score boost_from_average num_class num_feature num_target"
+    check(learner["learner_model_param"], "learner_model_param", shape)
+    check((key for key in learner["objective"] if not key.endswith("_param")), "objective", "name")
+    check({*booster, *inner}, "gradient_booster", "name model gbtree weight_drop")
+    parts = "cats gbtree_model_param iteration_indptr tree_info trees weight_drop"
+    check(model, "the booster's model", parts)
+    counts = "num_trees num_parallel_tree size_leaf_vector"
+    check(model["gbtree_model_param"], "gbtree_model_param", counts)
+    for tree in model["trees"]:
+        check(tree, "a tree", _TREE_KEYS)
+        check(
+            tree["tree_param"], "tree_param", "num_deleted num_feature num_nodes size_leaf_vector"
+        )
+    return model
+
+
+def _classes(objective: str, n_outputs: int, wrapper: Any) -> np.ndarray | None:
+    """XGBoost's classes count from 0. Its old wrappers took any, and saved them."""
     if not objective.startswith(("binary:", "multi:")):
         return None
-    saved = json.loads(attributes.get("scikit_learn", "{}")).get("classes_")
-    return np.array(saved) if saved else np.arange(n_outputs if "multi:" in objective else 2)
+    if saved := wrapper.get("classes_"):
+        return common.class_array(saved)
+    return np.arange(n_outputs if objective.startswith("multi:") else 2)
 
 
-def _rounds(attributes: Any, stored: int, options: Options, origin: Origin) -> int:
-    """A wrapper stops at the best iteration. A Booster keeps that mark when it is trained on."""
+def _rounds(attributes: Any, stored: int, options: Options) -> int:
+    """A wrapper stops at the best iteration. A Booster does not, and keeps it when trained on."""
     best = int(attributes.get("best_iteration", stored - 1)) + 1
-    if origin == "booster" or (origin == "file" and best > stored):
+    if options.file_size is None or options.n_rounds is not None or best >= stored:
         return options.rounds(stored)
-    n_rounds = options.rounds(stored, best)
-    in_doubt = origin == "file" and options.n_rounds is None and "scikit_learn" not in attributes
-    if in_doubt and 2 * n_rounds < stored:
-        warnings.warn(
-            f"only {n_rounds} of the file's {stored} rounds are read, because it records that as "
-            "its best iteration. The record is stale if the model was trained on afterwards: pass "
-            f"n_rounds={stored} for all, as Booster.predict uses, or n_rounds={n_rounds}.",
-            stacklevel=2,
+    if "scikit_learn" not in attributes:
+        raise ValueError(
+            f"it has {stored} rounds, and records that the first {best} were best, which is stale "
+            f"if it was trained on afterwards. Pass n_rounds={stored} for what Booster.predict "
+            f"gives, or n_rounds={best} to stop at the best iteration"
         )
-    return n_rounds
+    return options._replace(n_rounds=best).rounds(stored)
 
 
 def _round_start(model: Any, n_outputs: int, attributes: Any) -> np.ndarray:
@@ -170,7 +235,8 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
     )
     threshold = _float32(tree["split_conditions"], "split_conditions", n_nodes)
     # Before 1.3 there are no categorical splits, and no fields for them.
-    categorical = integers(tree.get("split_type", [0] * n_nodes), "split_type", n_nodes) != 0
+    kind = integers(tree.get("split_type", [0] * n_nodes), "split_type", n_nodes)
+    categorical = common.check_values(kind, "split_type", 2) == 1
     owner, first, sizes, category = (
         integers(tree.get(key, []), key)
         for key in ("categories_nodes", "categories_segments", "categories_sizes", "categories")
@@ -201,7 +267,7 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
         "right": right,
         "feature": feature,
         "threshold": threshold,
-        "default_left": default_left != 0,
+        "default_left": common.check_values(default_left, "default_left", 2) == 1,
         "categorical": categorical,
         "category_node": np.repeat(owner, sizes),
         "category": category.astype(np.float64),
@@ -211,7 +277,8 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
     }
 
 
-def _base_margin(base_score: str, link: str, n_outputs: int, version: list[int]) -> np.ndarray:
+def _base_margin(base_score: str, objective: str, n_outputs: int, version: list[int]) -> np.ndarray:
+    link = _LINKS[objective]
     score = np.array(base_score.strip("[]").split(","), dtype=np.float64)
     if len(score) not in (1, n_outputs):
         raise ValueError(f"base_score has {len(score)} values for {n_outputs} outputs")
@@ -222,7 +289,11 @@ def _base_margin(base_score: str, link: str, n_outputs: int, version: list[int])
             score = score.clip(1e-6, 1 - 1e-6) if version >= [3, 2] else score
             score = -np.log(1 / score - 1)
         elif link == "log":
-            score = np.log(score)
+            score = np.log(
+                score.clip(1e-6) if version >= [3, 5] and objective in _FLOORED else score
+            )
+        elif link == "log1p":
+            score = np.log1p(score)
         elif link == "expectiles":
             # Each further expectile is a softplus step above the one before.
             step = (np.diff(score) - 1e-6).clip(1e-6)
@@ -230,34 +301,18 @@ def _base_margin(base_score: str, link: str, n_outputs: int, version: list[int])
     return score.astype(np.float64)
 
 
-def _rules(learner: Any, model: Any, source: SourceTrees, version: list[int]) -> InputRules:
-    stored = [_labels(column) for column in model.get("cats", {}).get("enc", [])]
-    labels = {j: column for j, column in enumerate(stored) if column}
+def _rules(
+    learner: Any, labels: dict[int, Labels], source: SourceTrees, version: list[int]
+) -> InputRules:
     types = learner.get("feature_types", [])
+    if others := set(types) - _FEATURE_TYPES:
+        raise common.unknown("feature_types", "value", min(others))
     return InputRules(
         CONVENTIONS,
         n_features=source.n_features,
         names=tuple(learner.get("feature_names", [])) or None,
-        categorical=tuple(j for j, kind in enumerate(types) if kind == "c"),
+        categorical=tuple(j for j, kind in enumerate(types) if kind.startswith("c")),
         labels=labels,
         unseen="error",
-        doubtful=tuple(j for j, column in labels.items() if _may_be_cut(column, version)),
+        doubtful=tuple(j for j in labels if xgboost_labels.may_be_cut(labels[j], version)),
     )
-
-
-def _may_be_cut(labels: tuple[Label, ...], version: list[int]) -> bool:
-    """Before 3.4, offsets from pandas count characters, not bytes. Saving again mends nothing."""
-    text = "".join(map(str, labels))
-    return not text.isascii() and (version < [3, 4] or "\N{REPLACEMENT CHARACTER}" in text)
-
-
-def _labels(column: Any) -> tuple[Label, ...]:
-    values = integers(column["values"], "category labels")
-    if "offsets" not in column:
-        return tuple(values.astype(_UNSIGNED.get(column.get("type"), np.int64)).tolist())
-    text = values.astype(np.uint8).tobytes()
-    offsets = integers(column["offsets"], "category offsets").tolist()
-    if offsets != sorted(offsets):
-        raise ValueError("the model is inconsistent: its category offsets are out of order")
-    # Damaged labels leave the trees sound, so they are refused only when a frame needs them.
-    return tuple(text[start:end].decode(errors="replace") for start, end in pairwise(offsets))

@@ -102,16 +102,30 @@ def refuse_unseen(name: str, labels: list[Any]) -> None:
 
 
 def is_cut_from(whole: Labels, stored: Labels) -> bool:
-    """Whether XGBoost before 3.4, which took characters for bytes, made `stored` of `whole`."""
-    text = "".join(map(str, whole)).encode(errors="surrogatepass")
-    ends = accumulate((len(str(label)) for label in whole), initial=0)
-    cut = tuple(text[start:end].decode(errors="replace") for start, end in pairwise(ends))
-    return not text.isascii() and cut == stored
+    """Whether XGBoost before 3.4 made `stored` of `whole`.
+
+    It took characters for bytes. Where the labels were bytes, it cut their `repr` to their length.
+    """
+
+    def encoded(labels: Labels) -> list[bytes]:
+        return [str(label).encode(errors="surrogateescape") for label in labels]
+
+    def gives_stored(text: bytes, sizes: Iterable[int]) -> bool:
+        cut = (text[start:end] for start, end in pairwise(accumulate(sizes, initial=0)))
+        # Earlier releases of this package kept nothing of a character that was cut.
+        left, kept = ([b.decode(errors="replace") for b in own] for own in (cut, encoded(stored)))
+        return left == kept
+
+    raw = encoded(whole)
+    return whole != stored and (
+        gives_stored(b"".join(raw), (len(str(label)) for label in whole))
+        or gives_stored("".join(map(repr, raw)).encode(), map(len, raw))
+    )
 
 
 def _check_undamaged(rules: InputRules, j: int, index: Index, column: Column) -> None:
-    # Labels that were cut short keep at least one byte that is not ASCII.
-    if index.all_ascii or not rules.conventions.cuts_labels:
+    # Text that was cut short keeps at least one byte that is not ASCII.
+    if (index.all_ascii and j not in rules.doubtful) or not rules.conventions.cuts_labels:
         return
     declared = set(column.categories)
     if j in rules.doubtful:
@@ -121,7 +135,7 @@ def _check_undamaged(rules: InputRules, j: int, index: Index, column: Column) ->
     if damaged:
         raise ValueError(
             f"the model's labels for {rules.column_name(j)} may be damaged, since XGBoost before "
-            f"3.4 cuts non-ASCII labels short: {ask_for_categories(rules, j)}"
+            f"3.4 cuts non-ASCII text and bytes short: {ask_for_categories(rules, j)}"
         )
 
 

@@ -14,7 +14,7 @@ from xgboost import XGBRegressor
 import deeptlf_kernels as dk
 from deeptlf_kernels.estimators.fitting.ensembles import unfitted
 from tests.estimators.common import quick, table
-from tests.runtime.importers.probes import assert_same_forest, plain_table
+from tests.runtime.importers.probes import plain_table
 
 X, Y = (values.astype(np.float32).astype(np.float64) for values in plain_table())
 CATBOOST = {"iterations": 3, "depth": 3, "verbose": 0, "allow_writing_files": False}
@@ -36,7 +36,9 @@ TREE = DecisionTreeClassifier(max_depth=3, class_weight={1: 30})
 def test_class_weight_names_the_users_classes(estimator):
     y, estimator = 1 + (Y > 0), unfitted(estimator).set_params(random_state=0)
     model = quick(dk.DeepTLFClassifier, estimator=estimator, unique=False, max_epochs=1).fit(X, y)
-    assert_same_forest(model.forest_, dk.Forest.from_model(estimator.fit(X.astype("f4"), y)))
+    expected = dk.Forest.from_model(estimator.fit(X.astype("f4"), y))
+    for name, field in expected.state().items():
+        np.testing.assert_array_equal(model.forest_.state()[name], field, err_msg=name)
 
 
 def test_class_weight_with_a_key_that_is_no_class():

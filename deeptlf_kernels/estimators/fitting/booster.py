@@ -53,7 +53,7 @@ def grow_forest(
     trees = document["learner"]["gradient_booster"]["model"]["trees"]
     # Grown level by level, XGBoost's nodes are already in the forest's order.
     gains = [tree["loss_changes"][tree["left_children"] >= 0] for tree in trees]
-    forest = from_trees(from_document(document, Options(None, np.nan, False)).trees)
+    forest = from_trees(from_document(document, Options()).trees)
     return Grown(forest, np.concatenate(gains, dtype=np.float64))
 
 

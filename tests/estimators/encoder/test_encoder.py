@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from deeptlf_runtime.reading.source_input import to_tensor
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.exceptions import NotFittedError
@@ -18,9 +19,10 @@ from sklearn.utils import estimator_checks
 from deeptlf_kernels import TreeDrivenEncoder, encode, unpack
 from deeptlf_kernels.estimators import encoder as encoder_module
 from deeptlf_runtime.importers import import_model
-from deeptlf_runtime.reading.source_input import to_tensor
 from deeptlf_runtime.rules import InputRules
-from tests.runtime.importers.probes import classes, plain_table, wrap
+from tests.runtime.importers.probes import classes, plain_table
+
+wrap = TreeDrivenEncoder.from_model
 
 pd = pytest.importorskip("pandas")
 xgb = pytest.importorskip("xgboost")

@@ -8,7 +8,8 @@ from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegresso
 
 from deeptlf_kernels import Forest, TreeDrivenEncoder
 from deeptlf_kernels.nn.rule_names import rule_names
-from tests.runtime.importers.probes import wrap
+
+wrap = TreeDrivenEncoder.from_model
 
 pd = pytest.importorskip("pandas")
 

@@ -1,10 +1,14 @@
 """Awkward tables, and rows that sit on every split of a model fitted to them."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
-from deeptlf_kernels import TreeDrivenEncoder
+from deeptlf_runtime import TreeModel
+from deeptlf_runtime.ensemble import Margin
+from deeptlf_runtime.importers import import_model
 
 ROWS = 120
 BAND = float(np.float32(1e-35))
@@ -67,25 +71,39 @@ def around(values):
         return np.concatenate([wide, np.nextafter(wide, -np.inf), np.nextafter(wide, np.inf)])
 
 
-def probe(encoder, X, nan=True, infinite=True):
+def routing(ensemble):
+    """A model that gives leaves, even where the margin is refused."""
+    if isinstance(ensemble.margin, str):
+        values = np.zeros((len(ensemble.leaf_number), 1))
+        margin = Margin(np.zeros(1), values, np.zeros(len(ensemble.trees.roots), int))
+        ensemble = replace(ensemble, margin=margin)
+    return TreeModel(ensemble)
+
+
+def wrap(model, **options):
+    return routing(import_model(model, **options))
+
+
+def probe(model, X, nan=True, infinite=True):
     """X, and for each node a row that reaches it, with every value that could matter there."""
-    forest, bits = encoder.forest_, encoder.transform(X)
-    children, features = forest.links.tolist(), forest.feature.tolist()
-    wide = forest.bound64.numpy().view(np.float64)
+    ensemble = import_model(model)
+    forest, places = ensemble.trees, np.arange(len(ensemble.leaf_number))
+    leaves = routing(replace(ensemble, leaf_number=places)).predict_leaves(X)
+    reaching = {~leaf: row for row, own in enumerate(leaves.tolist()) for leaf in own}
+    wide, features = forest.bound64.view(np.float64), forest.feature
     special = [*SPECIAL, *around([-BAND, BAND]), np.nan, np.inf, -np.inf, 1e300]
     rows = [X]
-    pending = [(root, np.arange(len(X))) for root in forest.roots.tolist()]
-    while pending:
-        node, reaching = pending.pop()
-        if node < 0 or not len(reaching):
+    for node, children in reversed(list(enumerate(forest.links.tolist()))):
+        if not (below := [reaching[child] for child in children if child in reaching]):
             continue
-        for bit, child in enumerate(children[node]):
-            pending.append((child, reaching[bits[reaching, node] == bit]))
+        reaching[node] = below[0]
         threshold = forest.threshold[node].item()
-        near = CODES if np.isnan(threshold) else around([threshold, *wide[node : node + 1]])
+        listed = forest.categories()[forest.category_node == node]
+        near = around([threshold, *wide[node : node + 1]])
+        near = [*CODES, *around(listed[:1])] if np.isnan(threshold) else near
         values = np.unique([*near, *special])
         keep = np.where(np.isnan(values), nan, infinite | (abs(values) < 3.4e38))
-        block = np.tile(X[reaching[0]], (keep.sum(), 1))
+        block = np.tile(X[reaching[node]], (keep.sum(), 1))
         block[:, features[node]] = values[keep]
         rows.append(block)
     return np.concatenate(rows)
@@ -96,25 +114,25 @@ def precisions(X):
         return X, X.astype(np.float32)
 
 
-def assert_agrees(encoder, X, leaves, margin=None):
-    """The encoder reaches the library's `leaves`, and rebuilds its `margin` in the same shape."""
-    np.testing.assert_array_equal(encoder.apply(X), np.reshape(leaves, (len(leaves), -1)))
+def assert_agrees(served, X, leaves, margin=None):
+    """The imported model reaches the library's `leaves`, and rebuilds its `margin`."""
+    np.testing.assert_array_equal(served.predict_leaves(X), np.reshape(leaves, (len(leaves), -1)))
     if margin is not None:
-        rebuilt = encoder.predict_margin(X)
-        assert rebuilt.shape == margin.shape
         tolerance = 1e-5 if margin.dtype == np.float32 else 1e-12
-        np.testing.assert_allclose(rebuilt, margin, rtol=tolerance, atol=tolerance)
+        expected = margin.reshape(len(margin), -1)
+        np.testing.assert_allclose(served.predict_margin(X), expected, tolerance, tolerance)
 
 
-def assert_same_forest(first, second):
-    for name, field in first.state().items():
-        np.testing.assert_array_equal(field, second.state()[name], err_msg=name)
+def n_trees(ensemble):
+    return len(ensemble.trees.roots)
 
 
 def assert_same_ensemble(first, second):
-    assert_same_forest(first.forest, second.forest)
+    np.testing.assert_equal(first.trees._asdict(), second.trees._asdict())
     assert first.rules == second.rules
     np.testing.assert_array_equal(first.leaf_number, second.leaf_number)
+    if second.cover is not None:
+        np.testing.assert_allclose(first.cover, second.cover)
     for name in ("base", "leaf_values", "tree_output"):
         np.testing.assert_allclose(getattr(first.margin, name), getattr(second.margin, name))
 
@@ -123,6 +141,3 @@ def plain_table(seed=0):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(ROWS, 3))
     return X, X[:, 0] - X[:, 1] * X[:, 2] + rng.normal(size=ROWS)
-
-
-wrap = TreeDrivenEncoder.from_model

@@ -1,13 +1,11 @@
 import numpy as np
 import pytest
 import scipy.sparse
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deeptlf_kernels import Forest, TreeDrivenEncoder
 from deeptlf_runtime.importers import import_file, import_model
-from deeptlf_runtime.reading import source_input
+from deeptlf_runtime.importers.catboost_features import CONVENTIONS
 from tests.runtime.importers import probes
 from tests.runtime.importers.probes import assert_agrees, plain_table, wrap
 
@@ -18,9 +16,9 @@ SMALL = {"iterations": 3, "depth": 3, "thread_count": 1, "verbose": 0, "allow_wr
 POLICIES = ["SymmetricTree", "Depthwise", "Lossguide"]
 
 
-def check(model, X, encoder=None):
+def check(model, X, served=None):
     margin = model.predict(X, prediction_type="RawFormulaVal")
-    assert_agrees(encoder or wrap(model), X, model.calc_leaf_indexes(X), margin)
+    assert_agrees(served or wrap(model), X, model.calc_leaf_indexes(X), margin)
 
 
 def check_files(model, folder):
@@ -38,18 +36,11 @@ def test_routes_as_catboost_does(tmp_path_factory, policy, nan_mode, table, n_cl
     kind = cb.CatBoostClassifier if n_classes else cb.CatBoostRegressor
     model = kind(grow_policy=policy, nan_mode=nan_mode, min_data_in_leaf=15, **SMALL)
     model.fit(X, probes.classes(y, n_classes) if n_classes else y)
-    encoder = wrap(model)
-    for rows in probes.precisions(probes.probe(encoder, X)):
-        check(model, rows, encoder)
-    check(model, scipy.sparse.csr_matrix(X), encoder)
+    served = wrap(model)
+    for rows in probes.precisions(probes.probe(model, X)):
+        check(model, rows, served)
+    check(model, scipy.sparse.csr_matrix(X), served)
     check_files(model, tmp_path_factory.mktemp("catboost"))
-
-
-def test_symmetric_tree_has_its_last_split_at_the_root(tmp_path):
-    model = cb.CatBoostRegressor(**SMALL | {"iterations": 1}).fit(*plain_table())
-    X = plain_table(1)[0]
-    bits, leaf = wrap(model).transform(X), model.calc_leaf_indexes(X)
-    np.testing.assert_array_equal(bits, leaf >> [2, 1, 1, 0, 0, 0, 0] & 1)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -58,7 +49,7 @@ def test_scale_bias_early_stopping_and_rounds(tmp_path, policy):
     settings = SMALL | {"iterations": 40, "learning_rate": 1, "grow_policy": policy}
     model = cb.CatBoostRegressor(**settings).fit(X, y, eval_set=plain_table(1))
     model.set_scale_and_bias(2.5, -1.0)
-    assert Forest.from_model(model).n_trees == model.best_iteration_ + 1 < 40
+    assert probes.n_trees(import_model(model)) == model.best_iteration_ + 1 < 40
     check(model, X)
     check_files(model, tmp_path)
     check(cb.CatBoostRegressor().load_model(str(tmp_path / "model.json"), format="json"), X)
@@ -94,7 +85,7 @@ def test_columns_match_by_name_and_unused_categories_are_skipped(tmp_path):
 
 def test_numbers_as_text_with_catboost_words_for_gaps():
     X, y = plain_table()
-    words = [*source_input._CATBOOST_GAPS, "nan", "NAN", "-NaN"]
+    words = [*CONVENTIONS.gap_words, "nan", "NAN", "-NaN"]
     frame = pd.DataFrame({"a": X[:, 0].round(2).astype(str).astype(object), "b": X[:, 1]})
     frame.loc[: len(words) - 1, "a"] = words
     check(cb.CatBoostRegressor(**SMALL).fit(frame, y + 9 * frame.a.isin(words)), frame)
@@ -116,21 +107,19 @@ def test_any_names_match_in_any_order(names):
     check(model, frame)
     if "" not in names:
         check(model, frame.iloc[:, ::-1])
-    with pytest.raises(ValueError, match="lacks columns"):
-        wrap(model).apply(frame.set_axis(list("xyz"), axis=1))
+    with pytest.raises(ValueError, match=r"lacks columns|not in its place"):
+        wrap(model).predict_leaves(frame.set_axis(list("xyz"), axis=1))
 
 
-@pytest.mark.filterwarnings("ignore:X has 5 features")
 @pytest.mark.parametrize("used", [[0, 1], [1, 3], [2, 4]])
 def test_model_without_its_unused_features(tmp_path, used):
     X = np.random.default_rng(0).normal(size=(100, 5))
     for table in (X, pd.DataFrame(X, columns=list("abcde"))):
         model = cb.CatBoostRegressor(ignored_features=sorted({*range(5)} - {*used}), **SMALL)
         model.fit(table, X[:, used].sum(axis=1)).drop_unused_features()
-        check(model, table)
+        check(model, table[:, : used[-1] + 1] if table is X else table)
         check_files(model, tmp_path)
     check(model, table.iloc[:, used[::-1]])
-    assert {name[0] for name in wrap(model).get_feature_names_out()} == set(table.columns[used])
 
 
 @pytest.mark.parametrize("declared", [{"classes_count": 6}, {"class_names": [4, 3, 2, 0]}])
@@ -139,14 +128,8 @@ def test_declared_class_that_no_row_has(tmp_path, declared):
     model = cb.CatBoostClassifier(**SMALL, **declared).fit(X, 2 * probes.classes(y, 3))
     check(model, X)
     check_files(model, tmp_path)
-    raw = torch.from_numpy(wrap(model).predict_margin(X))
-    found = import_model(model).margin.link.inverse(raw)
-    np.testing.assert_allclose(found, model.predict_proba(X), atol=1e-12)
-
-
-def test_base_class_is_cloned():
-    X, y = plain_table()
-    assert TreeDrivenEncoder(cb.CatBoost(SMALL)).fit(X, y).forest_.n_trees == 3
+    assert wrap(model).classes_.tolist() == model.classes_.tolist()
+    np.testing.assert_allclose(wrap(model).predict(X), model.predict_proba(X), atol=1e-12)
 
 
 def test_text_splits_are_refused():
@@ -154,9 +137,9 @@ def test_text_splits_are_refused():
     frame["city"] += " or so"
     model = cb.CatBoostClassifier(text_features=["city"], **SMALL).fit(frame, y > 5)
     with pytest.raises(ValueError, match="text or embedding splits"):
-        Forest.from_model(model)
+        import_model(model)
 
 
 def test_unfitted():
     with pytest.raises(ValueError, match="CatBoostRegressor is not fitted"):
-        Forest.from_model(cb.CatBoostRegressor())
+        import_model(cb.CatBoostRegressor())

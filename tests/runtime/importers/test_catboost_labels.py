@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from deeptlf_kernels import DeepTLFRegressor, SoftForest, TreeDrivenEncoder, load
+from deeptlf_runtime import TreeModel
+from deeptlf_runtime._native import label_hash
 from deeptlf_runtime.derived import KINDS, Reads
 from deeptlf_runtime.importers import import_model
-from deeptlf_runtime.label_hash import label_hash
-from deeptlf_runtime.rules import InputRules
 from tests.runtime.importers import probes
 from tests.runtime.importers.probes import assert_agrees, wrap
 from tests.runtime.importers.test_catboost import POLICIES, SMALL, cb, check, check_files, pd
@@ -63,7 +62,7 @@ def test_combinations_of_labels_and_tests(tmp_path, model):
     check(model, ROWS)
     check(model, ROWS[:1])
     check_files(model, tmp_path)
-    assert wrap(model).apply(ROWS[:0]).shape == (0, 30)
+    assert wrap(model).predict_leaves(ROWS[:0]).shape == (0, 30)
     assert_agrees(wrap(model, n_rounds=2), ROWS, model.calc_leaf_indexes(ROWS, ntree_end=2))
 
 
@@ -105,9 +104,37 @@ def test_edited_models(model):
     assert_agrees(wrap(summed), ROWS, summed.calc_leaf_indexes(pool), summed.predict(pool))
 
 
+def test_tables_of_a_dropped_column_are_left_unread(tmp_path):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"noise": rng.integers(5, size=300), "a": rng.integers(5, size=300)})
+    model = cb.CatBoostRegressor(cat_features=[0, 1], **SMALL | {"iterations": 60, "depth": 2})
+    model.fit(X, 9.0 * (X.a == 1) + rng.normal(size=300))
+    assert model.feature_importances_[0] > 0
+    model.shrink(1)
+    model.drop_unused_features()
+    assert "noise" not in model.feature_names_
+    np.testing.assert_allclose(wrap(model).predict(X), model.predict(X))
+
+
+def test_json_that_may_have_lost_tables_is_refused(tmp_path, model):
+    both = fit(loss_function="MultiRMSE", target=lambda y: np.stack([y, y % 2], axis=1))
+    cuts = fit(simple_ctr=["Borders:Prior=0", "Borders:TargetBorderCount=3:Prior=1"])
+    summed = cb.sum_models([model, fit(target=np.cos, nan_mode="Max")], [1, 1], "KeepAllTables")
+    for refused in (both, cuts):
+        check(refused, ROWS)
+    for refused in (both, cuts, summed):
+        refused.save_model(str(tmp_path / "model"), format="json")
+        with pytest.raises(ValueError, match=r"Save the model as \.cbm"):
+            TreeModel.from_file(tmp_path / "model")
+    both.get_metadata()["params"] = "{}"
+    both.save_model(str(tmp_path / "model"), format="json")
+    with pytest.raises(ValueError, match=r"Save the model as \.cbm"):
+        TreeModel.from_file(tmp_path / "model")
+
+
 def test_every_container(model):
     pl = pytest.importorskip("polars")
-    leaves, encoder = model.calc_leaf_indexes(ROWS), wrap(model)
+    leaves, served = model.calc_leaf_indexes(ROWS), wrap(model)
     for rows in (
         ROWS.iloc[:, ::-1].assign(extra="?"),
         ROWS.astype({"city": "category", "shop": "category", "flag": "UInt8"}),
@@ -117,7 +144,7 @@ def test_every_container(model):
         ROWS.to_numpy().tolist(),
         pl.from_pandas(ROWS).cast({"city": pl.Categorical}),
     ):
-        assert_agrees(encoder, rows, leaves)
+        assert_agrees(served, rows, leaves)
     check(model, ROWS.assign(flag=ROWS.flag > 0))
     check(model, [[3, 0.5, 1, 0], [3, 1.5, 2, 1]])
     integers = np.random.default_rng(0).integers(0, 3, (30, 4))
@@ -128,7 +155,7 @@ def test_every_container(model):
 @pytest.mark.parametrize("cell", [None, np.nan, 1.0])
 def test_gaps_and_floats_are_refused_as_catboost_refuses_them(model, cell):
     with pytest.raises(ValueError, match=r"column 'shop' holds .* only text and integers"):
-        wrap(model).apply(ROWS.assign(shop=cell))
+        wrap(model).predict_leaves(ROWS.assign(shop=cell))
 
 
 @pytest.mark.parametrize("missing", [0, 1])
@@ -137,31 +164,7 @@ def test_missing_applies_to_numbers_and_not_to_derived_columns(model, missing):
     assert_agrees(wrap(model, missing=missing), ROWS, leaves)
 
 
-def test_rules_name_what_they_combine(model):
-    names = " ".join(wrap(model).get_feature_names_out())
-    assert "Borders(city & shop; prior 0.5/1) > " in names
-    assert f"(flag is #{label_hash(b'0') % 2**32:08x}) > 0.5" in names
-
-
-def test_stored_without_catboost(tmp_path, model):
-    model.save_model(str(tmp_path / "model"))
-    data = pickle.dumps(TreeDrivenEncoder.from_file(tmp_path / "model"))
+def test_stored_without_catboost(model):
+    data = pickle.dumps(wrap(model))
     assert b"catboost.core" not in data
     check(model, ROWS, pickle.loads(data))
-    rules = import_model(model).rules
-    stored = json.loads(json.dumps(rules.to_json()))
-    assert InputRules.from_json(stored) == rules
-    stored["derived"]["counts"] = {"shape": [1], "base64": "AAAAAA=="}
-    with pytest.raises(ValueError, match="inconsistent"):
-        InputRules.from_json(stored)
-
-
-def test_inside_the_modules_and_estimators(tmp_path, model):
-    frame, y = table()
-    x = wrap(model).to_tensor(ROWS)
-    found = SoftForest.from_model(model, frame)(x, hard=True).detach()[:, 0]
-    np.testing.assert_allclose(found, model.predict(ROWS), atol=1e-4)
-    network = DeepTLFRegressor(estimator=wrap(model).estimator, n_networks=1, max_epochs=1)
-    network.fit(frame, y).save(tmp_path / "network")
-    assert network.n_features_in_ == 4
-    np.testing.assert_array_equal(load(tmp_path / "network").predict(ROWS), network.predict(ROWS))

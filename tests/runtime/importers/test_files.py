@@ -11,13 +11,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 
-from deeptlf_kernels import Forest, hard_forest, leaf_index
-from deeptlf_kernels.reference.hard_forest import reached
 from deeptlf_runtime.importers import cbm, import_file
-from deeptlf_runtime.reading.source_input import to_tensor
-from tests.runtime.importers.probes import classes, plain_table
+from tests.runtime.importers.probes import assert_same_ensemble, classes, plain_table, routing
 
 FORMATS = [
     *("xgboost.json", "xgboost.ubj", "lightgbm.txt"),
@@ -116,11 +112,9 @@ def test_fuzzed_files_are_refused_or_usable(saved, load, name):
             refused += 1
             continue
         if ensemble.rules.n_features < 100:
-            x = to_tensor(ensemble.rules, np.ones((2, ensemble.rules.n_features), int))
-            assert ensemble.leaf_number[reached(x, ensemble.forest).numpy()].min() >= 0
-            if not isinstance(margin := ensemble.margin, str):
-                total = hard_forest(x, ensemble.forest, *margin.tensors(torch.float64))
-                assert total.shape == (2, len(margin.base))
+            served, rows = routing(ensemble), np.ones((2, ensemble.rules.n_features), int)
+            assert served.predict_leaves(rows).min() >= 0
+            assert len(served.predict_margin(rows)) == 2
     assert refused > 20
 
 
@@ -189,7 +183,8 @@ def test_inconsistent_catboost(saved, load):
         ("xgboost.json", r'"left_children":\[', '"left_children":[LONG,'),
         ("Lossguide.json", r'"value":\s*\[', '"value":[LONG,'),
         ("labels.json", r'"hash_stride":\s*\d+', '"hash_stride":100000000'),
-        ("labels.json", r'"flat_feature_index":\s*\d+', '"flat_feature_index":100000000'),
+        ("labels.json", r'"flat_feature_index":\s*0', '"flat_feature_index":1048575'),
+        ("xgboost.json", r'"attributes":\{', r'"attributes":{"best_iteration":"-1000000000"'),
     ],
 )
 def test_small_file_takes_little_memory(saved, load, name, pattern, replacement):
@@ -202,6 +197,92 @@ def test_small_file_takes_little_memory(saved, load, name, pattern, replacement)
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
+
+
+def test_one_long_set_of_categories_among_many_short_ones(saved, load):
+    text = re.sub("tree_sizes=.*\n", "", saved("lightgbm.txt").decode())
+    head, short, *_, tail = re.split(r"Tree=\d\n|end of trees", text)
+    count = int(re.search(r"num_cat=(\d+)", short)[1])
+    long = re.sub(
+        "cat_threshold=.*", "cat_threshold=" + " 4294967295" * (20_000 + count - 1), short
+    )
+    bounds = " ".join(map(str, range(20_000, 20_000 + count)))
+    long = re.sub("cat_boundaries=.*", f"cat_boundaries=0 {bounds}", long)
+
+    def model(n_trees):
+        trees = "".join(f"Tree={k}\n{short if k else long}" for k in range(n_trees))
+        return f"{head}{trees}end of trees{tail}".encode()
+
+    assert len(load(model(3)).trees.category_node) > 600_000
+    with pytest.raises(ValueError, match="limit for a file of its size"):
+        load(model(1500))
+
+
+# The parts that say nothing of trees, labels or links.
+FREE_FORM = re.compile(r"attributes|model_info$|objective/\w+_param|ctr_data$|cat_features_hash")
+
+
+def parts(value, path=""):
+    """Each object of a document, with the keys that lead to it."""
+    if isinstance(value, dict):
+        yield path, value
+        for key, inner in value.items():
+            yield from parts(inner, f"{path}/{key}")
+    elif isinstance(value, list):
+        for inner in value:
+            yield from parts(inner, path)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name.endswith("json")])
+def test_an_unknown_key_is_refused_by_name_unless_its_part_is_free_form(saved, load, name):
+    document = json.loads(saved(name))
+    for path, part in dict(parts(document)).items():
+        part["novelty"] = "1"
+        data = json.dumps(document).encode()
+        del part["novelty"]
+        if FREE_FORM.search(path):
+            assert len(load(data).trees.feature)
+            continue
+        with pytest.raises(ValueError, match="unknown key 'novelty'"):
+            load(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "replacement", "named"),
+    [
+        ("lightgbm.txt", "num_class=", "novelty=1\nnum_class=", "key 'novelty'"),
+        ("lightgbm.txt", "shrinkage=", "novelty=1\nshrinkage=", "key 'novelty'"),
+        ("lightgbm.txt", r"version=v\d", "version=v5", "version 'v5'"),
+        ("lightgbm.txt", r"decision_type=\d+", "decision_type=18", "decision_type 18"),
+        ("xgboost.json", r'"split_type":\[\d', '"split_type":[2', "split_type 2"),
+        ("xgboost.json", r'"default_left":\[\d', '"default_left":[2', "default_left 2"),
+        ("xgboost.json", '"name":"gbtree"', '"name":"gbforest"', "name 'gbforest'"),
+        ("xgboost.json", r'"feature_types":\["q"', '"feature_types":["t"', "value 't'"),
+        ("SymmetricTree.json", '"AsIs"', '"AsMean"', "nan_value_treatment 'AsMean'"),
+        ("labels.json", "cat_feature_value", "cat_feature_rank", "element 'cat_feature_rank'"),
+        ("labels.json", "Borders", "Medians", "ctr_type 'Medians'"),
+        ("labels.cbm", "Model_v1", "Model_v2", "version 'FlabuffersModel_v2'"),
+    ],
+)
+def test_an_unknown_value_is_refused_by_name(saved, load, name, pattern, replacement, named):
+    with pytest.raises(ValueError, match=f"unknown .*{named}"):
+        load(re.sub(pattern.encode(), replacement.encode(), saved(name)))
+
+
+def test_an_unknown_field_of_a_binary_catboost_file(saved, load):
+    data = saved("SymmetricTree.cbm")
+    trees = cbm.root(data).table(1)
+    size = trees._read("<u2", trees.layout)
+    layout = struct.pack("<H", 44) + trees.data[trees.layout + 2 : trees.layout + size]
+    core = bytearray(trees.data + layout.ljust(42, b"\0") + struct.pack("<H", 4))
+    core[trees.start : trees.start + 4] = struct.pack("<i", trees.start - len(trees.data))
+    with pytest.raises(ValueError, match="unknown key 'field 19'"):
+        load(cbm.MAGIC + struct.pack("<I", len(core)) + core)
+
+
+def test_a_new_lightgbm_parameter_is_harmless(saved, load):
+    data = saved("lightgbm.txt").replace(b"\nparameters:", b"\nparameters:\n[novelty: 1]")
+    assert_same_ensemble(load(data), load(saved("lightgbm.txt")))
 
 
 OLD_XGBOOST = bytes(132) + struct.pack("<Q10sQ6s", 10, b"reg:linear", 6, b"gbtree")
@@ -234,13 +315,13 @@ def test_files_that_are_not_worth_reading(tmp_path):
         with path.open("wb") as file:
             file.truncate(size)
         with pytest.raises(ValueError, match=cause):
-            Forest.from_file(path)
+            import_file(path)
     with pytest.raises(ValueError, match="not a file"):
-        Forest.from_file(tmp_path)
+        import_file(tmp_path)
     with pytest.raises(FileNotFoundError):
-        Forest.from_file(tmp_path / "absent")
+        import_file(tmp_path / "absent")
     with pytest.raises(TypeError, match="path of a model file, got a bytes"):
-        Forest.from_file(b"tree")
+        import_file(b"tree")
 
 
 def with_vectors(data, vectors):
@@ -279,27 +360,23 @@ def test_chain_ten_thousand_levels_deep(saved, load):
     tree["tree_param"]["num_nodes"] = str(len(node))
     tree |= {key: [] for key in tree if key.startswith("categories")}
     tree |= {key: [0] * len(node) for key in ("split_indices", "split_type", "default_left")}
+    tree["sum_hessian"] = [1] * len(node)
     tree["left_children"] = np.where(inner, node + 1, -1).tolist()
     tree["right_children"] = np.where(inner, node + 2, -1).tolist()
     tree["split_conditions"] = (node / 2).tolist()
     ensemble = load(json.dumps(document).encode())
-    x = to_tensor(ensemble.rules, [[-1, 0, 0], [4999.5, 0, 0], [1e9, 0, 0]])
-    leaves = leaf_index(x, ensemble.forest).numpy()
-    assert ensemble.leaf_number[leaves[:, 0]].tolist() == [1, 10_001, 20_000]
+    leaves = routing(ensemble).predict_leaves([[-1, 0, 0], [4999.5, 0, 0], [1e9, 0, 0]])
+    assert leaves[:, 0].tolist() == [1, 10_001, 20_000]
 
 
 def test_files_need_no_tree_library(saved, tmp_path):
     for name in FORMATS:
         (tmp_path / name).write_bytes(saved(name))
     script = (
-        "import sys; from deeptlf_kernels import Forest\n"
-        "assert all(Forest.from_file(path).n_nodes for path in sys.argv[1:])\n"
-        "assert not {'xgboost', 'lightgbm', 'catboost', 'sklearn'} & set(sys.modules)\n"
-        "sys.modules.update(xgboost=None, lightgbm=None, catboost=None)\n"
-        "import pickle; from sklearn import clone; from deeptlf_kernels import TreeDrivenEncoder\n"
-        "for encoder in map(TreeDrivenEncoder.from_file, sys.argv[1:]):\n"
-        "    again = clone(pickle.loads(pickle.dumps(encoder))).set_params(n_rounds=1).fit(None)\n"
-        "    assert again.predict_margin([[0, 1, 1]]).shape == (1, 3)"
+        "import sys; from deeptlf_runtime import TreeModel\n"
+        "for model in map(TreeModel.from_file, sys.argv[1:]):\n"
+        "    assert model.predict_margin([[0, 1, 1]]).shape == (1, 3)\n"
+        "assert not {'xgboost', 'lightgbm', 'catboost', 'sklearn', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, *tmp_path.iterdir()], check=True)
 
@@ -307,4 +384,4 @@ def test_files_need_no_tree_library(saved, tmp_path):
 @pytest.mark.parametrize("options", [{"n_rounds": 1.5}, {"n_rounds": True}, {"missing": "NA"}])
 def test_options_are_checked(options):
     with pytest.raises(TypeError, match=next(iter(options))):
-        Forest.from_file("model.json", **options)
+        import_file("model.json", **options)

@@ -6,7 +6,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deeptlf_kernels import Forest
+from deeptlf_runtime import TreeModel
 from deeptlf_runtime.importers import import_file, import_model
 from tests.runtime.importers import probes
 from tests.runtime.importers.probes import assert_agrees, plain_table, wrap
@@ -34,9 +34,9 @@ VARIANTS = {
 }
 
 
-def check(model, X, encoder=None):
+def check(model, X, served=None):
     leaves, margin = model.predict(X, pred_leaf=True), model.predict(X, raw_score=True)
-    assert_agrees(encoder or wrap(model), X, leaves, margin)
+    assert_agrees(served or wrap(model), X, leaves, margin)
 
 
 @pytest.mark.parametrize("categories", [False, True])
@@ -48,20 +48,20 @@ def test_routes_as_lightgbm_does(variant, categories, data, n_classes):
     model = (lgb.LGBMClassifier if n_classes else lgb.LGBMRegressor)(**SMALL, **VARIANTS[variant])
     y = probes.classes(y, n_classes) if n_classes else y
     model.fit(X, y, categorical_feature=[1] if categories else "auto")
-    encoder = wrap(model)
-    for rows in probes.precisions(probes.probe(encoder, X)):
-        check(model, rows, encoder)
-        check(model.booster_, scipy.sparse.csr_matrix(rows), encoder)
+    served = wrap(model)
+    for rows in probes.precisions(probes.probe(model, X)):
+        check(model, rows, served)
+        check(model.booster_, scipy.sparse.csr_matrix(rows), served)
 
 
 def test_linear_trees_route_but_have_no_margin():
     X, y = plain_table()
     model = lgb.LGBMRegressor(linear_tree=True, **SMALL).fit(X, y)
-    encoder = wrap(model)
-    rows = probes.probe(encoder, X)
-    assert_agrees(encoder, rows, model.predict(rows, pred_leaf=True))
+    served = wrap(model)
+    rows = probes.probe(model, X)
+    assert_agrees(served, rows, model.predict(rows, pred_leaf=True))
     with pytest.raises(ValueError, match="linear leaves"):
-        encoder.predict_margin(X)
+        TreeModel.from_model(model)
 
 
 def test_integers_are_rounded_in_an_array_but_not_in_a_frame():
@@ -70,7 +70,9 @@ def test_integers_are_rounded_in_an_array_but_not_in_a_frame():
     for rows in (stamps, stamps.astype(object), pd.DataFrame(stamps, dtype="int32")):
         check(model.booster_, rows)
     check(model, stamps.astype(object))
-    assert (wrap(model).apply(stamps) != wrap(model).apply(pd.DataFrame(stamps))).any()
+    assert (
+        wrap(model).predict_leaves(stamps) != wrap(model).predict_leaves(pd.DataFrame(stamps))
+    ).any()
 
 
 def test_early_stopping_and_files(tmp_path):
@@ -81,8 +83,10 @@ def test_early_stopping_and_files(tmp_path):
         valid_sets=[lgb.Dataset(*plain_table(1))],
         keep_training_booster=True,
     )
-    assert Forest.from_model(booster).n_trees == booster.best_iteration < booster.num_trees()
-    assert Forest.from_model(booster, n_rounds=booster.num_trees()).n_trees == booster.num_trees()
+    assert probes.n_trees(import_model(booster)) == booster.best_iteration < booster.num_trees()
+    assert (
+        probes.n_trees(import_model(booster, n_rounds=booster.num_trees())) == booster.num_trees()
+    )
     check(booster, X)
     path = tmp_path / "model.txt"
     booster.save_model(path)
@@ -100,7 +104,7 @@ def test_model_stored_without_its_parameters():
 def test_tree_without_a_split():
     X, y = plain_table()
     model = lgb.LGBMRegressor(**SMALL | {"min_child_samples": 100}).fit(X, y + 5)
-    assert Forest.from_model(model).n_nodes == 0
+    assert not len(import_model(model).trees.feature)
     check(model, X)
 
 
@@ -134,19 +138,12 @@ def test_labels_are_recoded_and_unseen_ones_are_missing():
     assert_agrees(wrap(model), table, expected)
 
 
-def test_a_table_shows_whose_labels_are_whose():
+def test_frames_that_lightgbm_would_misread():
     model, frame = labelled()
-    encoder = wrap(model).fit(frame)
-    np.testing.assert_array_equal(encoder.apply(frame), wrap(model).apply(frame))
-    assert any("Köln" in name for name in encoder.get_feature_names_out())
-
-
-def test_frames_that_lightgbm_would_misread_are_refused():
-    model, frame = labelled()
-    with pytest.raises(ValueError, match="3 categorical columns, but X has 2"):
-        wrap(model).transform(frame.astype({"zone": int}))
-    with pytest.raises(ValueError, match="order"):
-        wrap(model).transform(frame[["city", "floor area", "grade", "zone"]])
+    with pytest.raises(ValueError, match="3 lists of labels"):
+        wrap(model).predict(frame.astype({"zone": int}))
+    shuffled = frame[["city", "floor area", "grade", "zone"]]
+    assert_agrees(wrap(model), shuffled, model.predict(frame, pred_leaf=True))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +159,7 @@ def test_a_row_whose_gaps_have_no_type_keeps_its_labels(size, last):
     for first in "ab":
         row = pd.DataFrame([{"size": size, "first": first, "last": last}])
         expected = model.predict(row.astype({"size": float, **kinds}), pred_leaf=True)
-        np.testing.assert_array_equal(wrap(model).apply(row), expected)
+        np.testing.assert_array_equal(wrap(model).predict_leaves(row), expected)
 
 
 def test_polars_keeps_float64():
@@ -174,7 +171,7 @@ def test_polars_keeps_float64():
 
 def test_unfitted():
     with pytest.raises(ValueError, match="LGBMClassifier is not fitted"):
-        Forest.from_model(lgb.LGBMClassifier())
+        import_model(lgb.LGBMClassifier())
 
 
 @pytest.mark.parametrize("labels", ["", "\npandas_categorical:null\n"])
@@ -188,12 +185,12 @@ def test_files_from_version_two(tmp_path, labels):
     check(lgb.Booster(model_file=tmp_path / "old"), X, wrap(booster))
 
 
-def test_labels_are_not_shown_for_a_column_that_may_not_own_them():
+def test_labels_are_not_given_to_a_column_that_may_not_own_them():
     rng = np.random.default_rng(0)
     size = pd.Categorical.from_codes(rng.integers(0, 4, 200), ["S", "M", "L", "XL"], ordered=True)
     frame = pd.DataFrame({"size": size, "shop": rng.integers(0, 4, 200)})
     model = lgb.LGBMRegressor(**SMALL).fit(frame, frame.shop % 2, categorical_feature=["shop"])
-    assert re.fullmatch(r"shop not in \([\d |]+\).*", wrap(model).get_feature_names_out()[0])
+    assert "shop" not in (wrap(model).categories_ or {})
     check(model, frame)
 
 

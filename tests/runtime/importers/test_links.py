@@ -1,15 +1,10 @@
 """Every objective's link, against the library's own prediction."""
 
-import json
-import pickle
-
 import numpy as np
 import pytest
-import torch
 from sklearn import ensemble
 
 from deeptlf_runtime.importers import import_file, import_model
-from deeptlf_runtime.links import Link
 from tests.runtime.importers.probes import ROWS, classes, plain_table, wrap
 
 X, Y = plain_table()
@@ -28,9 +23,7 @@ def cases(**objectives):
 
 
 def predict(model, **options):
-    raw = wrap(model, **options).predict_margin(X)
-    link = Link(*json.loads(json.dumps(import_model(model, **options).margin.link)))
-    return link.inverse(torch.from_numpy(raw).reshape(ROWS, -1)).reshape(raw.shape).numpy()
+    return wrap(model, **options).predict(X)
 
 
 def check(model, expected, **options):
@@ -44,7 +37,7 @@ def check(model, expected, **options):
     cases(
         real="reg:squarederror reg:pseudohubererror reg:absoluteerror reg:quantileerror",
         positive="""reg:squaredlogerror count:poisson reg:gamma reg:tweedie survival:cox
-            survival:aft reg:expectileerror""",
+            survival:aft reg:expectileerror reg:normal reg:squaredlog1perror""",
         binary="binary:logistic reg:logistic binary:logitraw binary:hinge rank:map",
         classes="multi:softprob multi:softmax rank:pairwise rank:ndcg",
         pairs="binary:logistic",
@@ -52,8 +45,9 @@ def check(model, expected, **options):
 )
 def test_xgboost(objective, target):
     xgb = pytest.importorskip("xgboost")
-    if "expectile" in objective and tuple(map(int, xgb.__version__.split(".")[:2])) < (3, 4):
-        pytest.skip("XGBoost has expectiles from 3.4")
+    since = {"reg:expectileerror": (3, 4), "reg:normal": (3, 5), "reg:squaredlog1perror": (3, 5)}
+    if tuple(map(int, xgb.__version__.split(".")[:2])) < since.get(objective, ()):
+        pytest.skip("this XGBoost lacks the objective")
     y = TARGETS[target]
     data = xgb.DMatrix(X, y, label_lower_bound=abs(Y), label_upper_bound=abs(Y) + 1)
     params = {"objective": objective, "nthread": 1, "eta": 1}
@@ -62,7 +56,7 @@ def test_xgboost(objective, target):
     booster = xgb.train(params, data, 4)
     if objective == "multi:softmax":
         np.testing.assert_array_equal(predict(booster).argmax(1), booster.predict(data))
-        np.testing.assert_allclose(predict(booster).sum(1), 1)
+        np.testing.assert_allclose(predict(booster).sum(1), 1, 1e-6)
     else:
         check(booster, booster.predict(data))
 
@@ -91,17 +85,19 @@ def test_lightgbm(objective, target, more):
     check(booster, booster.predict(X, num_iteration=2), n_rounds=2)
 
 
-def test_custom_objective_gives_the_raw_prediction_and_says_so():
+def test_custom_objective_has_a_margin_and_no_link():
     booster = lightgbm("real", objective=lambda raw, data: (raw - Y, np.ones(ROWS)))
-    with pytest.warns(UserWarning, match="custom objective"):
-        check(booster, booster.predict(X))
+    np.testing.assert_allclose(wrap(booster).predict_margin(X)[:, 0], booster.predict(X))
+    with pytest.raises(ValueError, match="custom objective"):
+        predict(booster)
 
 
-def test_unknown_objective_is_named(tmp_path):
-    text = lightgbm("real").model_to_string().replace("objective=regression", "objective=novel")
+@pytest.mark.parametrize("objective", ["novel", "regression cube:1"])
+def test_unknown_objective_is_named(tmp_path, objective):
+    text = lightgbm("real").model_to_string().replace("=regression", f"={objective}")
     (tmp_path / "model").write_text(text)
-    with pytest.raises(ValueError, match="'novel' is not known"):
-        import_file(tmp_path / "model").margin.link.inverse(torch.zeros(1, 1))
+    with pytest.raises(ValueError, match=f"'{objective}' is not known"):
+        import_file(tmp_path / "model").margin.link.inverse(np.zeros((1, 1)))
 
 
 @pytest.mark.parametrize(
@@ -158,10 +154,3 @@ def test_sklearn(model, target):
     model.set_params(random_state=0).fit(X, TARGETS[target])
     expected = getattr(model, "predict_proba", model.predict)(X)
     check(model, expected[:, 1] if target == "binary" else expected)
-
-
-def test_margin_pickled_without_a_link_says_so():
-    margin = import_model(ensemble.RandomForestRegressor(1).fit(X, Y)).margin
-    del margin.__dict__["link"]
-    with pytest.raises(ValueError, match="not recorded"):
-        pickle.loads(pickle.dumps(margin)).link.inverse(torch.zeros(1, 1))

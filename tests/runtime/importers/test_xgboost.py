@@ -6,7 +6,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deeptlf_kernels import Forest, TreeDrivenEncoder
+from deeptlf_runtime import TreeModel
 from deeptlf_runtime.importers import import_file, import_model
 from tests.runtime.importers import probes
 from tests.runtime.importers.probes import assert_agrees, plain_table, wrap
@@ -19,16 +19,16 @@ needs_labels = pytest.mark.skipif(VERSION < (3, 1), reason="XGBoost stores label
 SMALL = {"n_estimators": 3, "max_depth": 3, "n_jobs": 1}
 
 
-def check(model, X, encoder=None):
-    encoder = encoder or wrap(model)
-    assert_agrees(encoder, X, model.apply(X), model.predict(X, output_margin=True))
+def check(model, X, served=None):
+    served = served or wrap(model)
+    assert_agrees(served, X, model.apply(X), model.predict(X, output_margin=True))
 
 
-def check_booster(booster, X, encoder=None, missing=np.nan, **options):
+def check_booster(booster, X, served=None, missing=np.nan, **options):
     data = xgb.DMatrix(X, missing=missing, enable_categorical=True)
     leaves = booster.predict(data, pred_leaf=True, **options)
     margin = booster.predict(data, output_margin=True, **options)
-    assert_agrees(encoder or wrap(booster), X, leaves, margin)
+    assert_agrees(served or wrap(booster), X, leaves, margin)
 
 
 VARIANTS = {
@@ -61,12 +61,14 @@ def test_routes_as_xgboost_does(variant, data, n_classes):
         settings["feature_types"] = ["q", "c"] + ["q"] * (X.shape[1] - 2)
     model = (xgb.XGBClassifier if n_classes else xgb.XGBRegressor)(**settings)
     model.fit(X, probes.classes(y, n_classes) if n_classes else y)
-    encoder = wrap(model)
-    for rows in probes.precisions(probes.probe(encoder, X, infinite=False)):
-        check(model, rows, encoder)
-    rows = probes.probe(encoder, X)
+    served = wrap(model)
+    for rows in probes.precisions(probes.probe(model, X, infinite=False)):
+        check(model, rows, served)
+    rows = probes.probe(model, X)
     margin = model.predict(rows, output_margin=True)
-    np.testing.assert_allclose(encoder.predict_margin(rows), margin, atol=1e-5)
+    np.testing.assert_allclose(
+        served.predict_margin(rows), margin.reshape(len(rows), -1), atol=1e-5
+    )
 
 
 OBJECTIVES = [
@@ -75,6 +77,7 @@ OBJECTIVES = [
     *("binary:logistic", "binary:logitraw", "binary:hinge", "survival:cox", "survival:aft"),
     *("multi:softmax", "multi:softprob", "rank:pairwise", "rank:ndcg", "rank:map"),
     *(["reg:expectileerror"] if VERSION >= (3, 4) else []),
+    *(["reg:normal", "reg:squaredlog1perror"] if VERSION >= (3, 5) else []),
 ]
 
 
@@ -108,7 +111,7 @@ def test_unknown_objective_still_routes(tmp_path):
     path = tmp_path / "model.json"
     path.write_bytes(booster.save_raw("json").replace(b"reg:squarederror", b"reg:future"))
     ensemble = import_file(path)
-    probes.assert_same_forest(ensemble.forest, Forest.from_model(booster))
+    assert_agrees(probes.routing(ensemble), X, booster.predict(xgb.DMatrix(X), pred_leaf=True))
     with pytest.raises(ValueError, match="reg:future"):
         ensemble.require_margin()
 
@@ -121,11 +124,12 @@ def test_early_stopping_follows_each_predict(tmp_path):
     check(model, X)
     check_booster(booster, X)
     check_booster(booster, X, wrap(model, n_rounds=best + 1), iteration_range=(0, best + 1))
+    booster.set_attr(scikit_learn='{"_estimator_type": "regressor"}')  # as the wrapper saves it
     booster.save_model(tmp_path / "model.ubj")
-    assert Forest.from_file(tmp_path / "model.ubj").n_trees == best
-    assert Forest.from_model(booster).n_trees == best + 3
+    check(model, X, TreeModel.from_file(tmp_path / "model.ubj"))
+    assert probes.n_trees(import_model(booster)) == best + 3
     with pytest.raises(ValueError, match=f"n_rounds must be from 1 to {best + 3}"):
-        Forest.from_model(model, n_rounds=best + 4)
+        import_model(model, n_rounds=best + 4)
 
 
 @pytest.mark.filterwarnings("ignore:.*(dart|updater)")
@@ -146,7 +150,7 @@ def test_json_decimals_are_the_float32_they_were(tmp_path, threshold):
     X = np.repeat(np.array([[-1], [threshold]], dtype=np.float32), 5, axis=0)
     booster = xgb.train({"max_depth": 1}, xgb.DMatrix(X, X > 0), 1)
     booster.save_model(tmp_path / "model.json")
-    assert Forest.from_file(tmp_path / "model.json").threshold.item() == np.float32(threshold)
+    assert import_file(tmp_path / "model.json").trees.threshold.item() == np.float32(threshold)
 
 
 @pytest.mark.filterwarnings("ignore:.*updater")
@@ -162,7 +166,7 @@ def test_trees_pruned_after_training():
 def test_trees_without_a_split():
     X, y = plain_table()
     model = xgb.XGBRegressor(gamma=1e9, **SMALL).fit(X, y)
-    assert wrap(model).transform(X).shape == (len(X), 0)
+    assert not len(import_model(model).trees.feature)
     check(model, X)
 
 
@@ -171,7 +175,7 @@ def test_missing_can_be_given_for_a_booster():
     X[y > 0.5, 1] = -999
     booster = xgb.train({}, xgb.DMatrix(X, y, missing=-999), 2)
     check_booster(booster, X, wrap(booster, missing=-999), missing=-999)
-    assert (wrap(booster).apply(X) != wrap(booster, missing=-999).apply(X)).any()
+    assert (wrap(booster).predict_leaves(X) != wrap(booster, missing=-999).predict_leaves(X)).any()
 
 
 @pytest.mark.parametrize("container", [scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
@@ -181,7 +185,9 @@ def test_absent_is_missing_and_a_stored_zero_is_not(container):
     sparse.data[::4] = 0
     model = xgb.XGBRegressor(**SMALL).fit(sparse, y + 9 * (abs(X[:, 0]) <= 0.5))
     check(model, sparse)
-    assert (wrap(model).apply(sparse) != wrap(model).apply(sparse.toarray())).any()
+    assert (
+        wrap(model).predict_leaves(sparse) != wrap(model).predict_leaves(sparse.toarray())
+    ).any()
 
 
 def test_integers_are_rounded_once():
@@ -192,7 +198,7 @@ def test_integers_are_rounded_once():
     rows = np.array([[tricky], [tricky - 2]])
     check(model, rows)
     for frame in (pd.DataFrame(rows), pd.DataFrame({0: [tricky, tricky - 2, None]}, dtype="Int64")):
-        assert wrap(model).transform(frame)[:2, 0].tolist() == [1, 0]
+        assert wrap(model).predict_leaves(frame)[:2, 0].tolist() == [2, 1]
 
 
 def labelled(labels):
@@ -210,75 +216,92 @@ def reordered(frame):
     return frame.assign(city=frame.city.cat.reorder_categories(order))
 
 
-@pytest.mark.filterwarnings("ignore:the model stores no labels")
+@needs_labels
 @pytest.mark.parametrize("labels", [["Rome", "Oslo", "Bern", "Lima"], [30, 10, -5, 2**40]])
 def test_labels_are_read_as_this_version_reads_them(labels):
     model, frame = labelled(labels)
     for rows in (frame, reordered(frame)):
         check_booster(model.get_booster(), rows, wrap(model))
-        check_booster(model.get_booster()[:2], rows)
+        sliced = TreeModel.from_model(model.get_booster()[:2], categories={"city": labels})
+        assert_agrees(sliced, rows, model.apply(rows)[:, :2])
 
 
 @needs_labels
 def test_unseen_labels_are_refused_and_text_is_recoded():
     model, frame = labelled(["Rome", "Oslo", "Bern"])
-    encoder = wrap(model)
+    served = wrap(model)
     for same in (
         frame.astype({"city": object}),
         frame.assign(city=frame.city.cat.add_categories("X")),
     ):
-        np.testing.assert_array_equal(encoder.apply(same), model.apply(frame))
+        np.testing.assert_array_equal(served.predict_leaves(same), model.apply(frame))
     with pytest.raises(ValueError, match=r"'city' has labels .*Paris"):
-        encoder.transform(frame.assign(city=frame.city.cat.rename_categories({"Rome": "Paris"})))
-    with pytest.raises(ValueError, match="'size' held numbers"):
-        encoder.transform(frame.astype({"size": "category"}))
+        served.predict_leaves(
+            frame.assign(city=frame.city.cat.rename_categories({"Rome": "Paris"}))
+        )
+    with pytest.raises(ValueError, match="'size'"):
+        served.predict_leaves(frame.astype({"size": "category"}))
 
 
 @needs_labels
 def test_numbers_that_could_be_labels_or_codes_are_refused():
     model, frame = labelled([2, 1, 5])
     with pytest.raises(ValueError, match="its labels or its codes"):
-        wrap(model).transform(frame.astype({"city": float}))
+        wrap(model).predict_leaves(frame.astype({"city": float}))
 
 
-def test_codes_without_stored_labels_warn():
+def test_a_frame_of_labels_is_refused_until_the_model_is_given_them():
     _, frame = labelled(["Rome", "Oslo", "Bern"])
     frame = frame.dropna()
+    codes = np.stack([frame["size"], frame.city.cat.codes], axis=1)
     model = xgb.XGBRegressor(enable_categorical=True, feature_types=["q", "c"], **SMALL)
-    model.fit(np.stack([frame["size"], frame.city.cat.codes], axis=1), frame.city == "Oslo")
-    with pytest.warns(UserWarning, match="stores no labels"):
-        check_booster(model.get_booster(), frame, wrap(model))
+    model.fit(codes, frame.city == "Oslo")
+    with pytest.raises(ValueError, match="categories="):
+        wrap(model).predict(frame)
+    served = TreeModel.from_model(model, categories={1: ["Rome", "Oslo", "Bern"]})
+    assert_agrees(served, reordered(frame), model.apply(codes))
 
 
 @needs_labels
-@pytest.mark.parametrize("labels", [["éa", "b", "a"], ["aé", "b", "c"], ["Köln", "Mainz", "Ulm"]])
-def test_non_ascii_labels_are_right_or_refused(labels):
+@pytest.mark.parametrize(
+    "labels",
+    [
+        *(["éa", "b", "a"], ["aé", "b", "c"], ["Köln", "Mainz", "Ulm"], ["éé", "aa", "b", "c"]),
+        *([b"blue", b"green", b"red"], [b"K\xf6ln", b"Mainz", "é".encode()]),
+    ],
+    ids=ascii,
+)
+def test_labels_that_older_releases_cut_are_right_or_refused(labels):
     model, frame = labelled(labels)
-    encoder = wrap(model)
     codes = frame.assign(city=frame.city.cat.codes.replace(-1, np.nan))
     data = xgb.DMatrix(codes.to_numpy(), feature_names=list(frame))
     leaves = model.get_booster().predict(data, pred_leaf=True)
-    np.testing.assert_array_equal(encoder.apply(codes), leaves)
-    if VERSION >= (3, 4):
-        check(model, reordered(frame))
-        return
-    assert "city in (1)" in encoder.get_feature_names_out()[0]
-    second = frame[frame.city == labels[1]]
-    for rows in (reordered(frame), second.astype({"city": object})):
-        with pytest.raises(ValueError, match="non-ASCII"):
-            encoder.transform(rows)
-    with pytest.warns(UserWarning, match="cut short"):
-        np.testing.assert_array_equal(encoder.apply(frame), leaves)
-        encoder.fit(frame)
-    np.testing.assert_array_equal(encoder.apply(reordered(frame)), leaves)
-    assert f"city in ({labels[1]})" in encoder.get_feature_names_out()[0]
+    assert_agrees(wrap(model), codes.to_numpy(), leaves)
+    for rows in (frame, reordered(frame), frame.astype({"city": object})):
+        assert_agrees(TreeModel.from_model(model, categories={"city": labels}), rows, leaves)
+        if VERSION >= (3, 4):
+            assert_agrees(wrap(model), rows, leaves)
+            continue
+        with pytest.raises(ValueError, match=r"non-ASCII .*bytes.*categories="):
+            wrap(model).predict(rows)
 
 
-@pytest.mark.skipif(not (3, 1) <= VERSION < (3, 4), reason="only these cut labels short")
-def test_labels_that_xgboost_merges_are_refused():
-    model, frame = labelled(["éé", "aa", "b", "c"])
-    with pytest.raises(ValueError, match="non-ASCII"):
-        wrap(model).transform(frame)
+@needs_labels
+def test_text_that_spells_bytes_is_sound():
+    check(*labelled(["b'blue'", "b'green'", "b'red'"]))
+
+
+def test_labels_and_base_score_as_release_three_five_writes_them(tmp_path):
+    X = np.arange(30.0)[:, None] % 3
+    data = xgb.DMatrix(X, X[:, 0], feature_types=["c"], enable_categorical=True)
+    booster = xgb.train({"objective": "count:poisson", "base_score": 1e-6}, data, 2)
+    document = json.loads(booster.save_raw("json")) | {"version": [3, 5, 0]}
+    document["learner"]["learner_model_param"]["base_score"] = "[0E0]"
+    column = {"offsets": [0, 2, 3, 4], "utf8_bytes": [195, 169, 97, 98]}
+    document["learner"]["gradient_booster"]["model"]["cats"] = {"enc": [column]}
+    (tmp_path / "model").write_text(json.dumps(document))
+    found = TreeModel.from_file(tmp_path / "model").predict(pd.DataFrame({0: list("éab")}))
+    np.testing.assert_allclose(found, booster.predict(data)[:3], rtol=1e-5)
 
 
 @needs_labels
@@ -312,11 +335,11 @@ def test_models_without_trees():
     X, y = plain_table()
     for model in (xgb.XGBRegressor(), xgb.Booster()):
         with pytest.raises(ValueError, match="not fitted"):
-            Forest.from_model(model)
+            import_model(model)
     with pytest.raises(ValueError, match=r"no trees.*gblinear"):
-        Forest.from_model(xgb.XGBRegressor(booster="gblinear", n_estimators=1).fit(X, y))
+        import_model(xgb.XGBRegressor(booster="gblinear", n_estimators=1).fit(X, y))
     with pytest.raises(ValueError, match="no trees"):
-        Forest.from_model(xgb.train({}, xgb.DMatrix(X, y), 0))
+        import_model(xgb.train({}, xgb.DMatrix(X, y), 0))
 
 
 def test_files_from_version_one(tmp_path):
@@ -330,24 +353,33 @@ def test_files_from_version_one(tmp_path):
         for key in [key for key in tree if key.startswith(("categories", "split_type"))]:
             del tree[key]
     (tmp_path / "old.json").write_text(json.dumps(document))
-    check_booster(booster, X, TreeDrivenEncoder.from_file(tmp_path / "old.json"))
+    check_booster(booster, X, TreeModel.from_file(tmp_path / "old.json"))
 
 
-@pytest.mark.filterwarnings("error")
-def test_stale_best_iteration_in_a_file_is_reported(tmp_path):
+def test_a_file_that_no_wrapper_saved_does_not_say_where_to_stop(tmp_path):
     X, y = plain_table()
     data, path = xgb.DMatrix(X, y), tmp_path / "model.ubj"
     stop = {"evals": [(xgb.DMatrix(X, -y), "other")], "early_stopping_rounds": 1}
     booster = xgb.train({"nthread": 1}, data, 9, verbose_eval=False, **stop)
-    booster.save_model(path)
-    assert Forest.from_file(path).n_trees == 1
-    xgb.train({"nthread": 1}, data, 8, xgb_model=booster).save_model(path)
-    with pytest.warns(UserWarning, match="only 1 of the file's 10 rounds"):
-        assert Forest.from_file(path).n_trees == 1
-    assert [Forest.from_file(path, n_rounds=n).n_trees for n in (1, 10)] == [1, 10]
-    booster.best_iteration = 99
-    booster.save_model(path)
-    assert Forest.from_file(path).n_trees == 2
+    for saved, total in [(booster, 2), (xgb.train({}, data, 8, xgb_model=booster), 10)]:
+        saved.save_model(path)
+        with pytest.raises(ValueError, match=f"n_rounds={total} for .* or n_rounds=1 to"):
+            import_file(path)
+        check_booster(saved, X, TreeModel.from_file(path, n_rounds=total))
+    for booster.best_iteration in (1, 99):
+        booster.save_model(path)
+        check_booster(booster, X, TreeModel.from_file(path))
+
+
+def test_what_the_wrappers_of_version_one_saved(tmp_path):
+    X, y = plain_table()
+    X[y > 0.5, 1] = -999
+    booster = xgb.train({"objective": "binary:logistic"}, xgb.DMatrix(X, y > 0, missing=-999), 2)
+    booster.set_attr(scikit_learn=json.dumps({"missing": -999, "classes_": ["no", "yes"]}))
+    booster.save_model(tmp_path / "model.json")
+    served = TreeModel.from_file(tmp_path / "model.json")
+    check_booster(booster, X, served, missing=-999)
+    assert served.classes_.tolist() == ["no", "yes"]
 
 
 @needs_labels
@@ -358,16 +390,15 @@ def test_unsigned_labels_stored_as_signed(tmp_path, kind, label):
     document["learner"]["gradient_booster"]["model"]["cats"]["enc"][1]["type"] = kind
     (tmp_path / "model").write_text(json.dumps(document))
     renamed = frame.assign(city=frame.city.cat.rename_categories([5, label, 7]))
-    assert_agrees(TreeDrivenEncoder.from_file(tmp_path / "model"), renamed, model.apply(frame))
+    assert_agrees(TreeModel.from_file(tmp_path / "model"), renamed, model.apply(frame))
 
 
 @needs_labels
-def test_missing_code_that_changes_its_label_is_refused():
+def test_a_missing_code_stays_with_its_label():
     model, frame = labelled(["Rome", "Oslo", "Bern"])
     model.set_params(missing=0).fit(frame, frame["size"] + (frame.city == "Rome"))
     check(model, frame)
-    with pytest.raises(ValueError, match=r"missing=0.*'city'"):
-        wrap(model).apply(reordered(frame))
+    assert_agrees(wrap(model), reordered(frame), model.apply(frame))
 
 
 @pytest.mark.parametrize("multi_index", [True, False])

@@ -33,8 +33,6 @@ MODELS = {
     "histogram": lambda: HistGradientBoostingClassifier(max_iter=5),
     "forest": lambda: RandomForestClassifier(5, random_state=0),
 }
-# XGBoost before 3.1 stores no labels.
-pytestmark = pytest.mark.filterwarnings("ignore:the model stores no labels")
 
 
 def frame(seed, name):
