@@ -19,7 +19,8 @@ def _fit(classifier: type, regressor: type, problem: Problem, **settings: Any) -
     if problem.exposure is None:
         return regressor(**settings).fit(problem.X, problem.y).predict
     model = regressor(loss="poisson", **settings)
-    return model.fit(problem.X, problem.y, offset=np.log(problem.exposure)).predict
+    model.fit(problem.X, problem.y, offset=np.log(problem.exposure))
+    return partial(model.predict, offset=0)
 
 
 deeptlf = partial(_fit, dk.DeepTLFClassifier, dk.DeepTLFRegressor)

@@ -36,24 +36,29 @@ def main(policies: pd.DataFrame, out: Path, **settings: Any) -> dict[str, float]
 
     # With the log of the exposure as offset, the model learns claims per year.
     model = dk.NeuroTreeRegressor(
-        loss="poisson", monotonic_cst=RISING, n_trees=64, random_state=0, **settings
+        loss="poisson",
+        offset_column="offset",
+        monotonic_cst=RISING,
+        n_trees=64,
+        random_state=0,
+        **settings,
     )
-    model.fit(train[COLUMNS], train.ClaimNb, offset=train.offset, groups=train.contract)
+    model.fit(train[[*COLUMNS, "offset"]], train.ClaimNb, groups=train.contract)
 
     # What is checked is the file that will be used.
     out.mkdir(parents=True, exist_ok=True)
     model.save(out / "claims.safetensors")
     model = dk.load(out / "claims.safetensors")
 
-    expected = model.predict(test[COLUMNS], test.offset)
+    expected = model.predict(test)
     one_rate = test.Exposure * train.ClaimNb.sum() / train.Exposure.sum()
     some = test[COLUMNS][:200]
-    by_record = [model.predict(some.assign(BonusMalus=level)) for level in range(50, 231)]
+    by_record = [model.predict(some.assign(BonusMalus=level), offset=0) for level in range(50, 231)]
     found = {
         "test deviance": mean_poisson_deviance(test.ClaimNb, expected),
         "test deviance of XGBoost": mean_poisson_deviance(test.ClaimNb, xgboost(train, test)),
         "test deviance of one rate": mean_poisson_deviance(test.ClaimNb, one_rate),
-        "training balance": model.predict(train[COLUMNS], train.offset).sum() / train.ClaimNb.sum(),
+        "training balance": model.predict(train).sum() / train.ClaimNb.sum(),
         "test balance": expected.sum() / test.ClaimNb.sum(),
         "share of rates that ever fall": (np.diff(by_record, axis=0) < 0).any(axis=0).mean(),
     }
@@ -63,7 +68,8 @@ def main(policies: pd.DataFrame, out: Path, **settings: Any) -> dict[str, float]
     draw_calibration(test.assign(expected=expected), out / "calibration.png")
 
     # Why the dearest of these policies is dear, in the log of its claims per year.
-    reasons = model.explain(some.iloc[[model.predict(some).argmax()]], background=train[COLUMNS])
+    dearest = some.iloc[[model.predict(some, offset=0).argmax()]]
+    reasons = model.explain(dearest, background=train[COLUMNS])
     shap.plots.waterfall(reasons[0], show=False)
     plt.savefig(out / "reasons.png", bbox_inches="tight")
     plt.close()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from . import explaining, saving
 from .fitting.fitted import Fitted
+from .fitting.offsets import offset_to_predict
 from .storage import pickles
 from .tables import readers
 
@@ -66,6 +67,7 @@ class FittedModel(BaseEstimator):
             is used.
         """
         check_is_fitted(self)
+        X, background = self._features(X), self._features(background)
         return explaining.explain(self._fitted, X, background, type(self).__name__)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -105,22 +107,29 @@ class FittedModel(BaseEstimator):
         fitted.place(device)
         self._serve(fitted)
         self.history_ = fitted.history
-        self.n_features_in_ = len(fitted.reader.names)
+        columns = fitted.offset_columns or fitted.reader
+        self.n_features_in_ = len(columns.names)
         self.__dict__.pop("feature_names_in_", None)
-        if fitted.reader.named:
-            self.feature_names_in_ = np.array(fitted.reader.names, dtype=object)
+        if columns.named:
+            self.feature_names_in_ = np.array(columns.names, dtype=object)
         if interrupt:
             raise interrupt
         return self
 
+    def _features(self, X: Any) -> Any:
+        columns = self._fitted.offset_columns
+        return X if columns is None or X is None else columns.drop(X)
+
     def _tables(self, X: Any) -> Iterator[Tensor]:
         check_is_fitted(self)
-        return readers.chunks(self._fitted.reader, X, type(self).__name__)
+        return readers.chunks(self._fitted.reader, self._features(X), type(self).__name__)
 
     def _each_row(self, X: Any, offset: Any, read: Callable[..., np.ndarray]) -> Any:
         """`read(margin, output)` of a run of rows at a time, so that only the result grows."""
-        tables = self._tables(X)
-        return _joined(read(*pair) for pair in self._fitted.margins(tables, offset))
+        check_is_fitted(self)
+        fitted = self._fitted
+        offset = offset_to_predict(fitted.offset_columns, X, offset, fitted.target.had_offset)
+        return _joined(read(*pair) for pair in fitted.margins(self._tables(X), offset))
 
 
 def _joined(parts: Iterator[np.ndarray]) -> np.ndarray:

@@ -12,7 +12,8 @@ from sklearn.base import is_classifier
 
 from . import arguments, limits, saving, settings
 from .datasets import dataset
-from .datasets.roles import assign_roles
+from .datasets.roles import Roles, assign_roles
+from .fitting.offsets import OffsetColumns
 from .storage.checkpoints import Checkpoints
 from .table_model import TableModel
 from .training.clock import Clock
@@ -44,7 +45,8 @@ class StreamingModel(TableModel):
         columns : list of str, optional
             The features. By default, all the columns that have no other role.
         sample_weight, offset : str, optional
-            Their columns. `offset` may list one for each output.
+            Their columns. `offset` may list one for each output. Predictions must then be passed an
+            offset; with `offset_column` in its place, they read it from their own rows.
         eval_set : a second source, optional
             Up to `sample_rows` of its rows stop training, in place of a split.
         sample_rows : int, optional
@@ -61,12 +63,16 @@ class StreamingModel(TableModel):
         rows = Source(source)
         held = None if eval_set is None else Source(eval_set, "eval_set")
         roles = assign_roles(rows, held, columns, target, sample_weight, offset)
+        offset_columns = None
+        if self.offset_column is not None:
+            roles, offset_columns = _take_offset(self.offset_column, roles, rows.columns)
         size = dataset.default_sample_rows(roles) if sample_rows is None else sample_rows
         size = arguments.whole("sample_rows", size, 1, limits.MAX_ROWS // 4)
         options = self._options(rows.n_rows, settings.own_device(self.device), Clock())
+        options = options.with_offset(roles.offset, offset_columns)
         ranks, owner = join(options.device), type(self).__name__
         data = dataset.Dataset(
-            rows, held, roles, size, is_classifier(self), self.categorical_features, owner, ranks
+            rows, held, roles, size, is_classifier(self), options.categorical_features, owner, ranks
         )
 
         seed = ranks.lead(lambda: int(settings.random(self.random_state).integers(2**63)))
@@ -89,3 +95,14 @@ class StreamingModel(TableModel):
         # These only say when to stop, so a resumed fit may go further than first planned.
         values |= dict.fromkeys(["max_epochs", "patience", "n_networks", "verbose", "callback"])
         return {name: json.dumps(value) for name, value in values.items()}
+
+
+def _take_offset(given: Any, roles: Roles, present: list[str]) -> tuple[Roles, OffsetColumns]:
+    """`offset_column` need not be among the `columns` that were asked for."""
+    if roles.offset is not None:
+        raise ValueError("offset_column and offset both give the offset: pass only one")
+    unlisted = [c for c in arguments.listed(given) if c in present and c not in roles.columns]
+    columns = OffsetColumns.among(given, roles.features + unlisted)
+    own = columns.own_names
+    features = [name for name in roles.features if name not in own]
+    return roles._replace(features=features, offset=own if len(own) > 1 else own[0]), columns

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,13 +11,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from . import arguments, limits, settings
 from .fitted_model import FittedModel
 from .fitting.committee import fit_committee
 from .fitting.design import TrainingSet, fit_design
 from .fitting.families import Family
+from .fitting.offsets import OffsetColumns, split_offset
 from .fitting.options import FitOptions
 from .fitting.splitting import read_splitting
 from .fitting.task import Task
@@ -93,6 +92,9 @@ class TableModel(FittedModel):
     """`{column: 1 or -1}`, or an entry for each column, with 0 for none. For every input, the
     prediction never falls (1) or never rises (-1) as that column rises. For a classifier, it is
     the probability of the second of two classes, or of each label."""
+    offset_column: str | int | Sequence[str | int] | None = None
+    """The name or position of a column of X that holds the offset, on the link scale, so that
+    scorers, pipelines and searches carry it; or one for each output. It is not learned from."""
     time_limit: float | None = None
     """Seconds for `fit`, which returns the best model that it had time for. A limit too short for
     any model raises ValueError."""
@@ -129,7 +131,8 @@ class TableModel(FittedModel):
         y : array of shape [rows], or [rows, targets] for a regressor
         sample_weight : array of shape [rows], optional
         offset : array of shape [rows] or [rows, outputs], optional
-            Added to the prediction on the link scale, such as the log of an exposure.
+            Added to the prediction on the link scale, such as the log of an exposure. Predictions
+            then need one too, where 0 asks for rates. `offset_column` is often simpler.
         eval_set : (X, y) or [(X, y)], optional
             Rows that stop training, in place of a split of X. Of several, the last is used.
         groups : array of shape [rows], optional
@@ -148,25 +151,29 @@ class TableModel(FittedModel):
             raise TypeError("fit takes a table in memory: for Parquet files, use fit_dataset")
         for given in (X, *eval_pair[:1]):
             limits.check_table(given)
-        task = self._task(y, sample_weight)
+        task, columns = self._task(y, sample_weight), None
+        if self.offset_column is not None:
+            columns = OffsetColumns.of_table(self.offset_column, X)
+        features, offset = split_offset(columns, X, offset)
         outcome = task.read(y, sample_weight, offset)
         options = self._options(len(outcome.y), settings.device(self.device), clock, verbose)
+        options = options.with_offset(offset, columns)
         families, rng, held = (
             self._families(options, task),
             settings.random(self.random_state),
             None,
         )
         with options.conditions():
-            design, x = fit_design(X, task, outcome, options, rng)
+            design, x = fit_design(features, task, outcome, options, rng)
             if eval_pair:
+                rows, eval_offset = split_offset(columns, eval_pair[0], eval_offset, "eval_offset")
                 known = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
-                name = "eval_set's X"
                 held = (
-                    readers.matrix(design.reader, eval_pair[0], options.owner, known, name),
+                    readers.matrix(design.reader, rows, options.owner, known, "eval_set's X"),
                     known,
                 )
             splitting = read_splitting(self.cv, X, y, groups, outcome.weight, options.n_folds)
-            data = TrainingSet(design, x, outcome, held, splitting)
+            data = TrainingSet(design, x, outcome, held, splitting, clock)
             fitted, interrupt = fit_committee(data, families, options, rng)
             return self._adopt(fitted, options.device, interrupt)
 
@@ -219,16 +226,6 @@ class TableModel(FittedModel):
             monotonic_cst=self.monotonic_cst,
         )
 
-    def _check_offset(self, offset: Any) -> None:
-        check_is_fitted(self)
-        if offset is None and self._fitted.target.had_offset:
-            warnings.warn(
-                "the model was fitted with an offset, but is scored without one. Pass offset=; "
-                "for cross_validate or a search, first call "
-                "sklearn.set_config(enable_metadata_routing=True).",
-                stacklevel=3,
-            )
-
 
 def _batch_size(n_rows: int) -> int:
     return int(np.clip(2 ** round(np.log2(4 * n_rows**0.5)), 32, 4096))
@@ -247,11 +244,10 @@ def _eval_pair(eval_set: Any, offset: Any, eval_offset: Any, eval_weight: Any) -
         return ()
     if (offset is None) != (eval_offset is None):
         raise ValueError("with an eval_set, pass both offset and eval_offset, or neither")
-    if isinstance(eval_set, list) and eval_set and all(_is_pair(pair) for pair in eval_set):
-        return eval_set[-1]  # as in XGBoost, the last one stops training
     # Two rows and their two targets are a pair of pairs too, but hold no table.
-    if isinstance(eval_set, tuple) and eval_set and all(map(_has_table, eval_set)):
-        return eval_set[-1]
+    several = _is_pair if isinstance(eval_set, list) else _has_table
+    if isinstance(eval_set, list | tuple) and eval_set and all(map(several, eval_set)):
+        return eval_set[-1]  # as in XGBoost, the last one stops training
     if _is_pair(eval_set):
         return eval_set
     raise ValueError(f"eval_set must be (X, y) or [(X, y)], got a {type(eval_set).__name__}")

@@ -58,7 +58,6 @@ class Classifier(ClassifierMixin, TableModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """The share of rows whose class, or whose whole set of labels, is predicted."""
-        self._check_offset(offset)
         if all(isinstance(each, str | np.integer | np.bool_) for each in self.classes_):
             y = read_multilabel("y", y) if self._multilabel() else y
             return accuracy_score(y, self.predict(X, offset), sample_weight=sample_weight)
@@ -117,7 +116,7 @@ class Regressor(RegressorMixin, TableModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """R²; for quantiles, the mean share of the pinball loss that is explained, D²."""
-        self._check_offset(offset)
+        check_is_fitted(self)
         return self._fitted.target.loss.score(y, self.predict(X, offset), sample_weight)
 
     def __sklearn_tags__(self) -> Tags:

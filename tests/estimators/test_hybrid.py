@@ -151,7 +151,7 @@ def test_the_booster_learns_many_classes_and_survives_a_file(tmp_path):
 def test_a_booster_member_gives_the_margin_of_xgboost():
     x = noise(400, 3).round(decimals=1).masked_fill(noise(3, 400).T > 1.5, torch.nan)
     rows = batch(x.nan_to_num(2).prod(1, keepdim=True), x)
-    model = booster.boost(rows, None, [0] * 3, SQUARED, 10, max_depth=4)
+    model = booster.boost(rows, None, [0] * 3, SQUARED, 10, lambda: False, max_depth=4)
     network = hybrid_booster.as_network(model, Means(torch.zeros(0, 1), torch.zeros(1, 0, 1)), 1)
     output = network.eval()(x, x, torch.zeros(400, 0, dtype=torch.int64))
     expected = model.inplace_predict(x.numpy(), base_margin=np.zeros(400))

@@ -100,7 +100,7 @@ def test_claim_frequency_with_exposure(kind):
     X = pd.DataFrame({"young": young})
     model = quick(kind, loss="poisson", max_epochs=10).fit(X, claims, offset=np.log(exposure))
     assert_allclose(model.predict(X), np.where(young, 2, 0.5), rtol=0.15)
-    assert_allclose(model.predict(X, offset=np.log(exposure)), model.predict(X) * exposure)
+    assert_allclose(model.predict(X, offset=np.log(exposure)), model.predict(X, 0) * exposure)
 
 
 def test_offsets_of_a_classifier():
@@ -111,7 +111,7 @@ def test_offsets_of_a_classifier():
     model = quick(DeepTLFClassifier).fit(X, y, offset=offset)
     assert_allclose(model.decision_function(X), 0, atol=0.3)
     assert_allclose(
-        model.predict_proba(X, offset)[:, 1], expit(model.decision_function(X) + offset)
+        model.predict_proba(X, offset)[:, 1], expit(model.decision_function(X, 0) + offset)
     )
     three = quick(DeepTLFClassifier).fit(X[:90], np.arange(90) % 3, offset=np.zeros((90, 3)))
     assert_array_equal(three.predict(X[:3], offset=50 * np.eye(3)), [0, 1, 2])

@@ -129,6 +129,22 @@ def test_networks_train_side_by_side_within_the_quota_to_the_same_model(
         assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 4
 
 
+def test_an_error_in_one_network_stops_those_beside_it(monkeypatch, set_threads):
+    seen = []
+
+    def prune(entry):
+        seen.append(entry["network"])
+        if entry["network"] == 0 and 1 in seen:
+            raise LookupError
+
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 2)
+    set_threads(2)
+    endless = {"max_epochs": 2000, "patience": 2000, "batch_size": 256, "callback": prune}
+    with pytest.raises(LookupError):
+        quick(DeepTLFRegressor, n_networks=3, **endless).fit(*table(300))
+    assert seen.count(1) < 2000 and seen.count(2) < 2000
+
+
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_a_step_reads_nothing_back_and_runs_the_same_operations(kind, monkeypatch):
     """Reading a value, or a shape that depends on values, would make the host wait for a GPU."""

@@ -41,6 +41,16 @@ def test_one_level(levels, shape, tmp_path):
     assert found.shape == shape and 0.65 < (y <= found.ravel()).mean() < 0.95
 
 
+def test_a_heavy_tail_is_served_in_float64_though_its_median_deviation_is_small():
+    X = np.random.default_rng(0).normal(size=(300, 2))
+    model = quick(dk.NeuroTreeRegressor, loss="quantile").fit(
+        X, np.where(X[:, 0] > 1, 5000, X[:, 1])
+    )
+    served = model.predict(X)
+    exact = model.module_(model.to_tensor(X)).detach().sort(1).values
+    assert_allclose(served, exact, rtol=1e-10, atol=1e-10)
+
+
 def test_quantiles_in_a_stream(tmp_path):
     X, y = skewed(3000)
     X.assign(y=y).to_parquet(tmp_path / "rows.parquet")

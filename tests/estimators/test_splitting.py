@@ -162,8 +162,8 @@ def test_cross_validation_routes_the_offset_and_the_groups(folds):
     expected = r2_score(y[test], found["estimator"][0].predict(X.iloc[test], offset[test]))
     assert_allclose(found["test_score"][0], expected)
     assert expected > 0.98 and len(set(folds[0].data.splitting.groups)) == 30
-    with pytest.warns(UserWarning, match="fitted with an offset, but is scored without"):
-        cross_validate(model, X, y, params={"offset": offset}, cv=2)
+    with pytest.raises(ValueError, match="fitted with an offset, and is given none"):
+        cross_validate(model, X, y, params={"offset": offset}, cv=2, error_score="raise")
 
 
 def test_a_pipeline_routes_the_offset_to_each_prediction():

@@ -91,7 +91,7 @@ def fit(
     design, x = fit_design(X, task, outcome, options, rng)
     design = _agreed(design, ranks)
     held = data.read(design, data.sample(data.held, rng)[1]) if data.held else None
-    prepared = TrainingSet(design, x, outcome, held, Splitting())
+    prepared = TrainingSet(design, x, outcome, held, Splitting(), options.clock)
 
     unit = outcome.weight[prepared.rows].mean()
     shuffling = np.random.default_rng([int(rng.integers(2**63)), ranks.rank])

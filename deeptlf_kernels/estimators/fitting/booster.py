@@ -14,9 +14,7 @@ from deeptlf_runtime.importers.xgboost import from_document
 
 from ...forest import Forest, from_trees
 from ..training.batches import Batch
-from ..training.clock import alarm
 from ..training.loss import Objective
-from ..training.threads import stop_if_asked
 from .interrupts import deferred_interrupts
 
 # Splits into sets overfit a category with more labels.
@@ -26,8 +24,6 @@ _SHARED = {"subsample": 0.8, "colsample_bynode": 0.5, "reg_lambda": 10}
 _BINS, _LEAST_BINS, _ROWS_A_BIN = 256, 64, 80
 # Rounds between looks at the validation loss, and looks without gain before stopping.
 _STRIDE, _PATIENCE = 10, 3
-# Of the time that is left. What is then done with the trees takes longer than growing them.
-_TIME_SHARE = 1 / 3
 
 
 class Grown(NamedTuple):
@@ -38,7 +34,13 @@ class Grown(NamedTuple):
 
 
 def grow_forest(
-    rows: Batch, n_labels: Sequence[int], objective: Objective, n_trees: int, depth: int, seed: int
+    rows: Batch,
+    n_labels: Sequence[int],
+    objective: Objective,
+    n_trees: int,
+    depth: int,
+    seed: int,
+    late: Callable[[], bool],
 ) -> Grown:
     """About `n_trees` trees in all. They leave categories with many labels to the network."""
     x = rows.inputs[0]
@@ -47,7 +49,7 @@ def grow_forest(
     rounds = -(-n_trees // len(objective.start))
     bins = int(np.clip(len(x) // _ROWS_A_BIN, _LEAST_BINS, _BINS))
     booster = boost(
-        rows, None, n_labels, objective, rounds, bins, eta=0.1, max_depth=depth, seed=seed
+        rows, None, n_labels, objective, rounds, late, bins, eta=0.1, max_depth=depth, seed=seed
     )
     document = ubjson.loads(bytes(booster.save_raw("ubj")))
     trees = document["learner"]["gradient_booster"]["model"]["trees"]
@@ -63,6 +65,7 @@ def boost(
     n_labels: Sequence[int],
     objective: Objective,
     rounds: int,
+    late: Callable[[], bool],
     max_bin: int = _BINS,
     **settings: Any,
 ) -> Any:
@@ -87,14 +90,13 @@ def boost(
     objective = objective._replace(loss=objective.loss.boosted)
     params, slopes = _for_xgboost(objective, rows)
     params |= _SHARED | {"nthread": torch.get_num_threads(), "max_bin": max_bin} | settings
-    best, best_loss, late = rounds, np.inf, alarm(_TIME_SHARE)
+    best, best_loss = rounds, np.inf
     with deferred_interrupts() as take_interrupt:
         data = matrix(rows)
         held = [] if validation is None else [matrix(validation, ref=data)]
         booster = xgb.Booster(params, [data, *held])
         for done in range(1, rounds + 1):
             take_interrupt()
-            stop_if_asked()
             booster.update(data, done - 1, slopes)
             if late():
                 return booster[: best if best < done - _STRIDE else done]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import as_completed
 from contextlib import suppress
 
 import numpy as np
@@ -16,7 +17,6 @@ from ..training.batches import Batch
 from ..training.clock import Clock, OutOfTime
 from ..training.margins import Margins
 from ..training.ranks import ALONE, Ranks
-from ..training.threads import run_all
 from .balance import balanced
 from .blend import blend, contenders
 from .design import TrainingSet
@@ -46,7 +46,7 @@ def fit_committee(
     folds = [*itertools.islice(make_folds(data, options.validation_fraction, rng), options.n_folds)]
     members: list[Member] = []
     try:
-        data.book_losses(clock, len(data.rows) * data.design.task.loss.balance_passes)
+        data.book_losses(len(data.rows) * data.design.task.loss.balance_passes)
         with clock.keeping(_REFIT_SHARE * refit):
             _train_folds(members, folds, families, options, train)
         weights = validated = _weights(_in_time(members, clock))
@@ -55,7 +55,7 @@ def fit_committee(
             shares, first = _refit_shares(validated), len(members)
             _train_folds(members, whole, list(shares), options, train)
             weights = _shared_out(shares, _in_time(members[first:], clock))
-        fitted = _result(data, members, weights)
+        fitted = _result(data, options, members, weights)
         fitted.place(options.device)
         margins = Margins(lambda: clock.used > clock.limit, ranks)
         return balanced(fitted, margins, all_rows or data.batches(data.rows), validated), None
@@ -66,7 +66,9 @@ def fit_committee(
             raise
         if refit:  # and so would one that saw less of the past
             kept = [m for m in kept if len(m.fold.rows) == max(len(k.fold.rows) for k in kept)]
-        return _result(data, members, _equal([m for m in kept if not m.given_up])), interrupt
+        return _result(
+            data, options, members, _equal([m for m in kept if not m.given_up])
+        ), interrupt
 
 
 def _train_folds(
@@ -88,7 +90,7 @@ def _train_folds(
         folds = folds[count:]
         members += group
         _train_together(group, options, train)
-        if any(member.turn.hurried for member in group):
+        if any(member.fold.hurried for member in group):
             return
         if folds and len(families) > 1 and (held := _out_of_fold(members[first:])):
             kept = contenders(folds[0].data.objective, *held)
@@ -101,26 +103,36 @@ def _train_together(
     group: Sequence[Member], options: FitOptions, train: Callable[[Member], None]
 ) -> None:
     def work(member: Member) -> None:
-        others_hurried = any(m.turn.hurried and m.fold is not member.fold for m in group)
-        if not others_hurried and options.clock.left > 0:
-            with suppress(OutOfTime), member.turn.taken():
+        fold = member.fold
+        if not (fold.alarm()() or any(m.fold.hurried and m.fold is not fold for m in group)):
+            with suppress(OutOfTime):
                 train(member)
-                if options.blended and (rows := member.fold.validation_sample()):
-                    member.outputs = member.fold.data.outputs(member.network, rows)
+                if options.blended and (rows := fold.validation_sample()):
+                    member.outputs = fold.data.outputs(member.network, rows)
                 member.finished = True
-        member.turn.hurried |= not member.finished
+        if not member.finished:
+            fold.hurried = True
 
     workers = options.threads.workers(len(group)) if options.concurrent else 1
-    run_all(work, group, workers, options.threads.each(workers))
+    if workers == 1:
+        for member in group:
+            work(member)
+        return
+    with options.threads.pool(workers) as pool:
+        try:
+            for future in as_completed([pool.submit(work, member) for member in group]):
+                future.result()
+        except BaseException:
+            options.clock.cancelled = True
+            raise
 
 
 def _in_time(members: Sequence[Member], clock: Clock) -> list[Member]:
     """The folds that had all the time they wanted, which a hurried one would only spoil."""
-    hurried = {member.fold for member in members if member.turn.hurried}
     finished = [member for member in members if member.finished]
     if not finished:
         raise clock.too_short()
-    return [member for member in finished if member.fold not in hurried] or finished
+    return [member for member in finished if not member.fold.hurried] or finished
 
 
 def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, Batch] | None:
@@ -167,7 +179,9 @@ def _shared_out(shares: dict[Family, float], members: Sequence[Member]) -> Weigh
     return {m: shares[m.family] / total / counts[m.family] for m in members}
 
 
-def _result(data: TrainingSet, trained: Sequence[Member], weights: Weights) -> Fitted:
+def _result(
+    data: TrainingSet, options: FitOptions, trained: Sequence[Member], weights: Weights
+) -> Fitted:
     design = data.design
     shares = torch.tensor(list(weights.values()), dtype=torch.float64)
     module = Committee(design.normalizer, (member.network for member in weights), shares)
@@ -180,4 +194,5 @@ def _result(data: TrainingSet, trained: Sequence[Member], weights: Weights) -> F
         history=[epoch for member in trained for epoch in member.history],
         classes=design.task.classes,
         row_shape=design.task.row_shape,
+        offset_columns=options.offset_columns,
     )

@@ -92,7 +92,10 @@ def fit_design(
             forest = ensembles.fit_clone(given.estimator, x.numpy(), task, outcome, seed)
         bits = priors.bits(Grown(forest), x, given.unique, given.normalize)
 
-    target, n_labels = task.target(outcome), reader.n_labels if options.use_columns else []
+    target, n_labels = (
+        task.target(outcome, options.has_offset),
+        reader.n_labels if options.use_columns else [],
+    )
     steps, device = make_steps(signs, x, target), options.device
     normalizer = Normalizer.fit(x, n_labels, options.embedding_size, unread={*signs, *leaking})
     return Design(task, reader, normalizer.to(device), target, device, signs, steps, bits), x
@@ -111,8 +114,9 @@ class TrainingSet:
         outcome: Outcome,
         held: tuple[Tensor, Outcome] | None,
         splitting: Splitting,
+        clock: Clock,
     ) -> None:
-        self.design, self.splitting = design, splitting
+        self.design, self.splitting, self.clock = design, splitting, clock
         self.batch = design.prepare(x, outcome, blocks=splitting.blocks)
         self.objective: Objective = design.target.objective(design.device)
         self.strata = design.task.loss.strata(outcome.y)
@@ -123,11 +127,11 @@ class TrainingSet:
             self.batch = Batch.join([self.batch, design.prepare(*held, whose="eval_set's ")])
         self.trial = self.take(self.rows[: min(_TRIAL_ROWS, chunk_rows(design.target.n_outputs))])
 
-    def book_losses(self, clock: Clock, n_rows: int) -> None:
+    def book_losses(self, n_rows: int) -> None:
         """Set aside the time to work out the loss of so many rows, in float64."""
         rows = self.trial.outcome_on_cpu()
         output = torch.zeros(len(rows.weight), self.design.target.n_outputs, dtype=torch.float64)
-        clock.book(lambda: self.objective.mean(output, rows), n_rows / len(output))
+        self.clock.book(lambda: self.objective.mean(output, rows), n_rows / len(output))
 
     def take(self, rows: np.ndarray) -> Batch:
         return self.batch.take(torch.from_numpy(rows).to(self.design.device))

@@ -57,6 +57,8 @@ def read_frozen(given: GivenEnsemble, X: Any) -> tuple[Forest, SourceReader, lis
     table = next(read_table(X).parts(1))
     estimator = estimator.estimator if isinstance(estimator, FrozenEstimator) else estimator
     if isinstance(estimator, Forest):
+        if given.categories is not None:
+            raise ValueError("a Forest takes codes, so it has no use for categories")
         _check_bare(estimator, table)
         forest, rules = estimator.to("cpu"), InputRules(_AS_THEY_ARE, table.width)
     else:

@@ -19,6 +19,7 @@ from ..tables.readers import Reader
 from ..tables.targets import read_numbers, read_offset
 from ..training.batches import chunk_rows
 from ..training.target import Target
+from .offsets import OffsetColumns
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class Fitted:
     history: list[dict[str, Any]]
     classes: np.ndarray  # empty for a regressor
     row_shape: tuple[int, ...]  # of one row of y
+    offset_columns: OffsetColumns | None = None
     lent: Module | None = None
 
     @property

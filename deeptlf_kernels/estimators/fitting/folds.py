@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ _LEAST_STRATIFIED = 10
 # Work that holds a value for each row and output takes a sample, beyond this many values a row and
 # beyond these in all: to boost on, and to validate a finished member by.
 _OUTPUTS_A_ROW, _BOOSTED_OUTPUTS, _VALIDATED_OUTPUTS = 16, 2**22, 2**19
+# Of the time that is left, that for growing trees. What is then done with them takes longer.
+TREES_SHARE = 1 / 3
 
 
 class Growth(NamedTuple):
@@ -45,9 +48,24 @@ class Fold:
     ) -> None:
         self.data, self.design = data, data.design
         self.rows, self.validation_rows, self.rng = rows, validation, rng
+        self.hurried = False  # whether the clock has cut any work on it short
         self._means: Means | None = None
         self._grown: dict[Growth, tuple[Bits, Tensor]] = {}
         self._making = threading.Lock()
+
+    def alarm(self, share: float = 1.0) -> Callable[[], bool]:
+        """A test of whether that `share` of the time that is now left has been used."""
+        clock = self.data.clock
+        spare = max(clock.left, 0) * (1 - share) if clock.limit < math.inf else 0
+
+        def rings() -> bool:
+            if clock.cancelled:
+                raise KeyboardInterrupt
+            if late := clock.left <= spare:
+                self.hurried = True
+            return late
+
+        return rings
 
     def label_means(self) -> Means:
         with self._making:
@@ -60,8 +78,8 @@ class Fold:
         with self._making:
             if growth not in self._grown:
                 rows, n_labels = self.training_sample(), self.design.reader.n_labels
-                objective = self.data.objective
-                grown = grow_forest(rows, n_labels, objective, n_trees, depth, seed(self.rng, 31))
+                settings = n_trees, depth, seed(self.rng, 31), self.alarm(TREES_SHARE)
+                grown = grow_forest(rows, n_labels, self.data.objective, *settings)
                 bits = priors.bits(grown, rows.inputs[0], unique, normalize)
                 self._grown[growth] = bits, priors.importance(grown, n_labels)
             return self._grown[growth]

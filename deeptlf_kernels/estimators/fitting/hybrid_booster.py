@@ -15,7 +15,7 @@ from ..networks.booster import BoosterSettings, HardBooster
 from ..networks.features import LabelMeans, Means
 from ..training.batches import Batch
 from .booster import MAX_SET_LABELS, boost
-from .folds import Fold
+from .folds import TREES_SHARE, Fold
 
 _MAX_TREES, _ROUNDS_PER_EPOCH, _UNSTOPPED_ROUNDS = 1000, 100, 50
 # The cells that all rounds together may read, so that a large table gets fewer and longer steps.
@@ -53,7 +53,8 @@ def fit_booster(
         shape |= _rare_events_shape(rows.target, rate, stopped=bool(held or stopped))
     if design.signs:
         shape["monotone_constraints"] = tuple(design.signs.get(j, 0) for j in range(x.shape[1]))
-    booster = boost(wide, held, n_labels, fold.data.objective, rounds, seed=seed, **shape)
+    late = fold.alarm(TREES_SHARE)
+    booster = boost(wide, held, n_labels, fold.data.objective, rounds, late, seed=seed, **shape)
 
     network = as_network(booster, means, design.target.n_outputs).to(design.device).eval()
     if stopped:

@@ -14,7 +14,6 @@ from tqdm.auto import tqdm
 from ..networks.monotone import Monotone
 from ..networks.weights import Drawn
 from ..training.batches import Batches
-from ..training.clock import Turn
 from ..training.loop import Recipe, Trainer
 from ..training.ranks import ALONE, Ranks
 from .families import Booster, Family
@@ -43,10 +42,6 @@ class Member:
     best_epoch: int = 0
     finished: bool = False
     given_up: bool = False
-    turn: Turn = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.turn = Turn(self.options.clock)
 
     def start(self) -> torch.nn.Module:
         """The untrained network, on the CPU."""
@@ -83,7 +78,9 @@ class Member:
             return callback is not None and trainer.ranks.lead(lambda: callback(self.history[-1]))
 
         with bar:
-            trainer.run(batches, self.fold.data.batches(validation) or None, note)
+            trainer.run(
+                batches, self.fold.data.batches(validation) or None, note, self.fold.alarm()
+            )
         self.best_epoch = trainer.best_epoch
 
 
@@ -110,14 +107,14 @@ def as_long_as(members: Sequence[Member]) -> Family:
 
 def _book_passes(member: Member) -> None:
     """After training it is validated twice, is blended, and predicts every row for the balance."""
-    fold, data, clock = member.fold, member.fold.data, member.options.clock
+    fold, data = member.fold, member.fold.data
     n_held = len(fold.validation_rows)
     if member.options.blended:
-        data.book_losses(clock, _BLEND_PASSES * n_held)
+        data.book_losses(_BLEND_PASSES * n_held)
     balanced = fold.design.task.loss.balanced_on == "training" and not (
         data.splitting.refit and n_held
     )
     n_rows = 2 * ((n_held or len(fold.rows)) + balanced * len(data.rows))
-    clock.book(
+    data.clock.book(
         lambda: data.outputs(member.network, data.trial).cpu(), n_rows / len(data.trial.weight)
     )

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from ..arguments import listed
 from ..training.clock import Clock
 from ..training.loop import Recipe
 from ..training.threads import Threads, conditions
 from .ensembles import GivenEnsemble
+from .offsets import OffsetColumns
 
 
 class FitOptions(NamedTuple):
@@ -29,11 +32,25 @@ class FitOptions(NamedTuple):
     # As they were given, since only the table can check them.
     categorical_features: Any
     monotonic_cst: Any
+    has_offset: bool = False
+    offset_columns: OffsetColumns | None = None
     # The Hybrid's: whether families are weighted out of fold, or all count equally.
     blended: bool = False
     # DeepTLF's.
     ensemble: GivenEnsemble | None = None
     use_columns: bool = True
+
+    def with_offset(self, offset: Any, columns: OffsetColumns | None) -> FitOptions:
+        """For the offset as it was given, and an X from which its `columns` are dropped."""
+        if columns is None:
+            return self._replace(has_offset=offset is not None and not np.array_equal(offset, 0))
+        labelled = listed(self.categorical_features)
+        return self._replace(
+            has_offset=True,
+            offset_columns=columns,
+            categorical_features=[columns.renumbered("categorical_features", c) for c in labelled],
+            monotonic_cst=columns.signs(self.monotonic_cst),
+        )
 
     def conditions(self) -> AbstractContextManager[None]:
         return conditions(self.threads.each(1), self.device)

@@ -13,7 +13,7 @@ from .. import arguments, limits
 from ..tables import targets
 from ..tables.targets import Outcome, largest_weight, read_offset, read_weight
 from ..training.loss import Loss
-from ..training.losses import Binary, Multiclass, Multilabel
+from ..training.losses import Binary, Multiclass, Multilabel, SquaredError
 from ..training.target import Target
 
 
@@ -69,10 +69,12 @@ class Task:
         offset = read_offset(f"{prefix}offset", offset, len(y), self.width, self.loss.link)
         return Outcome(y.reshape(len(y), -1), weight, offset)
 
-    def target(self, outcome: Outcome) -> Target:
+    def target(self, outcome: Outcome, had_offset: bool) -> Target:
         y, weight, offset = (array[outcome.weight > 0] for array in outcome)
         shape = self.classes.shape if self.loss.classifies else self.row_shape
-        return Target(*self.loss.fit(y, weight / weight.sum(), offset, shape), bool(offset.any()))
+        rows = y, weight / weight.sum(), offset, shape
+        spread = float(SquaredError().fit(*rows)[2].max()) if self.loss.robust else 0.0
+        return Target(*self.loss.fit(*rows), had_offset, spread)
 
 
 def _weights(given: Any, n_rows: int) -> tuple[np.ndarray, float]:

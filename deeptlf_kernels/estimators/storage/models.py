@@ -14,6 +14,7 @@ from deeptlf_runtime.derived import LAYOUT
 
 from .. import arguments
 from ..fitting.fitted import Fitted
+from ..fitting.offsets import OffsetColumns
 from ..networks.committee import Committee, architecture_from_json
 from ..networks.weights import Stored
 from ..tables import readers
@@ -28,6 +29,7 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Tensor]]:
     document = {
         "columns": columns,
         "had_offset": target.had_offset,
+        "offset_columns": fitted.offset_columns and fitted.offset_columns.to_json(),
         "loss": target.loss.to_json(),
         "spread": target.spread,
         "row_shape": list(fitted.row_shape),
@@ -78,6 +80,7 @@ def rebuild(
         raise ValueError("its target's scale is not positive")
     target = Target(loss, center, scale, bool(document["had_offset"]), float(document["spread"]))
     architectures = [architecture_from_json(each) for each in document["architectures"]]
+    offsets = document["offset_columns"]
     return Fitted(
         reader=reader,
         target=target,
@@ -86,5 +89,6 @@ def rebuild(
         history=document["history"],
         classes=classes,
         row_shape=row_shape,
+        offset_columns=offsets and OffsetColumns.from_json(offsets),
         lent=lent,
     )

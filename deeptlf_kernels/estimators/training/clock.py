@@ -7,8 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
 
 # Bookings are generous, so they may pass the limit by this share of it.
 _GRACE = 0.1
@@ -24,6 +22,7 @@ class Clock:
     def __init__(self, limit: float = math.inf) -> None:
         self.limit, self._start, self._booked = limit, time.monotonic(), 0.0
         self._booking = threading.Lock()
+        self.cancelled = False  # by Ctrl-C or an error, for the fit's other threads to see
 
     @property
     def used(self) -> float:
@@ -56,39 +55,6 @@ class Clock:
         self._booked += seconds
         yield
         self._booked -= seconds
-
-
-@dataclass
-class Turn:
-    """One task's time. It is `hurried` once the clock has cut any of its work short."""
-
-    clock: Clock
-    hurried: bool = False
-
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        token = _turn.set(self)
-        try:
-            yield
-        finally:
-            _turn.reset(token)
-
-
-_turn: ContextVar[Turn | None] = ContextVar("turn", default=None)
-
-
-def alarm(share: float = 1.0) -> Callable[[], bool]:
-    """A test of whether this thread's task has used that `share` of the time that is now left."""
-    if (turn := _turn.get()) is None or turn.clock.limit == math.inf:
-        return lambda: False
-    spare = max(turn.clock.left, 0) * (1 - share)
-
-    def rings() -> bool:
-        late = turn.clock.left <= spare
-        turn.hurried |= late
-        return late
-
-    return rings
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from .batches import Batch, Batches
-from .clock import alarm
 from .loss import Objective
 from .optimizers import Stepper
 from .ranks import ALONE, Ranks
-from .threads import stop_if_asked
 
 # Averaging reads every weight twice, and neighbouring steps differ too little to repay that.
 _AVERAGE_EVERY = 4
@@ -84,14 +82,18 @@ class Trainer:
         self.epoch, self.best_epoch, self.start_loss, self.best_loss = 0, 0, math.inf, math.inf
 
     def run(
-        self, batches: Batches, validation: Batches | None, on_epoch: Callable[..., object]
+        self,
+        batches: Batches,
+        validation: Batches | None,
+        on_epoch: Callable[..., object],
+        late: Callable[[], bool],
     ) -> None:
         """The best weights are restored however this ends, so they survive Ctrl-C.
 
-        It also ends when time is up, even within an epoch, and on a true result of `on_epoch`,
+        It also ends once it is `late`, even within an epoch, and on a true result of `on_epoch`,
         which is given the mean `train_loss` and `valid_loss` of each target.
         """
-        recipe, monitored, late = self.recipe, validation or batches, alarm()
+        recipe, monitored = self.recipe, validation or batches
         if not self.epoch:
             self.start_loss = float(self._evaluate(self.network, monitored).mean())
         try:
@@ -145,7 +147,6 @@ class Trainer:
         recipe, count, running = self.recipe, len(batches), _Mean()
         self.stepper.set_rate_factor(recipe.rate_factor(self.epoch))
         for i, batch in enumerate(batches):
-            stop_if_asked()
             running.add(*self._step(batch, batches.mean_rows))
             if recipe.averaging and (count - 1 - i) % _AVERAGE_EVERY == 0:
                 # A short memory at first, so that the random start is soon forgotten.

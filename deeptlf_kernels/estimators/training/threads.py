@@ -9,21 +9,17 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import joblib
 import torch
 
-T = TypeVar("T")
-
 # The rows of a batch that keep a thread busy: with a network of its own, since all networks' steps
 # take turns at the interpreter; and inside an operator.
 _ROWS_A_WORKER, _ROWS_A_THREAD = 128, 512
-_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 class Threads(NamedTuple):
@@ -48,6 +44,9 @@ class Threads(NamedTuple):
         spare = min(self.allowed, self.cores // 2) // workers
         return max(min(spare, self.batch_size // _ROWS_A_THREAD), 1)
 
+    def pool(self, workers: int) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(workers, "deeptlf", _set_own_threads, (self.each(workers),))
+
 
 @contextmanager
 def conditions(threads: int, device: torch.device) -> Iterator[None]:
@@ -62,33 +61,6 @@ def conditions(threads: int, device: torch.device) -> Iterator[None]:
 
 def full_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
-
-
-def run_all(work: Callable[[T], None], tasks: Sequence[T], workers: int, threads: int) -> None:
-    """An error in one task, or Ctrl-C, stops the others at their next `stop_if_asked`."""
-    if workers == 1:
-        for task in tasks:
-            work(task)
-        return
-    stop = threading.Event()
-
-    def run(task: T) -> None:
-        _stop.set(stop)
-        stop_if_asked()
-        with conditions(threads, torch.device("cpu")):
-            work(task)
-
-    with ThreadPoolExecutor(workers, "deeptlf") as pool:
-        try:
-            for future in as_completed([pool.submit(run, task) for task in tasks]):
-                future.result()
-        finally:
-            stop.set()
-
-
-def stop_if_asked() -> None:
-    if (stop := _stop.get()) and stop.is_set():
-        raise KeyboardInterrupt
 
 
 def _set_own_threads(count: int) -> int:

@@ -139,7 +139,7 @@ def test_weights_and_offsets_count_alike_in_every_chunk(path):
     model = quick(NeuroTreeRegressor, loss="poisson", max_epochs=5)
     model.fit_dataset(write(rows, path), "claims", sample_weight="weight", offset="log")
     assert model.n_features_in_ == 1
-    assert model.predict(rows[:1])[0] == pytest.approx((1700 + 6000 * 5) / 7700, rel=0.04)
+    assert model.predict(rows[:1], 0)[0] == pytest.approx((1700 + 6000 * 5) / 7700, rel=0.04)
 
 
 def test_balanced_classes_in_a_sorted_file(path):
