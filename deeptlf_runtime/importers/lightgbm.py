@@ -23,6 +23,7 @@ CONVENTIONS = Conventions(keeps_float64=True, underscores=True, zeroes_dense_onl
 WRAPPER_CONVENTIONS = CONVENTIONS._replace(widens="O")
 _MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
 _LABELS = "pandas_categorical:"
+_EARLIER_CATEGORIES = 256  # a model that was trained on describes only its last table
 _LINKS = common.by_member(
     logit="binary multiclassova cross_entropy xentropy",
     softmax="multiclass",
@@ -88,7 +89,10 @@ def from_text(text: str, options: Options) -> Ensemble:
         raise ValueError(f"the model is inconsistent: its header does not fit {len(blocks)} trees")
     blocks = blocks[: options.rounds(len(blocks) // n_outputs) * n_outputs]
 
-    nodes = common.joined([_read_tree(block) for block in blocks])
+    # A numeric feature is described by its range, "[low:high]"; a categorical one by its codes.
+    infos = header["feature_infos"].split(" ")
+    most_listed = max(info.count(":") for info in infos) + _EARLIER_CATEGORIES
+    nodes = common.joined([_read_tree(block, most_listed) for block in blocks])
     values, cover, leaf_number = map(nodes.pop, ("values", "cover", "leaf_number"))
     source = SourceTrees(
         **nodes,
@@ -112,8 +116,6 @@ def from_text(text: str, options: Options) -> Ensemble:
     names = tuple(header["feature_names"].split(" "))
     if len(names) != source.n_features:
         raise ValueError("the model is inconsistent: feature_names does not fit max_feature_idx")
-    # A numeric feature is described by its range, "[low:high]"; a categorical one by its codes.
-    infos = header["feature_infos"].split(" ")
     categorical = tuple(j for j, info in enumerate(infos) if not info.startswith(("[", "none")))
     lists = _labels(last_line) or ()
     settled = _owners(lists, infos) == categorical
@@ -173,7 +175,7 @@ def _numbers(block: dict[str, str], key: str, dtype: type, length: int) -> np.nd
         raise ValueError(f"{key} is damaged: {error}") from None
 
 
-def _read_tree(block: dict[str, str]) -> dict[str, np.ndarray]:
+def _read_tree(block: dict[str, str], most_listed: int) -> dict[str, np.ndarray]:
     """Inner nodes keep their numbers, and the leaves follow them."""
     n_leaves = int(block["num_leaves"])
     n_inner = n_leaves - 1
@@ -189,7 +191,9 @@ def _read_tree(block: dict[str, str]) -> dict[str, np.ndarray]:
         raise ValueError(f"a child is out of range in a tree of {n_leaves} leaves")
     common.check_values(kind, "decision_type", (_MISSING_NAN + 1) << 2)
     categorical, missing_type = kind & 1 == 1, kind >> 2
-    category_node, category = _category_sets(block, np.flatnonzero(categorical), threshold)
+    category_node, category = _category_sets(
+        block, np.flatnonzero(categorical), threshold, most_listed
+    )
 
     # Without a missing type NaN is read as 0, whatever the stored default direction.
     default_left = np.where(missing_type == _MISSING_NONE, threshold >= 0, kind & 2 == 2)
@@ -216,7 +220,7 @@ def _read_tree(block: dict[str, str]) -> dict[str, np.ndarray]:
 
 
 def _category_sets(
-    block: dict[str, str], nodes: np.ndarray, threshold: np.ndarray
+    block: dict[str, str], nodes: np.ndarray, threshold: np.ndarray, most_listed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """A categorical split's threshold is the index of its bit set."""
     in_turn = np.array_equal(np.sort(threshold[nodes]), np.arange(len(nodes)))
@@ -228,7 +232,10 @@ def _category_sets(
     if bounds[0] != 0 or (np.diff(bounds) < 0).any():
         raise ValueError("a tree is inconsistent: its cat_boundaries are out of order")
     words = _numbers(block, "cat_threshold", np.uint32, bounds[-1]).astype("<u4")
-    bit = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+    bits = np.unpackbits(words.view(np.uint8), bitorder="little")
+    if np.count_nonzero(bits) > most_listed * len(nodes):  # each bit would cost many bytes
+        raise ValueError("a tree is inconsistent: it lists more categories than its features have")
+    bit = np.flatnonzero(bits)
     which = np.searchsorted(bounds, bit // 32, side="right") - 1
     node_of_set = nodes[np.argsort(threshold[nodes])]
     return node_of_set[which], (bit - 32 * bounds[which]).astype(np.float64)

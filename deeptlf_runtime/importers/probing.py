@@ -16,6 +16,7 @@ from ..links import INVERSES, Link
 from ..matrix import to_matrix
 
 _ROWS, _CELLS = 128, 1 << 20
+_SAMPLE = 1 << 15  # the most thresholds, and the most categories, to choose from
 _GAP_SHARE = 0.1
 _LARGEST = 1e38  # the libraries differ in whether they take infinity
 _HARMLESS = "(?s).*(valid feature names|mismatched devices)"
@@ -79,13 +80,14 @@ def _misread(name: str, fault: str) -> ValueError:
 def _probe_rows(ensemble: Ensemble) -> np.ndarray:
     """Each cell is just on one side of a split on its column, or is a gap."""
     trees, rules, rng = ensemble.trees, ensemble.rules, np.random.default_rng(0)
-    numeric = ~np.isnan(trees.threshold)
+    numeric = np.flatnonzero(~np.isnan(trees.threshold))[:: len(trees.feature) // _SAMPLE + 1]
+    sampled = slice(None, None, len(trees.category_node) // _SAMPLE + 1)
     right = trees.threshold[numeric].clip(-_LARGEST, _LARGEST)
-    listing = trees.feature[trees.category_node]
+    listing = trees.feature[trees.category_node[sampled]]
     feature = np.concatenate([trees.feature[numeric]] * 2 + [listing] * 2)
     # A category plus one is often another that the split does not list.
     with np.errstate(under="ignore"):
-        left, listed = np.nextafter(right, -np.inf), trees.categories()
+        left, listed = np.nextafter(right, -np.inf), trees.categories()[sampled]
     values = np.concatenate([right, left, listed, listed + 1])
     own = np.flatnonzero(feature < rules.n_features)
     own = own[np.argsort(feature[own])]

@@ -12,6 +12,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from deeptlf_runtime import importers
 from deeptlf_runtime.importers import cbm, import_file
 from tests.runtime.importers.probes import assert_same_ensemble, classes, plain_table, routing
 
@@ -179,6 +180,7 @@ def test_inconsistent_catboost(saved, load):
     ("name", "pattern", "replacement"),
     [
         ("lightgbm.txt", r"num_cat=\d+", "num_cat=100000000"),
+        ("lightgbm.txt", r"(cat_boundaries=.* )\d+\n.*", r"\g<1>9000\ncat_threshold=ONES"),
         ("xgboost.json", r'"num_class":"3"', '"num_class":"1000000"'),
         ("xgboost.json", r'"left_children":\[', '"left_children":[LONG,'),
         ("Lossguide.json", r'"value":\s*\[', '"value":[LONG,'),
@@ -189,6 +191,7 @@ def test_inconsistent_catboost(saved, load):
 )
 def test_small_file_takes_little_memory(saved, load, name, pattern, replacement):
     replacement = replacement.replace("LONG", f'"{"x" * 5000}"' + ",0" * 5000)
+    replacement = replacement.replace("ONES", " 4294967295" * 9000)
     data = re.sub(pattern, replacement, saved(name).decode()).encode()
     tracemalloc.start()
     try:
@@ -199,23 +202,24 @@ def test_small_file_takes_little_memory(saved, load, name, pattern, replacement)
         tracemalloc.stop()
 
 
-def test_one_long_set_of_categories_among_many_short_ones(saved, load):
-    text = re.sub("tree_sizes=.*\n", "", saved("lightgbm.txt").decode())
-    head, short, *_, tail = re.split(r"Tree=\d\n|end of trees", text)
-    count = int(re.search(r"num_cat=(\d+)", short)[1])
-    long = re.sub(
-        "cat_threshold=.*", "cat_threshold=" + " 4294967295" * (20_000 + count - 1), short
-    )
-    bounds = " ".join(map(str, range(20_000, 20_000 + count)))
-    long = re.sub("cat_boundaries=.*", f"cat_boundaries=0 {bounds}", long)
+def test_one_long_set_of_categories_among_many_short_ones(monkeypatch, saved, load):
+    monkeypatch.setattr(importers, "_FREE_BYTES", 50_000)
+    monkeypatch.setattr(importers, "_BYTES_A_BYTE", 0)
+    document = json.loads(saved("xgboost.json"))
+    model = document["learner"]["gradient_booster"]["model"]
+    del model["iteration_indptr"]
+    short = model["trees"][0]
+    sizes = [*short["categories_sizes"][:-1], short["categories_sizes"][-1] + 4_000]
+    long = {"categories": [*short["categories"], *range(9, 4_009)], "categories_sizes": sizes}
 
-    def model(n_trees):
-        trees = "".join(f"Tree={k}\n{short if k else long}" for k in range(n_trees))
-        return f"{head}{trees}end of trees{tail}".encode()
+    def data(n_trees):
+        model.update(trees=[short | long] + [short] * (n_trees - 1), tree_info=[0] * n_trees)
+        model["gbtree_model_param"]["num_trees"] = str(n_trees)
+        return json.dumps(document).encode()
 
-    assert len(load(model(3)).trees.category_node) > 600_000
+    assert len(load(data(3)).trees.category_node) > 4_000
     with pytest.raises(ValueError, match="limit for a file of its size"):
-        load(model(1500))
+        load(data(300))
 
 
 # The parts that say nothing of trees, labels or links.
