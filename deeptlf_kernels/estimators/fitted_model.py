@@ -83,9 +83,8 @@ class FittedModel(BaseEstimator):
         onnx_export.export(self._fitted, path)
 
     def __dir__(self) -> list[str]:
-        # scikit-learn's reads each attribute, and reading `module_` slows predictions.
-        names = object.__dir__(self)
-        return [n for n in names if hasattr(self, "_fitted" if n == "module_" else n)]
+        # A notebook's display reads all that is listed, and reading `module_` slows predictions.
+        return [name for name in object.__dir__(self) if name != "module_" and hasattr(self, name)]
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

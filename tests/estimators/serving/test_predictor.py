@@ -1,6 +1,7 @@
 """An estimator runs a program, except from a reading of `module_` to the next `prepare()`."""
 
 import copy
+import inspect
 import pickle
 import sys
 import threading
@@ -38,7 +39,7 @@ def test_only_a_reading_of_the_module_stops_the_program(kind, tmp_path):
     first = scores(model, table)
     model.save(tmp_path / "model"), pickle.dumps(model), estimator_html_repr(model)
     model.score(table, y), getattr(model, "forest_", None), getattr(model, "weights_", None)
-    assert "module_" in dir(model) and "module_" not in dir(kind())
+    assert "n_features_in_" in dict(inspect.getmembers(model))
     assert runs_a_program(model)
     module = model.module_
     assert not runs_a_program(model)
