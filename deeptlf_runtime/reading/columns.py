@@ -12,6 +12,7 @@ import numpy as np
 from .. import _native
 
 _FEW_ROWS = 64  # below which a library's own way to find distinct cells costs more than it saves
+_FEW_STRINGS = 4096  # the same for Polars's strings
 
 
 class Column(NamedTuple):
@@ -152,7 +153,8 @@ def from_polars(name: str, series: Any) -> Column:
         return Column(name, series.to_numpy(), zone=getattr(dtype, "time_zone", None))
     declared = kind in ("Categorical", "Enum")
     known = dtype.categories if kind == "Enum" else ()
-    if len(series) <= _FEW_ROWS or not (declared or kind == "String"):
+    few = _FEW_ROWS if declared else _FEW_STRINGS
+    if len(series) <= few or not (declared or kind == "String"):
         return from_objects(name, series.to_list())._replace(is_category=declared, categories=known)
     if not declared:
         series = series.cast(pl.Enum(series.unique().drop_nulls()))

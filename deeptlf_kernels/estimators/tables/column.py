@@ -140,7 +140,7 @@ class FittedColumn:
         form = _loose(label)
         same = self._labels_like.get(form, [])
         if isinstance(form, str) or (cells.is_text(cell) and not self.typed):
-            same = [other for other in same if _tidy(other) == _tidy(label)]
+            same = [other for other in same if tidy(other) == tidy(label)]
         elif len(same) > 1:
             raise self._ambiguous(label, same)
         return self._code_of[same[0]] if len(same) == 1 else None
@@ -224,11 +224,12 @@ def unmarked(values: np.ndarray, missing: float | None) -> np.ndarray:
     return np.where(np.isin(values, [missing, float(to_float32(missing))]), np.nan, values)
 
 
-def _tidy(label: str) -> str:
+def tidy(label: str) -> str:
+    """What two spellings of one label have in common."""
     return unicodedata.normalize("NFC", label.strip())
 
 
 def _loose(label: str) -> Any:
-    """What a label has in common with its other spellings."""
+    """What a label has in common with those that it might be taken for."""
     folded = unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".!")
     return cells.value_of(label) or folded

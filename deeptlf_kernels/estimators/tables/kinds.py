@@ -16,7 +16,7 @@ from deeptlf_runtime.reading.columns import Column
 from ..limits import MAX_LABELS
 from . import cells, notation
 from .cells import Kind
-from .column import MOSTLY, FittedColumn, most_strays, unmarked, warn_of_strays
+from .column import MOSTLY, FittedColumn, most_strays, tidy, unmarked, warn_of_strays
 
 # What a gap becomes as text, and what a CSV reader turns into a gap.
 _WRITTEN_GAPS = {"nan", "NaN", "None", "<NA>", "NaT", "null", "NULL", "NA", "N/A", "n/a"}
@@ -48,6 +48,10 @@ def fit_column(column: Column, forced: bool, min_count: int, missing: float | No
             counts[label] += count
     if missing is not None:
         counts.pop(cells.label(missing), None)
+    spellings: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        if (usual := spellings.setdefault(tidy(label), label)) != label:
+            counts[usual] += counts.pop(label)
     common = [label for label, count in counts.items() if count >= min_count]
     if len(common) > MAX_LABELS:
         warnings.warn(
@@ -76,7 +80,7 @@ def _parsed_column(
     n_others = sum(type(cell) is not str for cell in found)
     reading: _Reading | None = _Reading((), "", {})
     if texts:
-        reading = _only_reading(name, texts, n_others, np.count_nonzero(rows >= 0))
+        reading = _only_reading(name, texts, n_others, int((rows >= 0).sum()))
     if reading is None:
         return None
     values = [reading.values.get(cell) if type(cell) is str else cell for cell in found]
@@ -152,11 +156,10 @@ def _readings(texts: list[str], unit: str, most: int) -> list[_Reading]:
                 readings.append(_Reading((name,), own_unit, values))
     readings = [reading for reading in readings if reading.values] or readings
     if [reading.notations for reading in readings] == [(name,) for name in notation.MARKS]:
-        # Three decimals throughout keep their order either way. Dollars have only two.
         point = readings[0].values
-        if all("." in text or not point[text] for text in point) or (
-            unit in ("$", "£") and not any("." in text for text in point)
-        ):
+        if all("." in text or not point[text] for text in point):
+            return [readings[0]._replace(notations=(notation.DOTTED,))]
+        if unit in ("$", "£") and not any("." in text for text in point):  # cents have two digits
             return readings[:1]
     return readings
 
@@ -165,7 +168,8 @@ def _ambiguity(name: str, *readings: _Reading) -> str:
     values = [reading.values for reading in readings]
     text = next(text for text in values[0] if any(v.get(text) != values[0][text] for v in values))
     ways = [
-        f"\n  {how}, {text!r} is {cells.label(found[text])}: {notation.conversion(name, text, how)}"
+        f"\n  {how}, {text!r} is {cells.label(found[text])}: "
+        + notation.conversion(name, found, text, how)
         for (how, *_), _, found in readings
     ]
     return f"column {name!r} can be read in {len(ways)} ways. Convert it yourself:{''.join(ways)}"

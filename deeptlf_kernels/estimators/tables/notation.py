@@ -8,17 +8,21 @@ from __future__ import annotations
 import datetime as dt
 import math
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 GAP_WORDS = {"", "?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "none"}
 GAP_WORDS |= {"missing", "unknown", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
 # Saved models name these. A number's notation has a decimal mark, and one between thousands.
-MARKS = {"decimal point": ".,", "decimal comma": ",."}
+MARKS = {"decimal point": (".", ","), "decimal comma": (",", ".")}
 ORDERS = {"day first": "dmy", "month first": "mdy", "year first": "ymd"}
+# For a column such as 1.500 and 26.386. Its order is the same whatever the dot means, until 225.
+DOTTED = "a dot in every number"
 
 Value = float | dt.datetime | dt.time
 
 _LONGEST = 64
+# The minus sign, and the full-width forms of East Asian keyboards.
+_TO_ASCII = {0x2212: "-"} | {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}
 _PLAIN = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf)", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _CURRENCY = r"[A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF"
@@ -46,13 +50,14 @@ def read(text: str, notations: Sequence[str] = (), unit: str = "") -> Value | No
 
     With no notations, only a number as Python writes it, or an ISO date, has a meaning.
     """
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = text.strip()
+    text = text if text.isascii() else text.translate(_TO_ASCII)
     if text.lower() in GAP_WORDS:
         return math.nan
     if not notations:
         return float(text) if _PLAIN.fullmatch(text) else _iso(text)
     values = {
-        _number(text, name, unit) if name in MARKS else _date(text, name) for name in notations
+        _date(text, name) if name in ORDERS else _number(text, name, unit) for name in notations
     } - {None}
     return values.pop() if len(values) == 1 else None
 
@@ -70,17 +75,22 @@ def unit_of(text: str) -> str:
     return (found[2] or found[3]) if found else ""
 
 
-def conversion(name: str, text: str, notation: str) -> str:
-    """How pandas would convert a column of texts like this one."""
+def conversion(name: str, texts: Iterable[str], example: str, notation: str) -> str:
+    """How pandas would convert a column of these texts."""
     if notation in ORDERS:
-        return f"pd.to_datetime(X[{name!r}], format={_date_format(text, notation)!r})"
-    mark = MARKS[notation][0]
-    digits = f"X[{name!r}].str.replace('[^0-9{mark}-]', '', regex=True)"
+        return f"pd.to_datetime(X[{name!r}], format={_date_format(example, notation)!r})"
+    mark, signs = MARKS[notation][0], "[(\N{MINUS SIGN}]"
+    digits = f"X[{name!r}]"
+    digits += f".str.replace({signs!r}, '-', regex=True)" * bool(re.search(signs, "".join(texts)))
+    digits += f".str.replace('[^0-9{mark}-]', '', regex=True)"
     digits += ".str.replace(',', '.')" * (mark == ",")
-    return f"pd.to_numeric({digits})" + " / 100" * (unit_of(text) == "%")
+    return f"pd.to_numeric({digits})" + " / 100" * (unit_of(example) == "%")
 
 
 def _number(text: str, notation: str, unit: str) -> float | None:
+    if notation == DOTTED:
+        value = _number(text, "decimal point", unit)
+        return value if "." in text or not value else None
     if (found := unit_of(text)) not in ("", unit):
         return None
     text = _UNIT.sub(r"\1\4", text, count=1) if found else text

@@ -285,7 +285,7 @@ def _column_from_json(data: dict[str, Any]) -> FittedColumn:
         and 0 < float(column.scale) < math.inf
         and 0 <= (column.known or 0) <= 1
         and all(isinstance(text, str) for text in texts)
-        and all(name in notation.MARKS | notation.ORDERS for name in column.notations)
+        and {*column.notations} <= {*notation.MARKS, *notation.ORDERS, notation.DOTTED}
     ):
         raise ValueError(f"column {column.name!r} has an invalid description")
     return column

@@ -126,6 +126,12 @@ def test_labels_that_a_reader_converted_keep_their_codes(fitted, later, codes):
     assert_array_equal(schema.transform(pd.DataFrame({"c": later}))[:, 0], codes)
 
 
+def test_blanks_and_unicode_forms_make_no_second_label():
+    schema, codes = column([" Köln", " Köln", "Ko\u0308ln", "Oslo", "Oslo "], min_count=2)
+    assert schema.columns[0].labels == (" Köln", "Oslo")
+    assert_array_equal(codes, [0, 0, 0, 1, 1])
+
+
 def test_names_that_the_fit_never_saw_are_a_warning():
     with pytest.warns(UserWarning, match="fitted without feature names"):
         Schema.fit(np.eye(2)).transform(pd.DataFrame({"b": [1], "a": [2]}))
