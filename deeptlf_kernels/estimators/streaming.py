@@ -55,13 +55,13 @@ class StreamingModel(TableModel):
         checkpoint_dir : path, optional
             A folder that is written after each epoch, so that the same call resumes a killed run.
         """
-        from .tables.parquet import Source
+        from .tables.parquet import ParquetSource
 
         for name, instead in (("cv", "an eval_set"), ("time_limit", "max_epochs or a callback")):
             if getattr(self, name) is not None:
                 raise ValueError(f"fit_dataset does not take {name}: use {instead}")
-        rows = Source(source)
-        held = None if eval_set is None else Source(eval_set, "eval_set")
+        rows = ParquetSource(source)
+        held = None if eval_set is None else ParquetSource(eval_set, "eval_set")
         roles = assign_roles(rows, held, columns, target, sample_weight, offset)
         offset_columns = None
         if self.offset_column is not None:

@@ -30,7 +30,7 @@ from .roles import Roles, draw
 from .training import Streamed, spill_rows
 
 if TYPE_CHECKING:
-    from ..tables.parquet import Source
+    from ..tables.parquet import ParquetSource
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200_000, 20_000_000
 
@@ -43,8 +43,8 @@ def default_sample_rows(roles: Roles) -> int:
 class Dataset:
     """A source and any `eval_set`, as `owner` reads them."""
 
-    source: Source
-    held: Source | None
+    source: ParquetSource
+    held: ParquetSource | None
     roles: Roles
     sample_rows: int
     classifies: bool
@@ -56,7 +56,7 @@ class Dataset:
         if len(set(self.ranks.gather(lambda: (self.source.n_rows, *self.roles.columns)))) > 1:
             raise ValueError("every rank must be given the same source: each takes its own share")
 
-    def sample(self, source: Source, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+    def sample(self, source: ParquetSource, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
         """The numbers of some rows, and their table."""
         roles, ranks = self.roles, self.ranks
         rows = draw(source, roles, self.sample_rows, self.classifies, self.categorical, rng, ranks)

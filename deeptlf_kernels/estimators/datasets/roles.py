@@ -13,7 +13,7 @@ from ..tables.targets import as_array
 from ..training.ranks import Ranks
 
 if TYPE_CHECKING:
-    from ..tables.parquet import Source
+    from ..tables.parquet import ParquetSource
 
 
 class Roles(NamedTuple):
@@ -43,7 +43,12 @@ class Roles(NamedTuple):
 
 
 def assign_roles(
-    data: Source, held: Source | None, columns: Any, target: Any, weight: Any, offset: Any
+    data: ParquetSource,
+    held: ParquetSource | None,
+    columns: Any,
+    target: Any,
+    weight: Any,
+    offset: Any,
 ) -> Roles:
     given = {"target": target, "sample_weight": weight, "offset": offset, "columns": columns}
     for name, value in given.items():
@@ -71,7 +76,7 @@ def assign_roles(
 
 
 def draw(
-    data: Source,
+    data: ParquetSource,
     roles: Roles,
     size: int,
     classifies: bool,

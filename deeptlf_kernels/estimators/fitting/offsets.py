@@ -45,9 +45,9 @@ class OffsetColumns:
     def read(self, X: Any) -> np.ndarray:
         """`[rows]`, or `[rows, columns]` if there are several."""
         if is_dataset(X):
-            from ..tables.parquet import Source
+            from ..tables.parquet import ParquetSource
 
-            tables = Source(X, "X").tables(list(dict.fromkeys(self.own_names)))
+            tables = ParquetSource(X, "X").tables(list(dict.fromkeys(self.own_names)))
             return np.concatenate([self.read(table) for table in tables])
         table = read_table(X)
         if len(places := self._places(table)) < len(self.positions):

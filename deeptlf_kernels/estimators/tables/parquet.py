@@ -16,7 +16,7 @@ from .parquet_files import conform, ds, pa, pc, plain_type
 CHUNK_CELLS = 2**20
 
 
-class Source:
+class ParquetSource:
     """Rows are numbered through the whole source, and each rank reads one run of them."""
 
     def __init__(self, source: Any, name: str = "source") -> None:

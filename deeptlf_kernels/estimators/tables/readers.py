@@ -84,9 +84,9 @@ def chunks(reader: Reader, X: Any, owner: str) -> Iterator[Tensor]:
     tables: Iterable[Any]
     source: Any
     if is_dataset(X):
-        from .parquet import Source
+        from .parquet import ParquetSource
 
-        source = Source(X, "X")
+        source = ParquetSource(X, "X")
         tables = source.tables(reader.names if reader.named else source.columns)
     else:
         limits.check_table(X)

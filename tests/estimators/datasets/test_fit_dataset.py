@@ -112,7 +112,7 @@ def test_every_form_of_source_gives_the_same_model(tmp_path):
 def test_prediction_holds_one_chunk_at_a_time(path, monkeypatch):
     rows = frame()
     model = quick(NeuroTreeRegressor).fit(rows.drop(columns="y"), rows.y)
-    chunks, tables, alive = parquet.Source.chunks, [], []
+    chunks, tables, alive = parquet.ParquetSource.chunks, [], []
 
     def watched(*arguments):
         for first, table in chunks(*arguments):
@@ -120,7 +120,7 @@ def test_prediction_holds_one_chunk_at_a_time(path, monkeypatch):
             alive.append(sum(each() is not None for each in tables))
             yield first, table
 
-    monkeypatch.setattr(parquet.Source, "chunks", watched)
+    monkeypatch.setattr(parquet.ParquetSource, "chunks", watched)
     assert_allclose(model.predict(write(rows, path), offset=rows.y), model.predict(rows) + rows.y)
     assert len(alive) > 5
     assert max(alive) <= 2

@@ -20,7 +20,7 @@ from sklearn.frozen import FrozenEstimator
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
 from deeptlf_kernels.estimators.datasets.roles import assign_roles, draw
 from deeptlf_kernels.estimators.tables import cells
-from deeptlf_kernels.estimators.tables.parquet import Source
+from deeptlf_kernels.estimators.tables.parquet import ParquetSource
 from deeptlf_kernels.estimators.tables.schema import Schema
 from deeptlf_kernels.estimators.tables.targets import as_array
 from deeptlf_kernels.estimators.training.ranks import ALONE
@@ -134,7 +134,7 @@ def written(writer, name, picks, folder, partitioned):
                 pq.write_table(pq.ParquetFile(path).read(), path, **options)
         else:
             pq.write_table(frame, folder / "rows", **options)
-    return frame, Source(folder / "rows")
+    return frame, ParquetSource(folder / "rows")
 
 
 def whole(source, columns=("row", "c")):
@@ -184,14 +184,16 @@ def test_an_index_that_any_file_stored_is_no_feature(tmp_path):
     ROWS[:10].to_parquet(tmp_path / "0.parquet")
     ROWS.loc[[11, 12, 15]].to_parquet(tmp_path / "1.parquet")
     ROWS.loc[[21, 22, 25]].rename_axis("id").to_parquet(tmp_path / "2.parquet")
-    assert Source(tmp_path).columns == ["a", "b", "y"]
+    assert ParquetSource(tmp_path).columns == ["a", "b", "y"]
 
 
 @pytest.mark.parametrize("filtered", [False, True])
 def test_a_column_that_one_file_lacks_is_refused(tmp_path, filtered):
     ROWS.to_parquet(tmp_path / "0.parquet")
     ROWS.rename(columns={"a": "A"}).to_parquet(tmp_path / "1.parquet")
-    source = Source(ds.dataset(tmp_path).filter(ds.field("b") >= 0) if filtered else tmp_path)
+    source = ParquetSource(
+        ds.dataset(tmp_path).filter(ds.field("b") >= 0) if filtered else tmp_path
+    )
     with pytest.raises(ValueError, match=r"1.parquet lacks the columns \['a'\]"):
         whole(source, "ab")
     assert len(whole(source, "b")) == 80
@@ -202,28 +204,28 @@ def test_periods_of_two_lengths_are_refused(tmp_path):
         periods = pd.period_range("2020", periods=2, freq=length)
         pd.DataFrame({"c": periods}).to_parquet(tmp_path / length)
     with pytest.raises(ValueError, match=r"column 'c' .*period\[D\].*period\[M\]"):
-        whole(Source(tmp_path), "c")
+        whole(ParquetSource(tmp_path), "c")
 
 
 def test_a_dataset_does_not_cut_a_later_file_to_its_first_one(tmp_path):
     ROWS.to_parquet(tmp_path / "0.parquet")
     ROWS.assign(b=0.5).to_parquet(tmp_path / "1.parquet")
-    assert whole(Source(tmp_path), "b")["b"][-1].as_py() == 0.5
+    assert whole(ParquetSource(tmp_path), "b")["b"][-1].as_py() == 0.5
     with pytest.raises(ValueError, match=r"column 'b' of .*1.parquet"):
-        whole(Source(ds.dataset(tmp_path)), "b")
+        whole(ParquetSource(ds.dataset(tmp_path)), "b")
 
 
 def test_a_file_that_changes_is_refused(tmp_path):
     path = tmp_path / "rows.parquet"
     ROWS.to_parquet(path, row_group_size=20)
     dataset = ds.dataset(path)
-    sources = [Source(path), Source(dataset)]
+    sources = [ParquetSource(path), ParquetSource(dataset)]
     ROWS.to_parquet(path, row_group_size=5)
-    for source in (*sources, Source(dataset)):
+    for source in (*sources, ParquetSource(dataset)):
         with pytest.raises(ValueError, match="has changed since"):
             whole(source, "a")
     ROWS.to_parquet(path, compression=None, write_statistics=False)
-    filtered = Source(ds.dataset(path).filter(ds.field("a") < 20))
+    filtered = ParquetSource(ds.dataset(path).filter(ds.field("a") < 20))
     ROWS.assign(a=ROWS.a + 0.5 - 10).to_parquet(path, compression=None, write_statistics=False)
     with pytest.raises(ValueError, match="has changed since"):
         whole(filtered, "a")
@@ -233,7 +235,7 @@ def test_a_dataset_keeps_its_read_options(tmp_path):
     table = pa.table({"end": [dt.datetime(9999, 12, 31)], "code": ["07"]})
     pq.write_table(table, tmp_path / "f", use_deprecated_int96_timestamps=True, store_schema=False)
     options = {"coerce_int96_timestamp_unit": "ms", "dictionary_columns": ["code"]}
-    source = Source(ds.dataset(tmp_path, format=ds.ParquetFileFormat(options)))
+    source = ParquetSource(ds.dataset(tmp_path, format=ds.ParquetFileFormat(options)))
     found = whole(source, table.column_names)
     assert found.to_pylist() == table.to_pylist()
     assert pa.types.is_dictionary(found["code"].type)
@@ -254,7 +256,7 @@ def test_a_partition_may_start_with_an_underscore_and_bookkeeping_is_skipped(tmp
     (tmp_path / "_SUCCESS").touch()
     (tmp_path / "_temporary").mkdir()
     ROWS.to_parquet(tmp_path / "_temporary" / "0.parquet")
-    source = Source(tmp_path)
+    source = ParquetSource(tmp_path)
     assert (source.columns, source.n_rows) == (["a", "y", "_b"], 40)
 
 
