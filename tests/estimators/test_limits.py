@@ -164,7 +164,7 @@ def test_a_forged_file_with_a_right_checksum_is_refused_or_works(file, tmp_path,
             refused += 1
             continue
         try:
-            assert len(scores(model, rows)) == len(rows)
+            assert len(scores(model, rows, offset=0)) == len(rows)
         except ValueError as error:  # the forgery renamed or redefined a column
             assert re.search("column|feature", str(error))
     assert 0 < refused < TRIALS

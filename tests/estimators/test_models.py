@@ -212,7 +212,7 @@ def test_the_network_is_an_mlp_on_centred_bits():
     x, (network,) = model.to_tensor(X), model.module_.members
     bits = unpack(encode(x, model.forest_), model.forest_.n_nodes, torch.float64)
     hidden = ((bits - bits.mean(0)) * network.bit_scales) @ network.bits.weight + network.bias
-    expected = network.layers[0](hidden.relu())
+    expected = model.module_.rescale(network.layers[0](hidden.relu()))
     torch.testing.assert_close(model.module_(x), expected, atol=1e-6, rtol=0)
 
 

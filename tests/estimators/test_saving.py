@@ -82,7 +82,7 @@ def test_parameters_that_json_lacks(path):
 def test_files_of_earlier_releases_predict_the_same(name):
     model = load(FIXTURES / name, device="cpu")
     X = fixture_rows(EXPECTED["rows"], model, name)
-    assert_allclose(scores(model, X), EXPECTED["predictions"][name], rtol=0, atol=1e-6)
+    assert_allclose(scores(model, X, offset=0), EXPECTED["predictions"][name], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("v3-*")), ids=lambda f: f.stem)

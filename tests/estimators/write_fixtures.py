@@ -76,6 +76,8 @@ def models():
     yield "multilabel-calendar", quick(NeuroTreeClassifier).fit(X, labels)
     own = quick(NeuroTreeRegressor, loss=lambda prediction, y: (prediction - y).abs() ** 1.5)
     yield "own-offset", own.fit(X, y, offset=X["count"] / 10)
+    exposed = quick(NeuroTreeRegressor, loss="poisson", offset_column="count", n_trees=2)
+    yield "offset-column", exposed.fit(X, abs(y))
     stacked = quick(NeuroTreeRegressor, n_layers=2, hidden_size=3, oblivious=True, loss="gaussian")
     yield "stacked", stacked.fit(X, pd.DataFrame({"y": y, "z": -y}))
     signs = {"size": 1, "count": -1}
@@ -88,7 +90,8 @@ def models():
     X = table()[0][["size", "colour", "town"]]
     options = {"one_hot_max_size": 4, "verbose": 0, "allow_writing_files": False}
     booster = CatBoostRegressor(6, depth=3, cat_features=["colour", "town"], **options).fit(X, y)
-    yield "derived", quick(DeepTLFRegressor, estimator=FrozenEstimator(booster)).fit(X, y)
+    derived = quick(DeepTLFRegressor, estimator=FrozenEstimator(booster), new_rows=True)
+    yield "derived", derived.fit(X, y)
 
 
 def write(folder: Path, names):
@@ -99,7 +102,7 @@ def write(folder: Path, names):
         if name in names and file_name not in predictions:
             model.save(folder / file_name)
             rows = fixture_rows(ROWS, model, name)
-            predictions[file_name] = scores(model, rows).tolist()
+            predictions[file_name] = scores(model, rows, offset=0).tolist()
     file.write_text(json.dumps({"rows": ROWS, "predictions": predictions}, indent=1) + "\n")
 
 

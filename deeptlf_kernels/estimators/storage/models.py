@@ -89,6 +89,6 @@ def rebuild(
         history=document["history"],
         classes=classes,
         row_shape=row_shape,
-        offset_columns=offsets and OffsetColumns.from_json(offsets),
+        offset_columns=None if offsets is None else OffsetColumns.from_json(offsets),
         lent=lent,
     )

@@ -43,7 +43,9 @@ def test_a_stored_model_predicts_and_has_the_gradients_of_the_cpu(triton_device,
     model, on_cpu = dk.load(FIXTURES / name), dk.load(FIXTURES / name, "cpu")
     assert devices(model) == {triton_device}
     rows = fixture_rows(STORED["rows"], model, name)
-    assert_allclose(scores(model, rows), STORED["predictions"][name], rtol=1e-4, atol=1e-4)
+    assert_allclose(
+        scores(model, rows, offset=0), STORED["predictions"][name], rtol=1e-4, atol=1e-4
+    )
 
     def gradients(model, device):
         module, x = model.module_.requires_grad_(), model.to_tensor(rows).repeat(50, 1).to(device)
