@@ -1,5 +1,8 @@
 """If a release of PyTorch changes a private name, the test that fails here says which."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -9,6 +12,16 @@ import deeptlf_kernels as dk
 from deeptlf_kernels import torch_private as private
 
 X = torch.arange(6.0).reshape(2, 3)
+
+
+def test_no_other_module_uses_a_private_name():
+    # `torch.ops` holds this package's own operators, and `torch._check` is documented.
+    used = re.compile(
+        r"\btorch(?!\.ops\.|\._check\()(\.\w+)*(\.| import )_[A-Za-z]"
+        r"|\._(parameters|buffers|modules|version|forward_\w*hooks)\b"
+    )
+    files = Path(dk.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if used.search(file.read_text())] == ["torch_private.py"]
 
 
 def test_below_autograd():
