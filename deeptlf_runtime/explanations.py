@@ -7,7 +7,7 @@ import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,16 +25,10 @@ if TYPE_CHECKING:
 
 # Each part of a background costs a pass over X, so the parts are large.
 BACKGROUND_CELLS = 1 << 24
+_REMEMBERED_CELLS = 1 << 20
 
 # From a matrix, fills `out[rows, outputs, players + 1]`, and now and then reports the share done.
 Game = Callable[[np.ndarray, np.ndarray, Callable[[float], None]], None]
-
-
-class _Prepared(NamedTuple):
-    """What one row's values would otherwise spend most of their time on."""
-
-    values: tuple[np.ndarray, ...]  # copies of those that it was made for: a module's can change
-    kernel: _native.TreeShap
 
 
 class Explanations(Predictions):
@@ -169,14 +163,8 @@ class Explanations(Predictions):
         return result[:, 0] if outputs == 1 else result
 
     def _by_cover(self, model: Served, players: Players, pairs: bool) -> Game:
-        memo, values = model.engine.memo, (model.leaves, model.base, model.cover, model.tree_output)
-        kept = memo.get(("cover", pairs))
-        if kept is None or not all(map(np.array_equal, kept.values, values)):
-            leaves, base, cover, tree_output = copies = tuple(map(copy.copy, values))
-            own = model._replace(leaves=leaves, base=base, tree_output=tree_output)
-            kernel = _kernel(own, players, cover.astype(base.dtype), None, pairs)
-            kept = memo["cover", pairs] = _Prepared(copies, kernel)
-        return functools.partial(kept.kernel.run, threads=model.threads, keep=True)
+        kernel, _ = _remembered(model, players, None, pairs)
+        return functools.partial(kernel.run, threads=model.threads, keep=True)
 
 
 def _by_background(
@@ -195,25 +183,54 @@ def _by_background(
         if not others.n_rows:
             raise ValueError("there are no rows")
         for part in others.parts(max(BACKGROUND_CELLS // model.rules.width, 1)):
-            kernel = _kernel(model, players, None, read(model.rules, part, owner, model.threads))
-            game = functools.partial(_against, kernel, model.threads, table.n_rows)
-            yield part.n_rows / others.n_rows, game
+            rows = read(model.rules, part, owner, model.threads)
+            yield part.n_rows / others.n_rows, _against(model, players, rows, table.n_rows)
     except (TypeError, ValueError) as error:
         raise type(error)(f"in background: {error}") from None
 
 
-def _against(
-    kernel: _native.TreeShap, threads: int, n_rows: int, x: np.ndarray, out: np.ndarray, report: Any
-) -> None:
-    """A background's tables are large, so they are kept only if more rows are to come."""
-    kernel.run(x, out, report, threads, keep=len(x) < n_rows)
+def _against(model: Served, players: Players, background: np.ndarray, n_rows: int) -> Game:
+    """Its tables are large, and are kept only if X has more runs or the background came before."""
+    if background.size <= _REMEMBERED_CELLS:
+        kernel, again = _remembered(model, players, background, False)
+    else:
+        kernel, again = _kernel(model, players, background, False), False
+    return lambda x, out, report: kernel.run(
+        x, out, report, model.threads, again or len(x) < n_rows
+    )
+
+
+def _remembered(
+    model: Served, players: Players, background: np.ndarray | None, pairs: bool
+) -> tuple[_native.TreeShap, bool]:
+    """The last kernel of this kind, if the values are the same, and whether they are.
+
+    Preparing one is most of the time of a few rows. It holds copies, since a module's leaves and a
+    user's background may change.
+    """
+    values = model.leaves, model.base, model.tree_output, model.cover, background
+    kind = background is None, pairs
+    last, kernel = model.engine.memo.get(kind, ((), None))
+    if kernel is not None and all(map(_same_bits, last, values)):
+        return kernel, True
+    leaves, base, tree_output, cover, rows = copies = [copy.copy(array) for array in values]
+    own = model._replace(leaves=leaves, base=base, tree_output=tree_output, cover=cover)
+    model.engine.memo[kind] = copies, (kernel := _kernel(own, players, rows, pairs))
+    return kernel, False
+
+
+def _same_bits(a: np.ndarray | None, b: np.ndarray | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return a.dtype == b.dtype and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}"))
 
 
 def _kernel(
-    model: Served, players: Players, cover: Any, background: Any, pairs: bool = False
+    model: Served, players: Players, background: np.ndarray | None, pairs: bool
 ) -> _native.TreeShap:
     values = model.leaves, model.base, model.tree_output
     who = players.of_column, model.rules.n_features + len(players.sets)
+    cover = np.ascontiguousarray(model.cover, model.base.dtype) if background is None else None
     return _native.TreeShap(model.engine.forest, *values, *who, cover, background, pairs)
 
 

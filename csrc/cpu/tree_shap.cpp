@@ -1,6 +1,8 @@
 // The trees are prepared in stages, and tiles of rows pass through one stage after another, a row
 // to a lane. tree_shap_cover.h and tree_shap_background.h have the two methods. No sum crosses
 // lanes and no stage depends on the rows, so a row's result is the same in any batch.
+#include <atomic>
+
 #include "cpu/tree_shap_background.h"
 #include "cpu/tree_shap_cover.h"
 
@@ -11,31 +13,38 @@ using namespace shap;
 
 // The stages that are held at once. A caller may keep them, if they are all that there are.
 constexpr int64_t kBytesKept = 128 << 20, kBytesForThread = 2 << 20;
+constexpr double kCyclesOfPiece = 1 << 27;
+
+// Threads take the pieces as they come free. So the caller's, which alone can notice Ctrl-C, never
+// waits long for another.
+template <class F>
+void in_pieces(const Threads& threads, int64_t workers, int64_t pieces, const F& body) {
+  std::atomic<int64_t> next = 0;
+  parallel(threads, lesser(workers, pieces), [&](int64_t) {
+    const FlushDenormals flush;
+    for (int64_t piece; (piece = next++) < pieces;) body(piece);
+  });
+}
 
 template <class Planner>
 std::vector<typename Planner::Planned> next_stages(Planner& planner, const TreeShapParams& p,
-                                                   const Threads& threads, int64_t budget) {
+                                                   int64_t budget) {
   std::vector<typename Planner::Planned> stages;
   for (int64_t bytes = 0; planner.more() && bytes < budget; bytes += stages.back().bytes()) {
     stages.emplace_back().means.resize(p.outputs);
     planner.fill(stages.back());
   }
-  const int64_t parts = p.cover ? 1 : lesser<int64_t>(threads.count, stages.size());
-  parallel(threads, parts, [&](int64_t part) {
-    for (size_t i = part; i < stages.size(); i += parts) stages[i].finish(p);
-  });
   return stages;
 }
 
 template <class T, class Walker, class Planned>
-void add_stage(const TreeShapParams& p, const Planned& stage, Range range, double done_before) {
+void add_stage(const TreeShapParams& p, const Planned& stage, Range range, double done) {
   const int64_t n_cells = stage.cells.size(), stride = p.outputs * p.per_output();
   TileKeys<T> keys(p.forest, stage, p.x);
   Walker walker(p, stage);
   const Scratch<Vec<T>> cells(n_cells * kVectors);
   for (int64_t row = range.begin; row < range.end; row += kTile<T>) {
-    const double part = double(row - range.begin) / (range.end - range.begin);
-    if (p.stopped(done_before + part * (stage.done - done_before))) return;
+    if (p.stopped(done)) return;
     const int64_t rows = lesser<int64_t>(kTile<T>, range.end - row);
     keys.fill(row, rows);
     memset(cells.data(), 0, n_cells * kVectors * kVectorBytes);
@@ -78,13 +87,16 @@ void explain(const TreeShapParams& p, const Threads& threads) {
       cycles += stage.cycles;
       for (int64_t o = 0; o < p.outputs; ++o) means[o] += stage.means[o];
     }
-    parallel_ranges(threads, p.x.rows, kLanes<T>, cycles, [&](Range range) {
-      const FlushDenormals flush;
+    const int64_t rows = p.x.rows, workers = threads_for(threads, rows * cycles);
+    const int64_t step = lesser(round_up(int64_t(kCyclesOfPiece / (cycles + 1)) + 1, 4 * kTile<T>),
+                                round_up(ceil_div(rows, workers), kLanes<T>));
+    in_pieces(threads, workers, ceil_div(rows, step), [&](int64_t piece) {
+      const Range range{piece * step, lesser((piece + 1) * step, rows)};
+      const double so_far = done + (stages.back().done - done) * range.begin / rows;
+      if (p.stopped(so_far)) return;
       T* out = static_cast<T*>(p.out);
       if (first) std::fill(out + range.begin * stride, out + range.end * stride, T(0));
-      for (size_t i = 0; i < stages.size(); ++i) {
-        add_stage<T, Walker>(p, stages[i], range, i ? stages[i - 1].done : done);
-      }
+      for (const auto& stage : stages) add_stage<T, Walker>(p, stage, range, so_far);
       if (last) finish_rows<T>(p, means, range);
     });
     done = stages.back().done;
@@ -96,9 +108,12 @@ void explain(const TreeShapParams& p, const Threads& threads) {
   Planner planner(p);
   for (bool first = true; planner.more(); first = false) {
     const int64_t budget = p.prepared && first ? kBytesKept : threads.count * kBytesForThread;
-    const auto stages = std::make_shared<const Stages>(next_stages(planner, p, threads, budget));
+    const auto stages = std::make_shared<Stages>(next_stages(planner, p, budget));
+    const bool kept = p.prepared && first && !planner.more();
+    in_pieces(threads, p.cover ? 1 : threads.count, stages->size(),
+              [&](int64_t i) { (*stages)[i].finish(p, kept); });
     if (p.stopped(done)) return;
-    if (p.prepared && first && !planner.more()) *p.prepared = stages;
+    if (kept) *p.prepared = stages;
     add(*stages, first, !planner.more());
   }
 }

@@ -62,10 +62,10 @@ struct BackgroundStage : Stage {
       for (int i = 0; i < lines_; ++i) stack_.data()[i] = Words<T>{};
     }
 
-    DEEPTLF_INLINE const Words<T>* at(const Leaf& leaf, const Edge*& edge, TileKeys<T>& keys,
-                                      int vectors) const {
+    DEEPTLF_INLINE const Words<T>* at(const Leaf& leaf, const Edge*& edge,
+                                      TileKeys<T>& keys) const {
       Words<T>* above = stack_.data() + int64_t(leaf.shared) * lines_;
-      const int lines = lines_;
+      const int vectors = keys.vectors, lines = lines_;
       for (int32_t level = leaf.shared; level < leaf.level; ++level, ++edge, above += lines) {
         const auto test = keys.comparison(edge->test);
         const IntOf<T> bit = Word(1) << edge->bit % kBits;
@@ -128,8 +128,8 @@ struct BackgroundStage : Stage {
     }
   }
 
-  void finish(const TreeShapParams& p) {
-    const FlushDenormals flush;
+  // A stage that is `kept` will serve any number of rows.
+  void finish(const TreeShapParams& p, bool kept) {
     if (!count(p)) return;
     const Scratch<Vec<T>> shares(round_up(most_players, W) * kVectors);
     memset(shares.data(), 0, round_up(most_players, W) * kVectors * kVectorBytes);
@@ -137,10 +137,10 @@ struct BackgroundStage : Stage {
     memset(rows.data(), 0, words * kVectors * kVectorBytes);
     int64_t first = 0, size = 0;
     for (Leaf& leaf : leaves) {
-      if (leaf.counted && leaf.players <= kMostTabled && p.x.rows > table_line(leaf)) {
+      if (leaf.counted && leaf.players <= kMostTabled && (kept || p.x.rows > table_line(leaf))) {
         leaf.table = size, size += table_size(leaf);
       }
-      cycles += (leaf.table < 0 ? 4.0 * leaf.patterns : 0) / W + 4.0 * leaf.level / W;
+      cycles += 4.0 * ((leaf.table < 0 ? leaf.patterns : 0) + leaf.players * (1 + p.width())) / W;
     }
     tables.resize(size);
     for (const Leaf& leaf : leaves) {
@@ -197,9 +197,7 @@ struct BackgroundStage : Stage {
       const Edge* edge = edges.data();
       Word* own = seen.data();
       for (const Leaf& leaf : leaves) {
-        const Word* found = reinterpret_cast<const Word*>(
-            keys.vectors == kVectors ? path.at(leaf, edge, keys, kVectors)
-                                     : path.at(leaf, edge, keys, keys.vectors));
+        const Word* found = reinterpret_cast<const Word*>(path.at(leaf, edge, keys));
         if (leaf.counted) {
 #pragma GCC unroll 8
           for (int r = 0; r < rows; ++r) ++own[found[r]];
@@ -213,7 +211,8 @@ struct BackgroundStage : Stage {
     }
     const Word* own = seen.data();
     for (Leaf& leaf : leaves) {
-      const double reached = double(keep(leaf, own, leaf.counted ? room(leaf) : total)) / total;
+      const double reached =
+          double(take_patterns(leaf, own, leaf.counted ? room(leaf) : total)) / total;
       for (int64_t c = 0; c < p.width(); ++c) {
         means[leaf.output + c] +=
             reached * static_cast<const T*>(p.leaves)[leaf.number * p.width() + c];
@@ -224,7 +223,7 @@ struct BackgroundStage : Stage {
   }
 
   // Sorts a leaf's patterns by their bits, and returns how many background rows reach it.
-  int64_t keep(Leaf& leaf, const Word* seen, int64_t size) {
+  int64_t take_patterns(Leaf& leaf, const Word* seen, int64_t size) {
     auto each = [&](auto use) DEEPTLF_INLINE_LAMBDA {
       for (int64_t i = 0; i < size; ++i) {
         if (!leaf.counted) {
@@ -326,21 +325,16 @@ class BackgroundWalker {
   BackgroundWalker(const TreeShapParams& p, const Planned& stage)
       : p_(p), stage_(stage), path_(stage), shares_(round_up(stage.most_players, W) * kVectors) {}
 
-  // A full tile has its own copy of the loops, which are unrolled.
   void run(TileKeys<T>& keys, V* cells) {
-    keys.vectors == kVectors ? run(keys, cells, kVectors) : run(keys, cells, keys.vectors);
-  }
-
- private:
-  DEEPTLF_INLINE void run(TileKeys<T>& keys, V* cells, int vectors) {
     const Edge* edge = stage_.edges.data();
     const int32_t* cell = stage_.leaf_cells.data();
     const int64_t width = p_.width();
+    const int vectors = keys.vectors;
     const T per_row = T(1) / p_.background.rows;
     V* const shares = shares_.data();
     int64_t first = 0;
     for (const Leaf& leaf : stage_.leaves) {
-      const Words<T>* rows = path_.at(leaf, edge, keys, vectors);
+      const Words<T>* rows = path_.at(leaf, edge, keys);
       leaf.table < 0 ? stage_.answer(leaf, first, rows, vectors, shares)
                      : look_up(leaf, rows, vectors, shares);
       first += leaf.patterns;
@@ -354,6 +348,7 @@ class BackgroundWalker {
     }
   }
 
+ private:
   // N is the number of vectors in a player's line of a short table.
   template <int N = 1>
   DEEPTLF_INLINE void look_up(const Leaf& leaf, const Words<T>* rows, int vectors,

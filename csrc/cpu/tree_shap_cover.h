@@ -50,7 +50,7 @@ struct CoverStage : Stage {
            partners.size() * sizeof(Partner);
   }
 
-  void finish(const TreeShapParams&) {}
+  void finish(const TreeShapParams&, bool) {}
 };
 
 template <class T>

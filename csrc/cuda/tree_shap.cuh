@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     shap_sum(const TreeShapParams p, const ShapPass<T> pass) {
   const int64_t side = p.players + 1, cells = p.outputs * side, run = pass.stride / pass.shares;
   for (int64_t i = first_item(); i < cells * pass.rows; i += item_step()) {

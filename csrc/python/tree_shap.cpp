@@ -90,7 +90,7 @@ class TreeShap {
       const py::gil_scoped_release released;
       kernels.tree_shap(p, cpu::own_threads(greater<int64_t>(threads, 1)));
     }
-    prepared_ = prepared, prepared_by_ = &kernels;
+    if (prepared) prepared_ = prepared, prepared_by_ = &kernels;
     interruptions.rethrow();
   }
 

@@ -154,7 +154,12 @@ def test_catboost(case):
     values, pairs = model.contributions(X), model.interactions(X)
     close(values, booster.get_feature_importance(rows, "ShapValues", thread_count=1))
     theirs = booster.get_feature_importance(rows, "ShapInteractionValues", thread_count=1)
-    close(pairs[..., :-1, :-1], theirs[..., :-1, :-1])
+    theirs = theirs[..., :-1, :-1]
+    if case == "combinations":  # its diagonal does not make the lines add up
+        rest = values[:, :-1] - theirs.sum(2)
+        assert np.abs(rest).max() > 0.01
+        theirs += rest[:, None] * np.eye(5)
+    close(pairs[..., :-1, :-1], theirs)
     close(pairs.sum(-1), values)
     assert_adds_up(model, X, values)
 
@@ -247,6 +252,16 @@ def test_a_rows_values_are_the_same_in_any_batch_container_or_thread(booster, mo
             parts = list(pool.map(call, [records[7], TEXT[:0], records[:20], TEXT]))
         assert all(map(np.array_equal, parts, [whole[7:8], whole[:0], whole[:20], whole]))
     assert np.array_equal(pickle.loads(pickle.dumps(model)).contributions(FRAME), wholes[0])
+
+
+def test_a_background_is_remembered_only_while_it_stays_the_same():
+    model, background = TreeModel.from_model(train_xgboost()), GAPS[100:].astype(np.float32)
+    first, *again = (model.contributions(GAPS[:2], background) for _ in range(3))
+    assert all(np.array_equal(first, values) for values in again)
+    background[:, 0] = 3
+    expected = pickle.loads(pickle.dumps(model)).contributions(GAPS[:2], background)
+    assert not np.allclose(first, expected)
+    assert np.array_equal(model.contributions(GAPS[:2], background), expected)
 
 
 def test_a_model_without_cover_asks_for_a_background(booster):
