@@ -39,8 +39,8 @@ add_kernels(forests csrc/cpu/hard_forest.cpp csrc/cpu/tree_shap.cpp)
 add_kernels(runtime csrc/cpu/kernels.cpp DEFINE DEEPTLF_RUNTIME)
 python_add_library(_native MODULE WITH_SOABI
   csrc/core/flatten.cpp csrc/cpu/dispatch.cpp csrc/core/label_hash.cpp csrc/python/cells.cpp
-  csrc/python/derived.cpp csrc/python/hard_forest.cpp csrc/python/module.cpp csrc/python/records.cpp
-  csrc/python/tree_shap.cpp
+  csrc/python/derived.cpp csrc/python/hard_forest.cpp csrc/python/links.cpp csrc/python/module.cpp
+  csrc/python/records.cpp csrc/python/tree_shap.cpp
   ${forests_baseline} ${runtime_baseline} ${forests_avx2} ${runtime_avx2}
   ${forests_avx512} ${runtime_avx512})
 target_link_libraries(_native PRIVATE Threads::Threads)

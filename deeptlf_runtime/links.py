@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import _native
 
-def _exp(margin: np.ndarray, function: np.ufunc = np.exp) -> np.ndarray:
+
+def _expm1(margin: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):
-        return function(margin)
-
-
-def _softmax(margin: np.ndarray) -> np.ndarray:
-    odds = _exp(margin - margin.max(-1, keepdims=True))
-    return odds / odds.cumsum(-1)[..., -1:]  # `sum` picks its order by the shape of the batch
+        return np.expm1(margin)
 
 
 def _softplus(margin: np.ndarray) -> np.ndarray:
@@ -30,16 +27,16 @@ def _expectiles(margin: np.ndarray) -> np.ndarray:
 # By the name of the link. Each takes and gives `[rows, outputs]`.
 INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "identity": lambda margin: margin,
-    "log": _exp,
-    "log1p": lambda margin: _exp(margin, np.expm1),
-    "logit": lambda margin: 1 / (1 + _exp(-margin)),  # of each output alone
-    "softmax": _softmax,
+    "log": _native.exp,
+    "log1p": _expm1,
+    "logit": _native.logistic,  # of each output alone
+    "softmax": _native.softmax,
     "softplus": _softplus,
     "sqrt": lambda margin: margin * abs(margin),
     "hinge": lambda margin: (margin > 0).astype(margin.dtype),
     "sorted": lambda margin: np.sort(margin, -1),
     "expectiles": _expectiles,
-    "mean_and_variance": lambda margin: np.hstack([margin[:, :1], _exp(2 * margin[:, 1:])]),
+    "mean_and_variance": lambda margin: np.hstack([margin[:, :1], _native.exp(2 * margin[:, 1:])]),
 }
 # The names of links that have no inverse here, and why.
 _REFUSALS = {

@@ -147,6 +147,7 @@ class Predictions:
                 result = np.empty((table.n_rows, *part.shape[1:]), part.dtype)
             result[done : done + len(x)] = part
             done += len(x)
+            del x  # so that the next run can have its memory
         assert result is not None
         return result
 

@@ -161,7 +161,7 @@ class Folds {
 
  private:
   // What folding one vector of rows costs.
-  double cycles() const { return 4.0 * steps_.size() + 30.0 * tops_.size() + 100.0 * n_columns(); }
+  double cycles() const { return 2.0 * steps_.size() + 30.0 * tops_.size() + 100.0 * n_columns(); }
 
   static uint32_t fourfold(uint8_t byte) { return byte * 0x01010101u; }
   static DEEPTLF_INLINE Bytes spread(uint32_t word) { return Bytes(splat(word)); }

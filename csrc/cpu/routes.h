@@ -64,13 +64,16 @@ struct Routes {
 // One thread's block of rows.
 class Router {
   static constexpr int W = kLanes<int32_t>, kPairs = 1024, kAbreast = 8;
+  static constexpr int kFewRows = 8;  // which are quicker one at a time
 
  public:
   // Rows in a block, a power of two; and the trees that `reach` takes at once.
   const int64_t block, run;
 
   Router(const Routes& routes, int64_t rows)
-      : block(lesser<int64_t>(std::bit_ceil(uint64_t(rows)), longest_block(routes))),
+      : block(!routes.folds && rows < kFewRows
+                  ? 1
+                  : lesser<int64_t>(std::bit_ceil(uint64_t(rows)), longest_block(routes))),
         run(greater<int64_t>(16, kPairs / block)),
         routes_(routes),
         p_(routes.p),

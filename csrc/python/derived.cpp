@@ -1,7 +1,9 @@
 // _native.Derived: CatBoost's derived columns, from the arrays that deeptlf_runtime/derived.py
-// defines and checks. A block of rows goes through one table at a time.
+// defines and checks. A block of rows goes through one table at a time. It holds few distinct keys,
+// and each of those is hashed and looked up once.
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <vector>
 
 #include "core/label_hash.h"
@@ -15,7 +17,8 @@ constexpr uint64_t kMultiplier = 0x4906BA494954CB65, kTableSalt = 0x9E3779B97F4A
 enum Reads { kLabel, kLabelIs, kAbove, kAboveOrMissing };
 
 class Derived {
-  static constexpr int64_t kBlock = 256;
+  static constexpr int64_t kBlock = 1 << 14;
+  using Code = uint16_t;  // of a distinct outcome or key within a block
 
   struct Part {
     int64_t column, reads;
@@ -33,6 +36,22 @@ class Derived {
     int64_t rest;
   };
 
+  // A part's distinct outcomes in a block, and the one that each row has.
+  struct Outcomes {
+    const int32_t* values;
+    int64_t count;
+    const Code* of_row;
+  };
+
+  // One thread's memory.
+  struct Work {
+    std::vector<Outcomes> parts;
+    std::vector<int32_t> labels;
+    std::vector<Code> codes, seen, key_of_row, first_row;
+    std::vector<int64_t> start;
+    std::vector<float> value;
+  };
+
  public:
   // A part's `column` counts the labelled columns if it reads a label.
   Derived(const py::dict& from, const py::array& part_column) : owner_(from) {
@@ -48,7 +67,7 @@ class Derived {
     const int64_t* column = data_of<int64_t>("part_column", part_column, n_parts);
     for (int64_t i = 0; i < n_parts; ++i, part += 3) {
       parts_.push_back({column[i], int64_t(part[1]), part[2]});
-      int64_t& needed = part[1] <= kLabelIs ? n_labelled_ : n_features_;
+      int64_t& needed = parts_.back().reads <= kLabelIs ? n_labelled_ : n_features_;
       needed = greater(needed, column[i] + 1);
     }
     const auto* listed = data_of<int32_t>("parts", from["table_parts"], n_tables * longest);
@@ -87,14 +106,21 @@ class Derived {
     data_of<float>("x", x, x.size());
     const int32_t* labels = data_of<int32_t>("hashes", hashes, n_labelled_ * rows);
     float* values = static_cast<float*>(x.mutable_data());
-    const int64_t n = lesser(threads, ceil_div(rows, 8 * kBlock)), block = lesser(rows, kBlock);
+    const int64_t n = lesser(threads, ceil_div(rows * n_columns_, 1 << 17));
     auto task = [&](int64_t part) {
-      std::vector<uint64_t> found((parts_.size() + 1) * block);
-      for (int64_t row = rows * part / n, end = rows * (part + 1) / n; row < end; row += block) {
-        const int64_t count = lesser(block, end - row);
-        read_parts(values + row, labels + row, rows, count, missing, found.data());
+      const int64_t begin = rows * part / n, end = rows * (part + 1) / n;
+      const size_t block = lesser(end - begin, kBlock);
+      Work work{.labels = std::vector<int32_t>(n_labelled_ * block),
+                .codes = std::vector<Code>((n_labelled_ + parts_.size()) * block),
+                .key_of_row = std::vector<Code>(block),
+                .first_row = std::vector<Code>(block),
+                .start = std::vector<int64_t>(block),
+                .value = std::vector<float>(block)};
+      for (int64_t row = begin; row < end; row += block) {
+        const int64_t count = lesser<int64_t>(block, end - row);
+        read_parts(values + row, labels + row, rows, count, missing, work);
         for (const Table& table : tables_) {
-          look_up(table, found.data(), count, values + own * rows + row, rows);
+          fill_columns(table, count, values + own * rows + row, rows, work);
         }
       }
     };
@@ -104,56 +130,101 @@ class Derived {
   }
 
  private:
-  // found[part][row]: what each part adds to a key.
   void read_parts(const float* x, const int32_t* labels, int64_t stride, int64_t rows,
-                  float missing, uint64_t* found) const {
+                  float missing, Work& work) const {
+    static constexpr int32_t kNoYes[] = {0, 1};
+    Code* __restrict code = work.codes.data() + n_labelled_ * rows;
+    work.parts.clear();
     for (const Part& part : parts_) {
       const int64_t at = part.column * stride;
-      for (int64_t r = 0; r < rows; ++r) {
-        int64_t outcome;
-        if (part.reads <= kLabelIs) {
-          outcome = part.reads == kLabel ? labels[at + r] : labels[at + r] == part.operand;
-        } else {
+      work.parts.push_back({kNoYes, 2, code});
+      if (part.reads == kLabel) {
+        work.parts.back() = number_labels(labels + at, rows, part.column * rows, work);
+      } else if (part.reads == kLabelIs) {
+        for (int64_t r = 0; r < rows; ++r) code[r] = labels[at + r] == part.operand;
+      } else {
+        const double border = part.operand;
+        const bool gaps_above = part.reads == kAboveOrMissing;
+        for (int64_t r = 0; r < rows; ++r) {
           const float value = x[at + r];
-          const bool gap = value != value || value == missing;
-          outcome = gap ? part.reads == kAboveOrMissing : value > part.operand;
+          const bool gap = (value != value) | (value == missing);
+          code[r] = (gap & gaps_above) | (!gap & (value > border));
         }
-        *found++ = kMultiplier * uint64_t(outcome);
       }
+      code += rows;
     }
   }
 
-  void look_up(const Table& table, uint64_t* found, int64_t rows, float* out,
-               int64_t stride) const {
-    uint64_t* __restrict key = found + parts_.size() * rows;
+  // Labels that collide here may get several numbers, which costs only a further look-up.
+  static Outcomes number_labels(const int32_t* labels, int64_t rows, int64_t at, Work& work) {
+    int32_t *values = work.labels.data() + at, count = 1;
+    Code* code = work.codes.data() + at;
+    const uint32_t mask = std::bit_ceil(uint32_t(4 * rows)) - 1;
+    work.seen.assign(mask + 1, 0);
+    values[0] = labels[0], code[0] = 0;
+    for (int64_t r = 1; r < rows; ++r) {
+      Code& known = work.seen[labels[r] & mask];
+      if (values[known] != labels[r]) values[known = count++] = labels[r];
+      code[r] = known;
+    }
+    return {values, count, code};
+  }
+
+  // Gives each row the number of its key, and each key its first row. Returns the count of keys.
+  static int64_t number_keys(const Table& table, int64_t rows, Work& work) {
+    Code* __restrict key = work.key_of_row.data(), * __restrict first = work.first_row.data();
+    double possible = 1;
+    for (const int32_t part : table.parts) possible *= work.parts[part].count;
+    if (possible > 4 * rows) {
+      std::iota(key, key + rows, 0), std::iota(first, first + rows, 0);
+      return rows;
+    }
     std::fill_n(key, rows, 0);
     for (const int32_t part : table.parts) {
-      for (int64_t r = 0; r < rows; ++r) key[r] = kMultiplier * (key[r] + found[part * rows + r]);
+      const Code radix = work.parts[part].count, *__restrict code = work.parts[part].of_row;
+      for (int64_t r = 0; r < rows; ++r) key[r] = key[r] * radix + code[r];
     }
-    const uint64_t salt = (&table - tables_.data()) * kTableSalt;
-    int64_t start[kBlock];
-    float total[kBlock], count[kBlock];
+    work.seen.assign(size_t(possible), kBlock);
+    Code* __restrict seen = work.seen.data(), count = 0;
     for (int64_t r = 0; r < rows; ++r) {
-      const uint64_t wanted = key[r] + salt, top = wanted >> shift_;
-      const uint64_t* at = keys_ + first_[top];
-      if (*at < wanted) [[unlikely]] {
-        const int64_t end = top + 1 < first_.size() ? first_[top + 1] : n_keys_ - 1;
-        at = std::lower_bound(at, keys_ + end, wanted);
+      Code number = seen[key[r]];
+      if (number == kBlock) [[unlikely]] {
+        first[number = seen[key[r]] = count++] = r;
       }
-      const int64_t row = key_row_[at - keys_];
-      start[r] = *at == wanted ? row : table.rest;
-      total[r] = counts_[start[r]];
+      key[r] = number;
     }
-    int64_t slot = -1;
+    return count;
+  }
+
+  // Where in `counts` the entry for a row's key starts.
+  int64_t look_up(const Table& table, int64_t row, const Work& work) const {
+    uint64_t key = 0;
+    for (const int32_t part : table.parts) {
+      const Outcomes& found = work.parts[part];
+      key = kMultiplier * (key + kMultiplier * uint64_t(found.values[found.of_row[row]]));
+    }
+    key += (&table - tables_.data()) * kTableSalt;
+    const uint64_t top = key >> shift_, *at = keys_ + first_[top];
+    if (*at < key) [[unlikely]] {
+      at = std::lower_bound(at, keys_ + (top + 1 < first_.size() ? first_[top + 1] : n_keys_ - 1),
+                            key);
+    }
+    return *at == key ? key_row_[at - keys_] : table.rest;
+  }
+
+  void fill_columns(const Table& table, int64_t rows, float* out, int64_t stride,
+                    Work& work) const {
+    const int64_t n_keys = number_keys(table, rows, work);
+    int64_t* start = work.start.data();
+    for (int64_t k = 0; k < n_keys; ++k) start[k] = look_up(table, work.first_row[k], work);
     for (const Column c : table.columns) {
-      for (int64_t r = 0; c.slot != slot && r < rows; ++r) {
-        count[r] = counts_[lesser(start[r] + c.slot + 1, n_counts_ - 1)];
+      float* __restrict value = work.value.data(), * __restrict own = out + c.place * stride;
+      for (int64_t k = 0; k < n_keys; ++k) {
+        const float count = counts_[lesser(start[k] + c.slot + 1, n_counts_ - 1)];
+        value[k] = ((count + c.a) / (counts_[start[k]] + c.b) + c.shift) * c.scale;
       }
-      slot = c.slot;
-      float* own = out + c.place * stride;
-      for (int64_t r = 0; r < rows; ++r) {
-        own[r] = ((count[r] + c.a) / (total[r] + c.b) + c.shift) * c.scale;
-      }
+      const Code* key = work.key_of_row.data();
+      for (int64_t r = 0; r < rows; ++r) own[r] = value[key[r]];
     }
   }
 

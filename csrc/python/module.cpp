@@ -8,6 +8,7 @@ namespace deeptlf {
 void add_cells(py::module_& module);
 void add_derived(py::module_& module);
 void add_hard_forest(py::module_& module);
+void add_links(py::module_& module);
 void add_records(py::module_& module);
 void add_tree_shap(py::module_& module);
 
@@ -41,6 +42,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<NativeForest>(module, "Forest").def(py::init<const py::object&, const py::object&>());
   add_derived(module);
   add_hard_forest(module);
+  add_links(module);
   add_records(module);
   add_tree_shap(module);
 }
