@@ -1,9 +1,9 @@
-"""`HardForest` beside each booster's own library, and beside the other predictors that install.
+"""`predict` on an array, beside each booster's own library and the other predictors that install.
 
     python -m benchmarks.boosters DATA [--threads 1] [--rows 16384 1] [--only xgboost ...]
 
 All are given the same float32 rows and the same threads, and must give the library's prediction.
-`pip install '.[rivals]'` adds oneDAL, ONNX Runtime and TL2cgen.
+`pip install '.[rivals]'` adds oneDAL, ONNX Runtime, TL2cgen, pylignum and lleaves.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 import deeptlf_kernels as dk
+from deeptlf_runtime import TreeModel
 
 from . import measure
 from .datasets import load
@@ -72,17 +73,17 @@ def fit(case: Case, x: np.ndarray, y: np.ndarray) -> Any:
 
 
 def own(library: str, model: Any, x: np.ndarray, threads: int) -> measure.Call:
-    """The library's quickest call for a raw prediction of `x`."""
+    """The library's quickest call for its prediction of `x`."""
     if library == "xgboost":
         booster = model.get_booster()
         booster.set_param({"nthread": threads})
-        return functools.partial(booster.inplace_predict, x, predict_type="margin")
+        return functools.partial(booster.inplace_predict, x)
     if library == "lightgbm":
-        return functools.partial(model.booster_.predict, x, raw_score=True, num_threads=threads)
+        return functools.partial(model.booster_.predict, x, num_threads=threads)
     if library == "catboost":
         # It reads columns faster than rows, and rearranging them is left out of its time.
         columns = np.asfortranarray(x)
-        return functools.partial(model.predict, columns, "RawFormulaVal", thread_count=threads)
+        return functools.partial(model.predict_proba, columns, thread_count=threads)
     return functools.partial(model.set_params(n_jobs=threads).predict, x)
 
 
@@ -147,11 +148,37 @@ def tl2cgen(library: str, model: Any, x: np.ndarray, threads: int) -> Predict | 
     return lambda rows: predictor.predict(tl2cgen.DMatrix(np.asarray(rows, dtype)))
 
 
+def pylignum(library: str, model: Any, x: np.ndarray, threads: int) -> Predict | None:
+    import lignum
+
+    if library == "sklearn":
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "model.txt" if library == "lightgbm" else "model.json"))
+        saver = model.booster_ if library == "lightgbm" else model
+        saver.save_model(path, **({"format": "json"} if library == "catboost" else {}))
+        return functools.partial(lignum.load(path).predict, n_jobs=threads)
+
+
+def lleaves(library: str, model: Any, x: np.ndarray, threads: int) -> Predict | None:
+    import lleaves
+
+    if library != "lightgbm":
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        model.booster_.save_model(path := str(Path(folder, "model.txt")))
+        compiled = lleaves.Model(path)
+        compiled.compile()
+    return functools.partial(compiled.predict, n_jobs=threads)
+
+
 # The name, the module that it needs, and a predictor of probabilities or values.
 RIVALS = [
     ("oneDAL", "daal4py", onedal),
     ("ONNX Runtime", "onnxmltools", onnx_runtime),
     ("TL2cgen", "tl2cgen", tl2cgen),
+    ("pylignum", "lignum", pylignum),
+    ("lleaves", "lleaves", lleaves),
 ]
 
 
@@ -162,17 +189,21 @@ def compare(
     rivals: dict[str, Predict],
     budget: float = 1.0,
 ) -> dict[str, float]:
-    """Seconds a batch for "HardForest", "library" and each rival, whose results are checked."""
-    module, threads = dk.HardForest.from_model(model), torch.get_num_threads()
-    x = np.concatenate(batches)
-    margin = np.reshape(own(library, model, x, threads)(), (len(x), -1))  # type: ignore[call-overload]
-    np.testing.assert_allclose(module(torch.from_numpy(x)), margin, rtol=1e-6, atol=1e-6)
-    calls: dict[str, list[measure.Call]] = {
-        "HardForest": [functools.partial(module, torch.from_numpy(batch)) for batch in batches],
-        "library": [own(library, model, batch, threads) for batch in batches],
+    """Seconds a batch for "TreeModel", "HardForest", "library" and each rival, all checked."""
+    threads, x = torch.get_num_threads(), np.concatenate(batches)
+    ours: dict[str, Any] = {
+        "TreeModel": TreeModel.from_model(model, n_jobs=threads),
+        "HardForest": dk.HardForest.from_model(model),
     }
+    expected = np.reshape(own(library, model, x, threads)(), (len(x), -1))  # type: ignore[call-overload]
+    calls: dict[str, list[measure.Call]] = {}
+    for name, served in ours.items():
+        found = served.predict(x).reshape(len(x), -1)
+        np.testing.assert_allclose(found, expected[:, -found.shape[1] :], rtol=1e-6, atol=1e-6)
+        calls[name] = [functools.partial(served.predict, batch) for batch in batches]
+    calls["library"] = [own(library, model, batch, threads) for batch in batches]
     for name, predict in rivals.items():
-        last = [np.reshape(f(x), (len(x), -1))[:, -1] for f in (predict, module.predict)]
+        last = [np.reshape(f(x), (len(x), -1))[:, -1] for f in (predict, ours["TreeModel"].predict)]
         # Some round the thresholds, and so send a few rows another way.
         if np.abs(last[0] - last[1]).mean() > 0.01 * np.abs(last[1]).mean() + 1e-6:
             raise AssertionError(f"{name} does not predict what {library} does")
@@ -204,9 +235,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     torch.set_num_threads(args.threads)
     rivals = [rival for rival in RIVALS if find_spec(rival[1]) and not args.no_rivals]
-    names = ["library", *(name for name, *_ in rivals)]
+    names = ["HardForest", "library", *(name for name, *_ in rivals)]
     print(f"{measure.hardware('cpu')}, {dk.cpu_backend()}, {args.threads} threads\n")
-    print(f"| Model | Table | Rows | HardForest | {' | '.join(names)} |")
+    print(f"| Model | Table | Rows | TreeModel | {' | '.join(names)} |")
     print("|---|---|" + "--:|" * (2 + len(names)))
     for case in (CASES[name] for name in args.only):
         data = load(args.data, case.table)
@@ -217,16 +248,16 @@ def main(argv: list[str] | None = None) -> None:
         predictors = {name: predict for name, predict in built.items() if predict}
         for rows, batches in (pair for n in args.rows for pair in batchings(x, n).items()):
             times = compare(case.library, model, batches, predictors, args.budget)
-            ours = times["HardForest"]
+            ours = times["TreeModel"]
             cells = [
-                f"{_shown(times[name])} ({times[name] / ours:.1f}x)" if name in times else ""
+                f"{shown(times[name])} ({times[name] / ours:.1f}x)" if name in times else ""
                 for name in names
             ]
-            row = [case.title, case.table, rows, _shown(ours), *cells]
+            row = [case.title, case.table, rows, shown(ours), *cells]
             print(f"| {' | '.join(row)} |", flush=True)
 
 
-def _shown(seconds: float) -> str:
+def shown(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
 
 

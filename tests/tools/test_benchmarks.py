@@ -18,11 +18,13 @@ from benchmarks import (
     gpu,
     kernels,
     modules,
+    raw_rows,
     reading,
     sweep,
     workloads,
 )
 from tests.estimators.common import table
+from tests.runtime import shops
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +58,20 @@ def test_each_booster_is_timed_beside_its_library_and_only_true_rivals(name):
     model = boosters.fit(case, x, x.argmax(1) if name == "classes" else x[:, 0] > 0)
     true = {"true": getattr(model, "predict_proba", model.predict)}
     times = boosters.compare(case.library, model, [x[:1], x[1:]], true, budget=0)
-    assert list(times) == ["HardForest", "library", "true"] and min(times.values()) > 0
+    assert list(times) == ["TreeModel", "HardForest", "library", "true"]
+    assert min(times.values()) > 0
     with pytest.raises(AssertionError, match="wrong does not predict"):
         boosters.compare(case.library, model, [x], {"wrong": lambda rows: rows}, budget=0)
+
+
+@pytest.mark.parametrize("library", raw_rows.LIBRARIES)
+def test_raw_rows_are_timed_only_where_the_predictions_agree(library):
+    X, y = shops.table(100)
+    model, own = raw_rows.fit(library, X, y > 2, n_trees=3)
+    for ours, theirs in raw_rows.inputs(X[:3], 70).values():
+        assert min(raw_rows.compare(model, own, ours, theirs, budget=0).values()) > 0
+    with pytest.raises(AssertionError):
+        raw_rows.compare(model, lambda rows: 1 - own(rows), [X], [X], budget=0)
 
 
 def test_kernels_writes_measurements_and_no_verdict(tmp_path, capsys):
