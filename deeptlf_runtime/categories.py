@@ -26,8 +26,10 @@ def with_categories(
         return rules
     given = {feature_named(rules, key): _labels(key, v) for key, v in (categories or {}).items()}
     known = {j: given.pop(j) for j in list(given) if j in rules.ignored or j in rules.known}
-    guessed_wrong = rules.lists and any(rules.labels.get(j) != given[j] for j in given)
-    kept = {} if guessed_wrong and given.keys() & rules.labels.keys() else rules.labels
+    kept = rules.labels
+    if any(kept.get(j) != given[j] and given[j] in rules.lists for j in given):
+        # A list is not where the importer put it, unless it is that of several columns.
+        kept = {j: own for j, own in kept.items() if own not in given.values() or not _is_text(own)}
     for j in given.keys() & kept.keys():
         if given[j] != kept[j] and not is_cut_from(given[j], kept[j]):
             raise ValueError(
@@ -55,6 +57,10 @@ def with_categories(
     return rules
 
 
+def _is_text(labels: Labels) -> bool:
+    return all(isinstance(label, str) for label in labels)
+
+
 def _labels(key: Any, labels: Any) -> Labels:
     if isinstance(labels, str | bytes | Mapping | set | frozenset) or not hasattr(
         labels, "__len__"
@@ -73,6 +79,12 @@ def placed(rules: InputRules, columns: Mapping[int, Column], as_labels: bool) ->
     """The rules with each unplaced list given to a category-typed column of a frame, in order."""
     free = {j: column for j, column in columns.items() if j not in rules.labels}
     typed = [j for j, column in free.items() if column.is_category]
+    if not rules.unplaced:
+        # Text of the model's own in another column shows that the counts agreed by chance.
+        known = {label for own in rules.lists if typed and _is_text(own) for label in own}
+        if all(known.isdisjoint(free[j].cells or ()) for j in typed):
+            return rules
+        return placed(replace(rules, labels={}), columns, as_labels)
     if len(typed) == len(rules.unplaced):
         labels = dict(zip(typed, rules.unplaced, strict=True))
         return replace(rules, labels={**rules.labels, **labels})

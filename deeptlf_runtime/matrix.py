@@ -95,7 +95,7 @@ def settled(rules: InputRules, X: Any, owner: str) -> InputRules:
         return rules
     places = find_columns(rules, table.names, table.width, owner)
     columns = _columns(rules, table, places)
-    if rules.unplaced:
+    if rules.lists:
         rules = placed(rules, columns, isinstance(table, Records))
     sound = [j for j in rules.doubtful if set(columns[j].categories) == set(rules.labels[j])]
     rules = replace(rules, doubtful=tuple(j for j in rules.doubtful if j not in sound))
@@ -127,7 +127,7 @@ def _from_columns(rules: InputRules, table: Table, places: Places, threads: int)
     columns, frame = _columns(rules, table, places), table.names is not None
     records = isinstance(table, Records)
     if frame:
-        rules = placed(rules, columns, records) if rules.unplaced else rules
+        rules = placed(rules, columns, records) if rules.lists else rules
         narrow = all(column.values.dtype == np.float32 for column in columns.values())
         dtype = _precision(rules, _FLOATS[not narrow], frame)
     else:

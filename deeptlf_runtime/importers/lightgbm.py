@@ -12,6 +12,7 @@ import numpy as np
 from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees
 from ..links import Link
+from ..reading.labels import may_be_codes
 from ..rules import Conventions, InputRules, Label
 from ..trees import ZERO_BAND
 from . import common
@@ -118,7 +119,9 @@ def from_text(text: str, options: Options) -> Ensemble:
         raise ValueError("the model is inconsistent: feature_names does not fit max_feature_idx")
     categorical = tuple(j for j, info in enumerate(infos) if not info.startswith(("[", "none")))
     lists = _labels(last_line) or ()
-    settled = _owners(lists, infos) == categorical
+    settled = len(lists) == len(categorical) and all(
+        _is_of(labels, infos[j], infos) for j, labels in zip(categorical, lists, strict=True)
+    )
     rules = InputRules(
         CONVENTIONS,
         n_features=source.n_features,
@@ -248,23 +251,13 @@ def _labels(line: str) -> tuple[tuple[Label, ...], ...] | None:
     return None if stored is None else tuple(map(tuple, stored))
 
 
-def _owners(labels: tuple[tuple[Label, ...], ...], infos: list[str]) -> tuple[int, ...] | None:
-    """The features that the lists of labels belong to, if only one choice keeps them in order.
+def _is_of(labels: tuple[Label, ...], info: str, infos: list[str]) -> bool:
+    """Whether a list of labels can be that of the categorical feature with this `info`.
 
-    An ordered category has a list and is split as a number, and a column of integers can be split
-    as a category and have none.
+    Counts can agree by chance: an ordered category has a list and is split as a number, and a
+    column of integers can be split as a category and have none. Text in a wrong column shows as
+    soon as rows arrive, but numbers would not, so they must have no other column that fits.
     """
-
-    def fits(info: str, count: int) -> bool:
-        if not info.startswith("["):
-            return info != "none" and max(map(int, info.split(":"))) < count
-        low, high = map(float, info.strip("[]").split(":"))
-        whole = low.is_integer() and high.is_integer()
-        return whole and low >= 0 and high < count and high - low + 1 > 2 / 3 * count
-
-    def earliest(step: int) -> list[int]:
-        places = iter(range(len(infos))[::step])
-        sizes = map(len, labels[::step])
-        return [next((j for j in places if fits(infos[j], n)), -1) for n in sizes][::step]
-
-    return tuple(first) if (first := earliest(1)) == earliest(-1) else None
+    last, top = len(labels) - 1, max(map(int, info.split(":")))
+    alone = f"[0:{last}]" not in infos
+    return top <= last and (alone or (top == last and may_be_codes(labels)))

@@ -190,7 +190,18 @@ def test_labels_are_not_given_to_a_column_that_may_not_own_them():
     size = pd.Categorical.from_codes(rng.integers(0, 4, 200), ["S", "M", "L", "XL"], ordered=True)
     frame = pd.DataFrame({"size": size, "shop": rng.integers(0, 4, 200)})
     model = lgb.LGBMRegressor(**SMALL).fit(frame, frame.shop % 2, categorical_feature=["shop"])
-    assert "shop" not in (wrap(model).categories_ or {})
+    check(model, frame)
+    records, served = frame.to_dict("records"), wrap(model)
+    with pytest.raises(ValueError, match="size"):
+        served.predict(records)
+    served.set_categories({"size": size.categories})
+    assert list(served.categories_) == ["size"]
+    np.testing.assert_allclose(served.predict(records), model.predict(frame))
+
+    # Numbers in the wrong column would not show.
+    frame["size"] = size.rename_categories([1, 2, 3, 4])
+    model.fit(frame, frame.shop % 2, categorical_feature=["shop"])
+    assert wrap(model).categories_ is None
     check(model, frame)
 
 
