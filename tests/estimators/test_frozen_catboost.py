@@ -52,3 +52,11 @@ def test_rows_that_are_new_to_catboost_gain_from_its_statistics(frozen):
         for new in (False, True)
     )
     assert loss_on_test(with_them) < loss_on_test(without) - 0.02
+
+
+def test_a_model_whose_every_split_tests_a_statistic_leaves_no_bit():
+    options = {"simple_ctr": ["Borders"], "verbose": 0, "allow_writing_files": False}
+    booster = CatBoostClassifier(3, cat_features=["shop"], **options).fit(X[["shop"]], Y)
+    model = quick(dk.DeepTLFClassifier, estimator=FrozenEstimator(booster)).fit(X[["shop"]], Y)
+    assert model.forest_.n_nodes == 0
+    np.testing.assert_allclose(model.predict_proba(X[:5])[:, 1], Y.mean(), atol=1e-3)

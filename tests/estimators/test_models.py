@@ -30,7 +30,7 @@ from deeptlf_kernels import (
     unpack,
 )
 
-from .common import CLASSIFIERS, ESTIMATORS, REGRESSORS, problem, quick, scores, table
+from .common import CLASSIFIERS, ESTIMATORS, REGRESSORS, problem, quick, reloaded, scores, table
 
 ENSEMBLES = [
     xgb.XGBRegressor(n_estimators=10, max_depth=3, n_jobs=1),
@@ -203,6 +203,22 @@ def test_no_trees_is_a_plain_mlp():
     model = quick(DeepTLFRegressor, n_trees=0, max_epochs=15).fit(X, y)
     assert model.forest_.n_nodes == 0
     assert model.score(X, y) > 0.7
+
+
+def test_categories_give_a_frozen_model_the_labels_that_it_does_not_record(tmp_path):
+    X, y = table()
+    labels = ["red", "green", "blü"]
+    rows = X[["size", "colour"]].astype({"colour": "category"})
+    codes = np.c_[X["size"], X.colour.map(labels.index)]
+    options = {"enable_categorical": True, "feature_types": ["q", "c"], "n_estimators": 3}
+    frozen = FrozenEstimator(xgb.XGBRegressor(**options).fit(codes, y))
+    model = quick(DeepTLFRegressor, estimator=frozen)
+    with pytest.raises(ValueError, match="categories="):
+        model.fit(rows, y)
+    model = reloaded(model.set_params(categories={1: labels}).fit(rows, y), tmp_path)
+    assert_array_equal(model.to_tensor(rows), codes.astype(np.float32))
+    with pytest.raises(ValueError, match="categories is for a frozen ensemble"):
+        model.set_params(estimator=None).fit(rows, y)
 
 
 def test_the_network_is_an_mlp_on_centred_bits():

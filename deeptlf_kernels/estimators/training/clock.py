@@ -8,9 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Bookings are generous, so they may pass the limit by this share of it.
-_GRACE = 0.1
-
 
 class OutOfTime(ValueError):
     """No model fits in the time."""
@@ -38,7 +35,8 @@ class Clock:
             # A first run also pays for what is done only once.
             seconds = times * min(_seconds(trial), _seconds(trial))
             with self._booking:
-                if seconds > self.left + _GRACE * self.limit:
+                # Callers book about twice what they expect to need.
+                if (self._booked + seconds) / 2 > self.limit - self.used:
                     raise self.too_short()
                 self._booked += seconds
 
