@@ -14,10 +14,10 @@ from . import arguments, limits, saving, settings
 from .datasets import dataset
 from .datasets.roles import Roles, assign_roles
 from .fitting.offsets import OffsetColumns
+from .ranks import join
 from .storage.checkpoints import Checkpoints
 from .table_model import TableModel
 from .training.clock import Clock
-from .training.ranks import join
 
 
 class StreamingModel(TableModel):

@@ -19,12 +19,12 @@ from ..fitting.fitted import Fitted
 from ..fitting.options import FitOptions
 from ..fitting.splitting import Splitting
 from ..fitting.task import Task
+from ..ranks import Ranks
 from ..storage import model_file
 from ..storage.checkpoints import Checkpoints, digest
 from ..tables.readers import matrix
 from ..tables.targets import Outcome
 from ..training.losses import OwnLoss
-from ..training.ranks import Ranks
 from ..training.spill import Spill
 from .roles import Roles, draw
 from .training import Streamed, spill_rows

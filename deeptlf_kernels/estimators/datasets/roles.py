@@ -9,8 +9,8 @@ import numpy as np
 
 from .. import limits
 from ..arguments import listed
+from ..ranks import Ranks
 from ..tables.targets import as_array
-from ..training.ranks import Ranks
 
 if TYPE_CHECKING:
     from ..tables.parquet import ParquetSource

@@ -13,10 +13,10 @@ from ..fitting.design import Design, TrainingSet
 from ..fitting.members import Member
 from ..networks.committee import load_member
 from ..networks.weights import Stored
+from ..ranks import Ranks
 from ..storage.checkpoints import Checkpoints, digest
 from ..tables.targets import Outcome
 from ..training.batches import chunk_rows
-from ..training.ranks import Ranks
 from ..training.spill import Spill, SpillBatches
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..networks.committee import Committee
+from ..ranks import ALONE, Ranks
 from ..training.batches import Batch
 from ..training.clock import Clock, OutOfTime
 from ..training.margins import Margins
-from ..training.ranks import ALONE, Ranks
 from .balance import balanced
 from .blend import blend, contenders
 from .design import TrainingSet

@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 
 from ..networks.monotone import Monotone
 from ..networks.weights import Drawn
+from ..ranks import ALONE, Ranks
 from ..training.batches import Batches
 from ..training.loop import Recipe, Trainer
-from ..training.ranks import ALONE, Ranks
 from .families import Booster, Family
 from .folds import Fold, seed
 from .hybrid_booster import Stopped

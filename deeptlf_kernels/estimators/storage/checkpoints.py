@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..training.ranks import Ranks
+from ..ranks import Ranks
 from . import model_file
 
 

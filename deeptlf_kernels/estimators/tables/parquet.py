@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import limits
 from ..arguments import is_paths
-from ..training.ranks import ALONE, Ranks
+from ..ranks import ALONE, Ranks
 from . import parquet_files
 from .parquet_files import conform, ds, pa, pc, plain_type
 

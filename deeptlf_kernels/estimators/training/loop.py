@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ranks import ALONE, Ranks
 from .batches import Batch, Batches
 from .loss import Objective
 from .optimizers import Stepper
-from .ranks import ALONE, Ranks
 
 # Averaging reads every weight twice, and neighbouring steps differ too little to repay that.
 _AVERAGE_EVERY = 4

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .ranks import ALONE, Ranks
+from ..ranks import ALONE, Ranks
 
 # Margins past this size go to a scratch file, since there is one for each row and class.
 _MEMORY_BYTES = 2**25

@@ -19,11 +19,11 @@ from sklearn.frozen import FrozenEstimator
 
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
 from deeptlf_kernels.estimators.datasets.roles import assign_roles, draw
+from deeptlf_kernels.estimators.ranks import ALONE
 from deeptlf_kernels.estimators.tables import cells
 from deeptlf_kernels.estimators.tables.parquet import ParquetSource
 from deeptlf_kernels.estimators.tables.schema import Schema
 from deeptlf_kernels.estimators.tables.targets import as_array
-from deeptlf_kernels.estimators.training.ranks import ALONE
 from deeptlf_runtime.reading.columns import is_gap
 from tests.estimators.common import quick
 from tests.runtime.importers.probes import examples

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deeptlf_kernels.estimators.training.ranks import ALONE, join
+from deeptlf_kernels.estimators.ranks import ALONE, join
 
 
 @pytest.fixture
