@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-import statistics
+import time
 import timeit
 from functools import partial
 
@@ -30,14 +30,14 @@ def main() -> None:
     args = parser.parse_args()
 
     full, rows = fit_forest(args.nodes)
-    print(f"{'trees':>5}  {'inner nodes':>11}  {'median s':>8}  {'ns a node':>9}")
+    print(f"{'trees':>5}  {'inner nodes':>11}  {'best s':>8}  {'ns a node':>9}")
     for n_trees in (N_TREES // 4, N_TREES // 2, N_TREES):
         model = copy.copy(full)
         model.estimators_ = full.estimators_[:n_trees]
         encoder = TreeDrivenEncoder.from_model(model)
         np.testing.assert_array_equal(encoder.apply(rows), model.apply(rows))
-        times = timeit.repeat(partial(Forest.from_model, model), number=1, repeat=args.repeats)
-        seconds, n_nodes = statistics.median(times), encoder.forest_.n_nodes
+        timer = timeit.Timer(partial(Forest.from_model, model), timer=time.process_time)
+        seconds, n_nodes = min(timer.repeat(args.repeats, 1)), encoder.forest_.n_nodes
         print(f"{n_trees:>5}  {n_nodes:>11,}  {seconds:>8.3f}  {1e9 * seconds / n_nodes:>9.0f}")
     if n_nodes >= 1_000_000:
         print(

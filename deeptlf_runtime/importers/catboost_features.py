@@ -65,9 +65,11 @@ class Features:
         self.columns: list[derived.Column] = []
 
     def add(self, position: int, name: str) -> int:
-        if not isinstance(position, int) or not 0 <= position < self.limit:
+        if not isinstance(position, int) or position < 0:
+            raise ValueError(f"a feature's position is {position!r:.20}, not an integer from 0")
+        if position >= self.limit:
             raise ValueError(
-                f"a feature's position is {position!r:.20}, and a model of this size may have "
+                f"a feature's position is {position}, and a model of this size may have "
                 f"{self.limit:,} columns. If it dropped unused ones, save it with them"
             )
         if position in self.names:

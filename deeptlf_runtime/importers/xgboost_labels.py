@@ -26,7 +26,7 @@ def read(model: Any, options: Options) -> dict[int, Labels]:
         values = integers(column["utf8_bytes" if "utf8_bytes" in column else "values"], "labels")
         if "offsets" in column:
             labels[j] = _texts(values, integers(column["offsets"], "category offsets").tolist())
-        elif (kind := column["type"]) in _INTEGERS:
+        elif (kind := column.get("type", 15)) in _INTEGERS:
             labels[j] = tuple(values.astype(_INTEGERS[kind]).tolist())
         else:
             raise common.unknown("a column's labels", "type", kind)

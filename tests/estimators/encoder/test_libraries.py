@@ -10,8 +10,9 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestRegressor
 
-from deeptlf_kernels import DeepTLFRegressor, SoftForest, TreeDrivenEncoder, load
+from deeptlf_kernels import DeepTLFRegressor, HybridRegressor, SoftForest, TreeDrivenEncoder, load
 from deeptlf_runtime._native import label_hash
+from deeptlf_runtime.importers import ubjson
 from tests.runtime.importers.probes import plain_table
 from tests.runtime.importers.test_catboost import SMALL, cb
 from tests.runtime.importers.test_catboost_labels import ROWS, fit, table
@@ -91,3 +92,19 @@ def test_a_subclass_with_its_own_predict_has_bits_and_no_margin():
     np.testing.assert_array_equal(wrap(model).apply(X), model.apply(X))
     with pytest.raises(ValueError, match="a predict of its own"):
         wrap(model).predict_margin(X)
+
+
+@pytest.mark.parametrize("kind", [DeepTLFRegressor, HybridRegressor])
+def test_a_harmless_new_key_does_not_stop_a_fit(monkeypatch, kind):
+    loads, documents = ubjson.loads, []
+
+    def newer(data):
+        documents.append(loads(data) | {"novelty": 1})
+        for tree in documents[-1]["learner"]["gradient_booster"]["model"]["trees"]:
+            tree["novelty"] = 1
+        return documents[-1]
+
+    monkeypatch.setattr(ubjson, "loads", newer)
+    X, y = plain_table()
+    assert np.isfinite(kind(n_networks=1, max_epochs=1).fit(X, y).predict(X)).all()
+    assert documents

@@ -310,3 +310,13 @@ def test_tree_pruned_by_hand():
     model = tree.DecisionTreeRegressor(max_depth=4).fit(X, y)
     model.tree_.children_left[1] = model.tree_.children_right[1] = -1
     check(model, X)
+
+
+@needs_categories
+def test_input_that_a_categorical_tree_refuses_is_refused():
+    X = np.arange(40.0).reshape(20, 2) % 3
+    served = wrap(tree.DecisionTreeRegressor(categorical_features=[0]).fit(X, X[:, 0]))
+    with pytest.raises(TypeError, match="sparse"):
+        served.predict(scipy.sparse.csr_matrix(X))
+    with pytest.raises(ValueError, match="infinity"):
+        served.predict([[0, np.inf]])
