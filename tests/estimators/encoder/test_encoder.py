@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
-from deeptlf_runtime.reading.source_input import to_tensor
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.exceptions import NotFittedError
@@ -19,7 +18,8 @@ from sklearn.utils import estimator_checks
 from deeptlf_kernels import TreeDrivenEncoder, encode, unpack
 from deeptlf_kernels.estimators import encoder as encoder_module
 from deeptlf_runtime.importers import import_model
-from deeptlf_runtime.rules import InputRules
+from deeptlf_runtime.matrix import to_matrix
+from deeptlf_runtime.rules import restored
 from tests.runtime.importers.probes import classes, plain_table
 
 wrap = TreeDrivenEncoder.from_model
@@ -300,8 +300,8 @@ def test_input_rules_survive_json():
     X = X.drop(columns="joined")
     model = HistGradientBoostingRegressor(max_iter=2, categorical_features=["city", "plan"])
     rules = import_model(model.fit(X, y)).rules
-    loaded = InputRules.from_json(json.loads(json.dumps(rules.to_json(), allow_nan=False)))
+    loaded = restored(json.loads(json.dumps(rules.stored(), allow_nan=False)))
     assert loaded == rules
-    np.testing.assert_array_equal(to_tensor(loaded, X), wrap(model).to_tensor(X))
+    np.testing.assert_array_equal(to_matrix(loaded, X), wrap(model).to_tensor(X))
     with pytest.raises(ValueError, match="out of range"):
-        InputRules.from_json(rules.to_json() | {"labelled": [9]})
+        restored(rules.stored() | {"categorical": [9]})

@@ -72,13 +72,13 @@ def test_a_table_shows_whose_labels_are_whose():
     assert any("Köln" in name for name in encoder.get_feature_names_out())
 
 
-def test_labels_are_not_shown_for_a_column_that_may_not_own_them():
+def test_a_table_takes_labels_from_a_column_that_does_not_own_them():
     rng = np.random.default_rng(0)
     size = pd.Categorical.from_codes(rng.integers(0, 4, 200), ["S", "M", "L", "XL"], ordered=True)
     frame = pd.DataFrame({"size": size, "shop": rng.integers(0, 4, 200)})
     model = lightgbm.LGBMRegressor(n_estimators=1, min_data_per_group=1, verbose=-1)
     model.fit(frame, frame.shop % 2, categorical_feature=["shop"])
-    name = wrap(model).get_feature_names_out()[0]
+    name = wrap(model).fit(frame).get_feature_names_out()[0]
     assert name.startswith("shop") and not set(name) & set("SML")
 
 
