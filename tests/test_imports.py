@@ -70,8 +70,8 @@ def folders_in_the_manual():
     """In the order of the layout in docs/architecture.md, where indents show the nesting."""
     layout = (ROOT / "docs/architecture.md").read_text("utf-8").split("```")[1]
     path, folders = [], []
-    for indent, name in re.findall(r"^( *)(\w+)/", layout, re.MULTILINE):
-        path[len(indent) // 2 :] = [name]
+    for indent, name in re.findall(r"^( *)([\w/]+)/", layout, re.MULTILINE):
+        path[len(indent) // 2 :] = [name.replace("/", ".")]
         folders.append(".".join(path))
     return [folder for folder in folders if folder.startswith(PACKAGES)]
 
