@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import scipy.sparse
 import torch
 from tqdm.auto import tqdm
 
@@ -43,8 +44,10 @@ def explain(fitted: Fitted, X: Any, background: Any, owner: str) -> shap.Explana
             "explain compares each row with typical ones, and a model stores no rows: pass some, "
             "such as background=X_train"
         )
-    others, _ = _read(reader, background, "background", owner)
-    others = others[np.random.default_rng(0).permutation(len(others))[:_BACKGROUND_ROWS]]
+    if scipy.sparse.issparse(background):  # only the sample may become dense
+        others, _ = _read(reader, _sample(background.tocsr()), "background", owner)
+    else:
+        others = _sample(_read(reader, background, "background", owner)[0])
     # Which column of X each of those in `rows` comes from.
     sources = np.array(reader.sources if isinstance(reader, Schema) else range(rows.shape[1]))
 
@@ -65,6 +68,10 @@ def explain(fitted: Fitted, X: Any, background: Any, owner: str) -> shap.Explana
         feature_names=reader.names,
         output_names=[str(name) for name in names] if several else None,
     )
+
+
+def _sample(rows: Any) -> Any:
+    return rows[np.random.default_rng(0).permutation(rows.shape[0])[:_BACKGROUND_ROWS]]
 
 
 def _shapley(

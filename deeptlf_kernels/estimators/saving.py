@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, is_classifier
 
 from . import limits, settings
 from .fitting.fitted import Fitted
-from .serving.predictor import CPU, one_thread, run
+from .serving.predictor import CPU, fork_safe, one_thread, run
 from .storage import model_file, models, released
 from .storage.json_values import from_json, to_json
 
@@ -38,7 +38,7 @@ def save(model: BaseEstimator, fitted: Fitted, path: str | os.PathLike[str]) -> 
         "params": parameters(model),
         "classes": {"dtype": fitted.classes.dtype.str, "values": values},
     }
-    with one_thread():
+    with fork_safe():
         document, tensors = models.describe(fitted)
         model_file.write(path, own | document, tensors)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ... import _C
-from ..networks.committee import Architecture, Committee, MarginModule, Rescale, outline
+from ..networks.committee import Architecture, Committee, MarginModule, Rescale
 from ..serving import predictor
 from ..tables.readers import Reader
 from ..tables.targets import read_numbers, read_offset
@@ -56,14 +56,13 @@ class Fitted:
         """With a copy of `lent` as its committee, unless more than its weights has changed."""
         if self.committee is not None:
             return self
-        with predictor.one_thread():
-            try:
-                twin = Committee.copy_of(self.module, self.architectures, self.target.n_outputs)
-            except (KeyError, ValueError):
-                return self
-            if outline(self.on_link_scale(twin)) != outline(self.module):
-                return self
-            return replace(self, committee=twin.place(predictor.device_of(self.module)))
+        sizes, rescale = (
+            (self.architectures, self.target.n_outputs),
+            Rescale(*self.target.rescaling),
+        )
+        with predictor.fork_safe():
+            twin = Committee.twin_of(self.module, *sizes, rescale)
+            return replace(self, committee=twin and twin.place(predictor.device_of(self.module)))
 
     def place(self, device: torch.device) -> None:
         if self.committee is not None:

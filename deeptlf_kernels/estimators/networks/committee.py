@@ -75,6 +75,22 @@ class Committee(Module):
         tensors = {name: t.to("cpu", copy=True) for name, t in module.state_dict().items()}
         return cls.load(Stored(tensors), architectures, n_outputs)
 
+    @classmethod
+    def twin_of(
+        cls,
+        module: Module,
+        architectures: Sequence[Architecture],
+        n_outputs: int,
+        rescale: Rescale | None = None,
+    ) -> Committee | None:
+        """The copy, if it predicts the same when `rescale` follows it."""
+        try:
+            twin = cls.copy_of(module, architectures, n_outputs)
+        except (KeyError, ValueError):
+            return None
+        whole = twin if rescale is None else MarginModule(twin, rescale)
+        return twin if _outline(whole) == _outline(module) else None
+
     def place(self, device: torch.device) -> Self:
         """On a CPU, it is the float64 measure of its program, and stands in for it."""
         return self.to(device, torch.float64 if device.type == "cpu" else torch.float32).eval()
@@ -108,7 +124,7 @@ class MarginModule(Committee):
         return self.rescale(super().forward(x))
 
 
-def outline(module: Module) -> list[Any]:
+def _outline(module: Module) -> list[Any]:
     """All that a module's predictions depend on, besides its `state_dict`."""
     settings = ("forward", "activation", "shift", "factor")
     return [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,13 @@ _LARGEST_FLOAT32_UNIT = 10
 
 
 def one_thread() -> AbstractContextManager[Any]:
-    """For the work of a server's start. PyTorch's threads do not survive a fork, and an operator
-    in the child would wait for them for good, so none may be started or needed."""
+    """For a server's start, which must not start PyTorch's threads: they do not survive a fork."""
     return conditions(1, CPU)
+
+
+def fork_safe() -> AbstractContextManager[Any]:
+    """In a forked child, an operator would wait for good for threads that its parent started."""
+    return one_thread() if _forked else nullcontext()
 
 
 def device_of(module: Module) -> torch.device:
@@ -54,8 +58,7 @@ def program_of(
 def run(module: Module, x: Tensor) -> np.ndarray:
     """Its output without dropout, in float64."""
     device = device_of(module)
-    threads = conditions(1, device) if _forked else full_precision(device)
-    with threads, torch.no_grad(), _evaluating(module):
+    with fork_safe(), full_precision(device), torch.no_grad(), _evaluating(module):
         return module(x.to(device)).cpu().double().numpy()
 
 

@@ -12,13 +12,13 @@ import torch
 
 from ..fitting.fitted import Fitted
 from ..networks.committee import training_state
-from ..serving.predictor import CPU, device_of, one_thread
+from ..serving.predictor import CPU, device_of, fork_safe, one_thread
 from . import model_file, models
 
 
 def pack(fitted: Fitted) -> dict[str, Any]:
     """A `module_` of which a model file would lose anything is left to be pickled as it is."""
-    with one_thread():
+    with fork_safe():
         core = fitted.taken_back()
         if fitted.committee is None and core.committee is not None:
             restored = core.on_link_scale(core.committee)

@@ -16,7 +16,7 @@ from deeptlf_runtime.released import rules_from_json
 
 from ...nn import TreeLinear
 from ..fitting.fitted import Fitted
-from ..networks.committee import Committee, Rescale, architecture_from_json, outline
+from ..networks.committee import Committee, Rescale, architecture_from_json
 from ..networks.deeptlf import BitWeights
 from ..networks.weights import Dense
 from ..serving.predictor import device_of, one_thread
@@ -115,10 +115,6 @@ class OldestFitted(NamedTuple):
 def _with_module(fitted: Fitted, module: nn.Module) -> Fitted:
     """The old `module_` gave scaled outputs, and its owner may have altered it."""
     with one_thread():
-        try:
-            twin = Committee.copy_of(module, fitted.architectures, fitted.target.n_outputs)
-        except (KeyError, ValueError):
-            twin = None
-        if twin is not None and outline(twin) == outline(module):
+        if twin := Committee.twin_of(module, fitted.architectures, fitted.target.n_outputs):
             return replace(fitted, committee=twin.place(device_of(module)))
     return replace(fitted, lent=nn.Sequential(module, Rescale(*fitted.target.rescaling)).eval())

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -69,11 +69,17 @@ def _set_own_threads(count: int) -> int:
         before = torch.get_num_threads()
         if count != before:
             # The call also sets what new threads start with, so a passing thread puts that back.
-            with ThreadPoolExecutor(1) as passing:
-                default = passing.submit(torch.get_num_threads).result()
-                torch.set_num_threads(count)
-                passing.submit(torch.set_num_threads, default).result()
+            default: list[int] = []
+            _in_passing_thread(lambda: default.append(torch.get_num_threads()))
+            torch.set_num_threads(count)
+            _in_passing_thread(lambda: torch.set_num_threads(*default))
         return before
+
+
+def _in_passing_thread(work: Callable[[], None]) -> None:
+    """Not a pool's, which takes no work once the main thread has ended."""
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
 
 
 def _renew_lock() -> None:

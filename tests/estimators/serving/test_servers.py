@@ -23,7 +23,7 @@ from .models import X, fitted, runs_a_program
 
 # The rows are enough for any PyTorch operator on them to ask for threads.
 FORKS = """
-import os, pickle, signal, sys
+import atexit, os, pickle, signal, sys, threading
 import numpy as np, torch
 import deeptlf_kernels as dk
 
@@ -56,14 +56,23 @@ model.module_
 in_child(predict)
 in_child(start_afresh)
 assert torch.get_num_threads() == 2
+
+def outlive():
+    threading.main_thread().join()
+    start_afresh()
+    print("loaded late")
+
+threading.Thread(target=outlive).start()
+atexit.register(model.save, sys.argv[1] + " at exit")
 """
 
 
-def test_a_worker_answers_whenever_it_was_forked(tmp_path):
+def test_a_worker_answers_whenever_it_was_forked_and_until_the_end(tmp_path):
     x = np.random.default_rng(0).normal(size=(200, 3))
     model = quick(dk.DeepTLFClassifier, max_epochs=1, hidden_sizes=(200, 200))
     model.fit(x, x.argmax(1)).save(tmp_path / "model")
-    subprocess.run([sys.executable, "-c", FORKS, tmp_path / "model"], check=True)
+    output = subprocess.check_output([sys.executable, "-c", FORKS, tmp_path / "model"])
+    assert b"loaded late" in output and (tmp_path / "model at exit").exists()
 
 
 def test_threads_share_a_model():
@@ -140,3 +149,8 @@ def test_a_sparse_matrix_is_never_dense_whole():
     model.fit(x[:300], y)
     assert peak_bytes(lambda: model.predict(x), "cpu") < shape[0] * shape[1]
     assert_array_equal(model.predict(x)[-50:], model.predict(x[-50:]))
+    reasons = []
+    model.explain(x[:1], x[:1])  # it imports shap
+    assert peak_bytes(lambda: reasons.append(model.explain(x[:1], x)), "cpu") < shape[0] * shape[1]
+    total = reasons[0].base_values + reasons[0].values.sum(1)
+    assert total == pytest.approx(model.predict(x[:1]))
