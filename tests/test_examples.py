@@ -89,3 +89,22 @@ def test_text_and_table():
         | {"Recommended IND": liked}
     )
     assert np.max(list(run("text_and_table", reviews).values())) < 0.3
+
+
+def test_reasons(tmp_path):
+    """Made-up applicants default if they rent and owe much. The example has no XGBoost."""
+    import xgboost
+
+    rng = np.random.default_rng(0)
+    applicants = pd.DataFrame({name: rng.integers(100, size=400) for name in ("age", "debt")})
+    applicants["home"] = pd.Categorical(rng.choice(["owned", "rented"], 400))
+    defaults = (applicants.debt > 60) & (applicants.home == "rented")
+    booster = xgboost.XGBClassifier(n_estimators=10, enable_categorical=True)
+    booster.fit(applicants, defaults).save_model(tmp_path / "model.ubj")
+
+    reasons = run("reasons", tmp_path / "model.ubj", applicants, tmp_path)
+    assert reasons.index.equals(applicants.index[defaults])
+    for debt, (_, found) in zip(applicants.debt[defaults], reasons.iterrows(), strict=True):
+        assert {found["reason 1"], found["reason 2"]} == {f"debt is {debt}", "home is rented"}
+    for plot in ("waterfall.png", "beeswarm.png"):
+        assert (tmp_path / plot).read_bytes().startswith(b"\x89PNG")

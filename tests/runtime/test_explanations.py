@@ -230,6 +230,12 @@ def test_a_background_equals_the_definition(case, monkeypatch):
     close(model.contributions(X, background), expected)
 
 
+def test_a_background_of_unpruned_trees_equals_the_definition():
+    X, forest = pd.DataFrame(GAPS), ensemble.RandomForestClassifier(3, random_state=0)
+    model = TreeModel.from_model(forest.fit(GAPS, CLASSES))
+    close(model.contributions(X[:4], X[170:]), by_definition(model, X[:4], X[170:]))
+
+
 def test_catboosts_combinations_refuse_a_background_by_name():
     model = TreeModel.from_model(train_catboost(**CATBOOST["combinations"])[0])
     with pytest.raises(ValueError, match=r"combined columns .*'town'.*max_ctr_complexity=1"):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from threadpoolctl import threadpool_limits
@@ -15,6 +16,7 @@ from benchmarks import (
     datasets,
     defaults,
     deploy,
+    explanations,
     gpu,
     kernels,
     modules,
@@ -144,3 +146,17 @@ def test_modules_prints_its_three_tables(capsys):
     modules.main(["--steps", "2", "--seconds", "0", "--classes", "3"])
     out = capsys.readouterr().out
     assert out.count("--:|\n") == 3 and "| `HardForest` |" in out and "nan" not in out
+
+
+def test_explanations_are_timed_beside_rivals_that_give_the_same_values(tmp_path, capsys):
+    x = np.random.default_rng(0).standard_normal((120, 3))
+    pd.DataFrame(x, columns=list("abc")).assign(y=1 * (x[:, 0] > 0)).to_parquet(tmp_path / "x.pq")
+    entry = {"file": "x.pq", "task": "binary", "target": "y"}
+    (tmp_path / "datasets.json").write_text(json.dumps({"higgs": entry}))
+    explanations.main([str(tmp_path), "--trees=3", "--rows=8", "--seconds=0"])
+    rivals = [
+        row.split(" | ")[4] for row in capsys.readouterr().out.splitlines() if ", " in row[:12]
+    ]
+    assert {rival.split()[0] for rival in rivals} >= {"XGBoost", "shap", "LightGBM", "CatBoost"}
+    with pytest.raises(AssertionError, match="wrong gives other values"):
+        explanations.seconds(explanations.Race("", 1, lambda: x, "wrong", lambda: x + 0.01), 0)
