@@ -106,7 +106,12 @@ class ForestBuffers(torch.nn.Module):
         rows = as_rows(x)
         forest, compiling = self._on(rows.device).forest, torch.compiler.is_compiling()
         if rows.shape[1] > forest.n_features:
-            _warn_of_surplus(*() if compiling else (rows.shape[1], forest.n_features))
+            if not may_be_wider(forest):
+                raise RuntimeError(
+                    f"x has {rows.shape[1]} columns, and the forest has {forest.n_features} "
+                    "features. They are read by position, so pass only those that it was fitted on"
+                )
+            _warn_of_surplus()
         if not compiling:
             self._check_mark()
         elif _is_distributed():
@@ -225,6 +230,11 @@ class ForestBuffers(torch.nn.Module):
         return type(self), arguments, {"training": self.training}
 
 
+def may_be_wider(forest: Forest) -> bool:
+    """Whether it could come from `Forest.from_arrays`, which need not be told the width of x."""
+    return forest.n_trees == forest.n_nodes
+
+
 def require_forest(forest: Any) -> Forest:
     if not isinstance(forest, Forest):
         raise TypeError(
@@ -275,11 +285,9 @@ def _require_mark(mark: Tensor, signs: tuple[int, ...], problem: str) -> None:
 
 
 @run_while_tracing
-def _warn_of_surplus(columns: int | None = None, features: int | None = None) -> None:
-    sizes = "" if columns is None else f" ({columns} against {features})"
+def _warn_of_surplus() -> None:
     warnings.warn(
-        f"x has more columns than the forest has features{sizes}. Columns are read by position, "
-        "so a stray one shifts every feature after it. Pass only the columns that the booster was "
-        "fitted on, or give Forest.from_arrays its n_features",
+        "x has more columns than the forest has features. If that is meant, give "
+        "Forest.from_arrays its n_features",
         stacklevel=2,
     )

@@ -20,6 +20,7 @@ from deeptlf_runtime.rules import Conventions, InputRules
 from deeptlf_runtime.trees import selected
 
 from ...forest import Forest, from_trees
+from ...nn.forest_buffers import may_be_wider
 from ..tables.readers import SourceReader
 from ..tables.targets import Outcome
 from .cloning import unfitted
@@ -76,7 +77,8 @@ def read_frozen(given: GivenEnsemble, X: Any) -> tuple[Forest, SourceReader, lis
 
 def _check_bare(forest: Forest, table: Table) -> None:
     """A `Forest` knows neither its columns' names nor their labels."""
-    if table.width < forest.n_features:
+    surplus = table.width - forest.n_features
+    if surplus < 0 or (surplus and not may_be_wider(forest)):
         raise ValueError(f"X has {table.width} columns, but the Forest has {forest.n_features}")
     for column in map(table.column, range(table.width)):
         if column.is_category:

@@ -92,10 +92,15 @@ def test_bad_input(make, bad, message):
 
 
 @every_with_forest
-def test_surplus_columns_warn(make):
-    module, x = make(), torch.randn(5, 8)
+def test_surplus_columns_are_refused(make):
+    with pytest.raises(RuntimeError, match="8 columns, and the forest has 7"):
+        make()(torch.randn(5, 8))
+
+
+def test_a_hand_made_forest_need_not_know_the_width():
+    module, x = dk.TreeLinear(dk.Forest.from_arrays([1], [0.0], [True]), 3), torch.randn(5, 8)
     with warnings.catch_warnings(action="error"):
-        expected = module(x[:, :7])
+        expected = module(x[:, :2])
     torch.compiler.reset()
     for call in (module, torch.compile(module, fullgraph=True, backend="eager")):
         with pytest.warns(UserWarning, match="more columns than the forest"):
