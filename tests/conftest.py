@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ REHEARSAL = bool(os.environ.get("DEEPTLF_REHEARSAL"))
 if not GPUS:
     # Triton reads this when a kernel is defined.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# A shell starts a background job deaf to Ctrl-C, and some tests press it.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

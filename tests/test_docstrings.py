@@ -1,4 +1,4 @@
-"""`help()` answers for the forest, the operators and the modules, and its examples run."""
+"""`help()` answers for `TreeModel`, the forest, the operators and the modules, and its examples run."""
 
 import doctest
 import inspect
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import deeptlf_kernels as dk
+from deeptlf_runtime import TreeModel
 
 
 def public():
@@ -15,12 +16,13 @@ def public():
         for name in package.__all__:
             yield f"{package.__name__.rpartition('.')[2]}.{name}", getattr(package, name)
     yield "Forest", dk.Forest
+    yield "TreeModel", TreeModel
     yield "TreeDrivenEncoder", dk.TreeDrivenEncoder
     for name in ("from_model", "from_file"):
         yield f"TreeDrivenEncoder.{name}", getattr(dk.TreeDrivenEncoder, name)
-    for kind in (dk.Forest, *(getattr(dk.nn, name) for name in dk.nn.__all__)):
+    for kind in (TreeModel, dk.Forest, *(getattr(dk.nn, name) for name in dk.nn.__all__)):
         for name, method in inspect.getmembers(kind, inspect.isroutine):
-            ours = (getattr(method, "__module__", None) or "").startswith("deeptlf_kernels")
+            ours = (getattr(method, "__module__", None) or "").startswith("deeptlf_")
             if ours and not re.match("_|forward|extra_repr|reset_parameters", name):
                 yield f"{kind.__name__}.{name}", method
 
