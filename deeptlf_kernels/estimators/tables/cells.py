@@ -39,6 +39,9 @@ def measure(cell: Any) -> tuple[Kind, float]:
     """One cell's kind and size. Text is a label, whatever it spells."""
     if is_gap(cell):
         return "empty", math.nan
+    if isinstance(cell, dt.datetime):
+        moment = cell if cell.tzinfo else cell.replace(tzinfo=dt.UTC)
+        return "date", moment.timestamp()
     if isinstance(cell, np.datetime64 | np.timedelta64):
         kind, values = measure_array(np.array([cell]))
         return kind, float(values[0])
@@ -47,9 +50,6 @@ def measure(cell: Any) -> tuple[Kind, float]:
             return "number", float(cell)
         except OverflowError:
             return "number", -math.inf if cell < 0 else math.inf
-    if isinstance(cell, dt.datetime):
-        moment = cell if cell.tzinfo else cell.replace(tzinfo=dt.UTC)
-        return "date", moment.timestamp()
     if isinstance(cell, dt.date):
         return "date", (cell - EPOCH.date()).total_seconds()
     if isinstance(cell, dt.timedelta):
@@ -62,7 +62,7 @@ def measure(cell: Any) -> tuple[Kind, float]:
 
 
 def is_text(cell: Any) -> bool:
-    return isinstance(cell, str | bytes)
+    return isinstance(cell, (str, bytes))
 
 
 def has_zone(date: Any) -> bool:

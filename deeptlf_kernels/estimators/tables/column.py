@@ -60,7 +60,8 @@ class FittedColumn:
             return np.array([*self._sizes(found), np.nan])[rows]
         kind, sizes = cells.measure_column(column)
         if (kind != self.kind or kind == "date" or self.unit == "%") and not np.isnan(sizes).all():
-            self._check(column.values[np.nanargmax(abs(sizes))], column.zone is not None)
+            row = np.nanargmax(abs(sizes))
+            self._check(column.values[row], kind, sizes[row], column.zone is not None)
         return sizes
 
     def read_plain(self, cell: Any) -> float | None:
@@ -86,20 +87,19 @@ class FittedColumn:
 
     def _sizes(self, found: list[Any]) -> list[float]:
         sizes, strays = [], []
-        bare = self.kind == "number" and not self.unit
         for cell in found:
-            if bare and type(cell) is float:
-                sizes.append(cell)
-                continue
             if is_text := cells.is_text(cell):
                 text = cells.label(cell).strip()
                 if (cell := notation.read(text, self.notations, self.unit)) is None:
                     strays += [text] * (text not in self.strays)
             elif self.known is None and self.kind == "number":
                 cell = getattr(cell, "ordinal", cell)  # 0.1 read a period in Parquet as its number
+            if type(cell) is float and self.kind == "number" and (is_text or not self.unit):
+                sizes.append(cell)
+                continue
             kind, size = cells.measure(cell)
-            if kind != "empty" and not (kind == self.kind == "number" and is_text):
-                self._check(cell, cells.has_zone(cell))
+            if kind != "empty":
+                self._check(cell, kind, size, cells.has_zone(cell))
             sizes.append(size)
         if strays:
             few = len(strays) <= min(most_strays(len(found)), (1 - MOSTLY) * len(found) + 1e-9)
@@ -109,8 +109,7 @@ class FittedColumn:
             warn_of_strays(self.name, strays)
         return sizes
 
-    def _check(self, value: Any, zoned: bool) -> None:
-        kind, size = cells.measure(value)
+    def _check(self, value: Any, kind: Kind, size: float, zoned: bool) -> None:
         if kind != self.kind or (self.unit == "%" and size):
             raise self._mismatch(value)
         if kind == "date" and self.zoned == (not zoned):

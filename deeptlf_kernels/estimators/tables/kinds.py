@@ -145,7 +145,7 @@ def _readings(texts: list[str], unit: str, most: int) -> list[_Reading]:
         own_unit = unit if name in notation.MARKS else ""
         values = {}
         for k, text in enumerate(texts):
-            if (value := notation.read(text, [name], own_unit)) is not None:
+            if (value := notation.read(text, (name,), own_unit)) is not None:
                 values[text] = value
             elif k - len(values) >= most or notation.is_readable(text):
                 break
@@ -177,7 +177,7 @@ def _ambiguity(name: str, *readings: _Reading) -> str:
 
 def _mixture(name: str, texts: Collection[str], unit: str) -> str:
     unread = (
-        [text[:60] for text in texts if notation.read(text, [how], unit) is None]
+        [text[:60] for text in texts if notation.read(text, (how,), unit) is None]
         for how in notation.MARKS | notation.ORDERS
     )
     return (

@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime as dt
 import math
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 
 GAP_WORDS = {"", "?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "none"}
 GAP_WORDS |= {"missing", "unknown", "#n/a", "#div/0!", "#value!", "#num!", "#ref!"}
@@ -45,7 +45,7 @@ _DAY = re.compile(
 _MONTH_OF_A_YEAR = re.compile(r"(19|20)\d\d\W\d\d|(\d[-/]|\w{2,}\W+)(19|20)\d\d")
 
 
-def read(text: str, notations: Sequence[str] = (), unit: str = "") -> Value | None:
+def read(text: str, notations: tuple[str, ...] = (), unit: str = "") -> Value | None:
     """What a text means, if those of `notations` that can read it agree. A gap is NaN.
 
     With no notations, only a number as Python writes it, or an ISO date, has a meaning.
@@ -54,8 +54,14 @@ def read(text: str, notations: Sequence[str] = (), unit: str = "") -> Value | No
     text = text if text.isascii() else text.translate(_TO_ASCII)
     if text.lower() in GAP_WORDS:
         return math.nan
-    if not notations:
-        return float(text) if _PLAIN.fullmatch(text) else _iso(text)
+    # What Python reads by itself needs no more, unless a notation gives the dot another meaning.
+    first = notations[0] if notations else ""
+    if first in MARKS and unit != "%" and text.isdecimal():
+        return float(text)
+    if notations in ((), ("decimal point",)) and unit != "%" and _PLAIN.fullmatch(text):
+        return float(text)
+    if (not first or first in ORDERS) and ((moment := _iso(text)) or not first):
+        return moment
     values = {
         _date(text, name) if name in ORDERS else _number(text, name, unit) for name in notations
     } - {None}
@@ -66,7 +72,7 @@ def is_readable(text: str, words: Container[str] | None = None) -> bool:
     """Whether any notation reads it. If `words` is given, no other word counts as a unit."""
     unit = unit_of(text)
     unit = "" if words is not None and unit.isalpha() and unit not in words else unit
-    return any(read(text, [name], unit) is not None for name in MARKS | ORDERS)
+    return any(read(text, (name,), unit) is not None for name in MARKS | ORDERS)
 
 
 def unit_of(text: str) -> str:
@@ -116,8 +122,8 @@ def _iso(text: str) -> dt.datetime | None:
 
 
 def _date(text: str, notation: str) -> dt.datetime | dt.time | None:
-    if (moment := _iso(text)) or len(text) > _LONGEST:
-        return moment
+    if len(text) > _LONGEST:
+        return None
     try:
         form = _date_format(text, notation)
         moment = dt.datetime.strptime(text, form)
