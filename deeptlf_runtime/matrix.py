@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from .categories import placed
+from .categories import placed, with_categories
 from .reading import labels
 from .reading.columns import Column
 from .reading.names import Places, find_columns
@@ -88,8 +88,11 @@ def read(
         return _from_columns(rules, table, places, threads)
 
 
-def settled(rules: InputRules, X: Any, owner: str) -> InputRules:
-    """The rules, with what a frame shows and the model leaves open: names, and whose labels."""
+def settled(rules: InputRules, X: Any, owner: str, trained_on: bool = False) -> InputRules:
+    """The rules, with what a frame shows and the model leaves open: names, and whose labels.
+
+    Only the frame that the model was `trained_on` can supply labels that the model lacks.
+    """
     table = next(read_table(X).parts(1))
     if table.names is None:
         return rules
@@ -97,6 +100,10 @@ def settled(rules: InputRules, X: Any, owner: str) -> InputRules:
     columns = _columns(rules, table, places)
     if rules.lists:
         rules = placed(rules, columns, isinstance(table, Records))
+    elif trained_on and not rules.conventions.holds_values:
+        lacking = [j for j in rules.categorical if j not in rules.labels or j in rules.doubtful]
+        own = {j: columns[j].categories for j in lacking if len(columns[j].categories)}
+        rules = with_categories(rules, own)
     sound = [j for j in rules.doubtful if set(columns[j].categories) == set(rules.labels[j])]
     rules = replace(rules, doubtful=tuple(j for j in rules.doubtful if j not in sound))
     names = tuple(None if j is None else table.names[j] for j in places)

@@ -170,17 +170,17 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         if not isinstance(self.missing, Real | None):
             raise TypeError(f"missing must be a number or None, got {self.missing!r}")
         if self.estimator is None and (self.categories or self.unseen):
-            raise ValueError(
-                "categories and unseen need an estimator: the default learns labels"
-            )
+            raise ValueError("categories and unseen need an estimator: the default learns labels")
         table = None if X is None and self._is_frozen() else read_table(X)
         model, schema = self._fit_model(X, y, fit_params)
         missing = self.missing if schema is None else None
         ensemble = import_model(model, n_rounds=self.n_rounds, missing=missing)
         rules = with_categories(ensemble.rules, self.categories, self.unseen)
-        if table is not None and schema is None:
+        if schema is not None:
+            rules = replace(rules, names=tuple(schema.names) if schema.named else None)
+        elif table is not None:
+            rules = settled(rules, table, type(self).__name__, trained_on=not self._is_frozen())
             to_matrix(rules, next(table.parts(1)), type(self).__name__)
-            rules = settled(rules, table, type(self).__name__)
 
         self._ensemble, self._schema = replace(ensemble, rules=rules), schema
         self._missing, self.estimator_ = self.missing, model

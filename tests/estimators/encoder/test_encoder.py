@@ -114,8 +114,6 @@ def test_unfitted(method):
     [
         (lambda X: X.drop(columns="b"), r"lacks columns.*\['b'\]"),
         (lambda X: X.rename(columns={"b": "B"}), r"\['b'\].*instead: \['B'\]"),
-        (lambda X: X.assign(d=1), r"not fitted with: \['d'\]"),
-        (lambda X: X[["b", "a", "c"]], "column 0 is 'b', not 'a'"),
         (lambda X: X.to_numpy()[:, :2], "X has 2 features"),
         (lambda X: X.to_numpy()[0], "Reshape"),
         (lambda X: X.assign(b="tall"), "column 'b' must hold numbers.*tall"),
@@ -213,14 +211,19 @@ def test_default_estimator_finds_missing_among_the_users_numbers_only(missing):
     np.testing.assert_array_equal(encoder.transform(marked), expected)
 
 
-def test_a_record_batch_keeps_its_names():
+def test_columns_are_found_by_name():
     pa = pytest.importorskip("pyarrow")
     X, y = named_table()
-    batch = pa.RecordBatch.from_pandas(X[["c", "b", "a"]])
-    encoder = TreeDrivenEncoder().fit(X, y)
-    np.testing.assert_array_equal(encoder.transform(batch), encoder.transform(X))
-    with pytest.raises(ValueError, match="not in the order"):
-        TreeDrivenEncoder(forest()).fit(X, y).transform(batch)
+    batch = pa.RecordBatch.from_pandas(X[["c", "b", "a"]].assign(d=1))
+    for encoder in (TreeDrivenEncoder().fit(X, y), TreeDrivenEncoder(forest()).fit(X, y)):
+        np.testing.assert_array_equal(encoder.transform(batch), encoder.transform(X))
+
+
+def test_its_own_fit_keeps_the_labels_that_xgboost_drops_or_cuts():
+    X = pd.DataFrame({"town": pd.Categorical(["Köln", "Århus", "Łódź", "Zug"] * 10)})
+    booster = xgb.XGBRegressor(n_estimators=3, enable_categorical=True, n_jobs=1)
+    encoder = TreeDrivenEncoder(booster).fit(X, X.town == "Zug")
+    assert encoder.to_tensor({"town": "Århus"}).item() == X.town.cat.codes[1]
 
 
 def test_catboost_may_have_a_list_among_its_parameters():
