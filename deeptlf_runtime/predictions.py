@@ -38,6 +38,10 @@ class Predictions:
     def _served(self) -> Served:
         raise NotImplementedError
 
+    def _recorded(self) -> Served | None:
+        """None for a model of bare trees. An attribute that raised would break `hasattr`."""
+        return self._served()
+
     def predict(self, X: Any, base_margin: Any = None) -> np.ndarray | list[np.ndarray]:
         """The prediction with the objective's link applied, as a booster's own `predict` gives it.
 
@@ -154,18 +158,20 @@ class Predictions:
     @property
     def feature_names_in_(self) -> np.ndarray | None:
         """The names of X's columns, as the model stores them."""
-        names = self._served().rules.names
+        names = model.rules.names if (model := self._recorded()) else None
         return None if names is None else np.array(names, object)
 
     @property
-    def n_features_in_(self) -> int:
+    def n_features_in_(self) -> int | None:
         """The number of X's columns."""
-        return self._served().rules.n_features
+        return model.rules.n_features if (model := self._recorded()) else None
 
     @property
     def categories_(self) -> dict[str | int, list[Any]] | None:
         """Each column's labels in training order, by its name, or by position if it has none."""
-        rules = self._served().rules
+        if not (model := self._recorded()):
+            return None
+        rules = model.rules
         labels = {**rules.known, **rules.labels}
         return {
             rules.key(j): list(labels[j]) for j in sorted(labels) if j not in rules.doubtful
@@ -174,12 +180,12 @@ class Predictions:
     @property
     def classes_(self) -> np.ndarray | None:
         """A classifier's classes, in the order of its probabilities."""
-        return self._served().classes
+        return model.classes if (model := self._recorded()) else None
 
     @property
     def objective_(self) -> str | None:
         """The objective, by its library's name."""
-        return self._served().margin.link.objective or None
+        return (model.margin.link.objective or None) if (model := self._recorded()) else None
 
 
 def _bias(model: Served, base_margin: Any, n_rows: int) -> Callable[[int, int | None], np.ndarray]:

@@ -171,6 +171,9 @@ class HardForest(Explanations, BoosterModule):
         margin = hard_forest(rows, forest, *self._values(), trees.outputs(rows.device))
         return shaped_like(margin if margin.dtype == self.dtype else margin.to(self.dtype), x)
 
+    def _recorded(self) -> Served | None:
+        return self._served() if self._known_source() else None
+
     def _served(self) -> Served:
         source, trees, (leaves, base) = self._require_source(), self._trees(), self._values()
         output = trees.outputs(_CPU)
