@@ -26,7 +26,12 @@ struct Leaf {
   int32_t shared;  // the levels that it has in common with the leaf before, whose edges it omits
   bool counted;    // whether the background is counted by pattern, or else listed row by row
   int32_t output;
+  // Two leaves of one value each, whose parent has a new player, differ only in a pattern's top
+  // bit. They share their counts and their table, and the second has no edges or cells.
+  bool first_twin, second_twin;
   int64_t patterns = 0, table = -1;  // how many it has, and where its table starts
+
+  int32_t flipped_bit() const { return second_twin ? 1 << (players - 1) : 0; }
 };
 
 template <class T>
@@ -84,12 +89,31 @@ struct BackgroundStage : Stage {
     const Scratch<Words<T>> stack_;
   };
 
+  // Of vectors, for `answer`.
+  int64_t shares_size() const { return 2 * round_up(most_players, W) * kVectors; }
+
+  // As `alone`, except that twins are weighed by their values and added up.
+  __attribute__((noinline)) void answer(const TreeShapParams& p, const Leaf& leaf, int64_t first,
+                                        const Words<T>* rows, int vectors, Vec<T>* shares) const {
+    alone(leaf, first, rows, vectors, shares);
+    if (!leaf.first_twin) return;
+    const Leaf& twin = (&leaf)[1];
+    Vec<T>* others = shares + shares_size() / 2;
+    alone(twin, first + leaf.patterns, rows, vectors, others);
+    const T* values = static_cast<const T*>(p.leaves);
+    const T own = values[leaf.number], other = values[twin.number];
+    for (int32_t i = 0; i < leaf.players * kVectors; i += kVectors) {
+      for (int v = i; v < i + vectors; ++v) shares[v] = shares[v] * own + others[v] * other;
+    }
+  }
+
   // shares[player][vector]: the sum over the background of what a leaf of value 1 gives these rows.
-  __attribute__((noinline)) void answer(const Leaf& leaf, int64_t first, const Words<T>* rows,
-                                        int vectors, Vec<T>* shares) const {
+  __attribute__((noinline)) void alone(const Leaf& leaf, int64_t first, const Words<T>* rows,
+                                       int vectors, Vec<T>* shares) const {
     using V = Vec<T>;
+    const IntOf<T> flip = leaf.flipped_bit();
     auto is_set = [&](int32_t i, int v) DEEPTLF_INLINE_LAMBDA {
-      return (rows[i / kBits * kVectors + v] & IntOf<T>(Word(1) << i % kBits)) != 0;
+      return ((rows[i / kBits * kVectors + v] ^ flip) & IntOf<T>(Word(1) << i % kBits)) != 0;
     };
     V b[kVectors], c[kVectors], lost[kVectors], gain[kVectors];
     for (int v = 0; v < vectors; ++v) {
@@ -108,7 +132,7 @@ struct BackgroundStage : Stage {
       }
       const T count = counts[first + k];
       for (int v = 0; v < vectors; ++v) {
-        Words<T> both = rows[v] & IntOf<T>(pattern[0]);
+        Words<T> both = (rows[v] ^ flip) & IntOf<T>(pattern[0]);
         for (int32_t w = 1; w < n_words; ++w) both |= rows[w * kVectors + v] & IntOf<T>(pattern[w]);
         const V met = both == 0 ? c[v] * count : V{};
         lost[v] += met, gain[v] = met * each;
@@ -131,12 +155,13 @@ struct BackgroundStage : Stage {
   // A stage that is `kept` will serve any number of rows.
   void finish(const TreeShapParams& p, bool kept) {
     if (!count(p)) return;
-    const Scratch<Vec<T>> shares(round_up(most_players, W) * kVectors);
-    memset(shares.data(), 0, round_up(most_players, W) * kVectors * kVectorBytes);
+    const Scratch<Vec<T>> shares(shares_size());
+    memset(shares.data(), 0, shares_size() * kVectorBytes);
     const Scratch<Words<T>> rows(words * kVectors);
     memset(rows.data(), 0, words * kVectors * kVectorBytes);
     int64_t first = 0, size = 0;
     for (Leaf& leaf : leaves) {
+      if (leaf.second_twin) continue;
       if (leaf.counted && leaf.players <= kMostTabled && (kept || p.x.rows > table_line(leaf))) {
         leaf.table = size, size += table_size(leaf);
       }
@@ -148,7 +173,7 @@ struct BackgroundStage : Stage {
       for (int64_t start = 0; start < line; start += kTile<T>) {
         const int vectors = int(lesser<int64_t>(kVectors, line / W));
         for (int v = 0; v < vectors; ++v) rows.data()[v] = lane_numbers<T>() + int(start + v * W);
-        answer(leaf, first, rows.data(), vectors, shares.data());
+        answer(p, leaf, first, rows.data(), vectors, shares.data());
         for (int v = 0; v < vectors; ++v) put_in_table(leaf, start + v * W, shares.data() + v);
       }
       first += leaf.patterns;
@@ -186,7 +211,7 @@ struct BackgroundStage : Stage {
       return leaf.counted ? 1ll << leaf.players : total * words;
     };
     int64_t size = 0;
-    for (const Leaf& leaf : leaves) size += room(leaf);
+    for (const Leaf& leaf : leaves) size += leaf.second_twin ? 0 : room(leaf);
     std::vector<Word> seen(size);
     TileKeys<T> keys(p.forest, *this, p.background);
     const Patterns path(*this);
@@ -197,6 +222,7 @@ struct BackgroundStage : Stage {
       const Edge* edge = edges.data();
       Word* own = seen.data();
       for (const Leaf& leaf : leaves) {
+        if (leaf.second_twin) continue;
         const Word* found = reinterpret_cast<const Word*>(path.at(leaf, edge, keys));
         if (leaf.counted) {
 #pragma GCC unroll 8
@@ -217,19 +243,20 @@ struct BackgroundStage : Stage {
         means[leaf.output + c] +=
             reached * static_cast<const T*>(p.leaves)[leaf.number * p.width() + c];
       }
-      own += room(leaf);
+      own += leaf.first_twin ? 0 : room(leaf);
     }
     return true;
   }
 
   // Sorts a leaf's patterns by their bits, and returns how many background rows reach it.
   int64_t take_patterns(Leaf& leaf, const Word* seen, int64_t size) {
+    const int64_t flip = leaf.flipped_bit();
     auto each = [&](auto use) DEEPTLF_INLINE_LAMBDA {
       for (int64_t i = 0; i < size; ++i) {
         if (!leaf.counted) {
           use(bits_set(seen + i * words), seen + i * words, words, 1);
-        } else if (const Word pattern = Word(i); seen[i]) {
-          use(std::popcount(pattern), &pattern, 1, seen[i]);
+        } else if (const Word pattern = Word(i), rows = seen[i ^ flip]; rows) {
+          use(std::popcount(pattern), &pattern, 1, rows);
         }
       }
     };
@@ -261,6 +288,7 @@ class BackgroundPlanner {
   void fill(Planned& stage) {
     CellNumbers cells(stage);
     auto has_room = [&] {
+      if (twin_follows(stage)) return true;
       return stage.bytes() < Stage::kBytes * (stage.leaves.size() < 64 ? 32 : 1);
     };
     for (int32_t shared = 0; more() && has_room();) {
@@ -278,11 +306,16 @@ class BackgroundPlanner {
   }
 
  private:
+  static bool twin_follows(const Planned& stage) {
+    return !stage.leaves.empty() && stage.leaves.back().first_twin;
+  }
+
   void add_leaf(Planned& stage, CellNumbers& cells, const Visit& visit, int32_t shared) {
     const std::vector<Visit>& visits = *visits_;
+    const bool second_twin = twin_follows(stage);
     bits_.resize(visit.level);
     players_.clear();
-    for (int32_t level = 0; level < visit.level; ++level) {
+    for (int32_t level = 0; level < visit.level && !second_twin; ++level) {
       const Visit& node = visits[path_[level]];
       const bool first = node.earlier == TreeReader::kNone;
       bits_[level] = first ? node.players : bits_[visits[node.earlier].level - 1];
@@ -299,8 +332,12 @@ class BackgroundPlanner {
     const int64_t possible = 1ll << lesser(visit.players, 62);
     const bool counted =
         possible <= greater<int64_t>(4 * rows, 64) && visit.players < 31 && rows < UINT32_MAX;
-    const Leaf leaf{visit.leaf, visit.level, visit.players, shared, counted, int32_t(output)};
-    const bool tabled = counted && leaf.players <= Planned::kMostTabled;
+    const bool first_twin = counted && p_.width() == 1 && at_ &&
+                            visits[visit.parent].right == at_ + 1 && !visits[at_ + 1].right &&
+                            visits[visit.parent].earlier == TreeReader::kNone;
+    const Leaf leaf{visit.leaf, visit.level,     visit.players, shared,
+                    counted,    int32_t(output), first_twin,    second_twin};
+    const bool tabled = counted && !second_twin && leaf.players <= Planned::kMostTabled;
     const int64_t numbers = 2 * lesser(possible, rows) + (tabled ? Planned::table_size(leaf) : 0);
     stage.leaves.push_back(leaf);
     stage.planned_bytes += sizeof leaf + numbers * sizeof(T) + 4 * p_.width() * leaf.players;
@@ -323,7 +360,7 @@ class BackgroundWalker {
 
  public:
   BackgroundWalker(const TreeShapParams& p, const Planned& stage)
-      : p_(p), stage_(stage), path_(stage), shares_(round_up(stage.most_players, W) * kVectors) {}
+      : p_(p), stage_(stage), path_(stage), shares_(stage.shares_size()) {}
 
   void run(TileKeys<T>& keys, V* cells) {
     const Edge* edge = stage_.edges.data();
@@ -334,12 +371,14 @@ class BackgroundWalker {
     V* const shares = shares_.data();
     int64_t first = 0;
     for (const Leaf& leaf : stage_.leaves) {
-      const Words<T>* rows = path_.at(leaf, edge, keys);
-      leaf.table < 0 ? stage_.answer(leaf, first, rows, vectors, shares)
-                     : look_up(leaf, rows, vectors, shares);
       first += leaf.patterns;
+      if (leaf.second_twin) continue;
+      const Words<T>* rows = path_.at(leaf, edge, keys);
+      leaf.table < 0 ? stage_.answer(p_, leaf, first - leaf.patterns, rows, vectors, shares)
+                     : look_up(leaf, rows, vectors, shares);
       for (int64_t c = 0; c < width; ++c) {
-        const V value = splat(static_cast<const T*>(p_.leaves)[leaf.number * width + c] * per_row);
+        const T own = static_cast<const T*>(p_.leaves)[leaf.number * width + c];
+        const V value = splat(leaf.first_twin ? per_row : own * per_row);
         for (int32_t i = 0; i < leaf.players; ++i) {
           V* sums = cells + int64_t(*cell++) * kVectors;
           for (int v = 0; v < vectors; ++v) sums[v] += shares[i * kVectors + v] * value;

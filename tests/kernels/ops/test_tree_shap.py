@@ -74,7 +74,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_of_tree(backend, game, shape):
     forest = SHAPES[shape]()
-    assert_matches(backend, tree_shap_args(probing_rows(forest, 5), forest, game))
+    assert_matches(backend, tree_shap_args(probing_rows(forest, 5), forest, game, outputs=1))
 
 
 @every_game
