@@ -99,7 +99,7 @@ def test_claim_frequency_with_exposure(kind):
     claims = rng.poisson(exposure * np.where(young, 2, 0.5))
     X = pd.DataFrame({"young": young})
     model = quick(kind, loss="poisson", max_epochs=10).fit(X, claims, offset=np.log(exposure))
-    assert_allclose(model.predict(X), np.where(young, 2, 0.5), rtol=0.15)
+    assert_allclose(model.predict(X, 0), np.where(young, 2, 0.5), rtol=0.15)
     assert_allclose(model.predict(X, offset=np.log(exposure)), model.predict(X, 0) * exposure)
 
 
@@ -109,7 +109,7 @@ def test_offsets_of_a_classifier():
     offset = 3.0 * X[:, 0] - 1
     y = rng.random(3000) < expit(offset)
     model = quick(DeepTLFClassifier).fit(X, y, offset=offset)
-    assert_allclose(model.decision_function(X), 0, atol=0.3)
+    assert_allclose(model.decision_function(X, 0), 0, atol=0.3)
     assert_allclose(
         model.predict_proba(X, offset)[:, 1], expit(model.decision_function(X, 0) + offset)
     )

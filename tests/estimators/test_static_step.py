@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from deeptlf_kernels import DeepTLFClassifier, DeepTLFRegressor, NeuroTreeRegressor
-from deeptlf_kernels.estimators.networks import fused
+from deeptlf_kernels.estimators.networks import deeptlf, neurotree
 from deeptlf_kernels.estimators.training.loop import Trainer
 
 from .common import quick, table
@@ -49,7 +49,8 @@ def test_steps_make_the_same_calls_and_read_nothing_back(kind, settings, monkeyp
         return result
 
     monkeypatch.setattr(Trainer, "_step", recorded)
-    monkeypatch.setattr(fused, "serves", lambda *_: False)
+    for module in (deeptlf, neurotree):
+        monkeypatch.setattr(module, "serves", lambda _: False)
     X, signal = table(256)
     model = quick(kind, max_epochs=1, batch_size=64, validation_fraction=0, **settings)
     model.fit(X, np.digitize(signal, [-0.5, 0.5]))
