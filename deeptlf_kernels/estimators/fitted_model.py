@@ -77,7 +77,7 @@ class FittedModel(BaseEstimator):
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX graph from `to_tensor(X)` to `predict_proba(X)`, or else `predict(X)`."""
-        from .serving import onnx as onnx_export
+        from . import onnx as onnx_export
 
         check_is_fitted(self)
         onnx_export.export(self._fitted, path)

@@ -103,6 +103,16 @@ def test_an_old_file_is_saved_in_todays_form(name, path):
     assert_array_equal(scores(load(path, "cpu"), X, offset=0), scores(old, X, offset=0))
 
 
+def test_an_old_column_keeps_its_decimal_comma(path, monkeypatch):
+    version, document, tensors = model_file.read(path)
+    document["columns"]["columns"][0]["decimal"] = ","
+    with monkeypatch.context() as patch:
+        patch.setattr(model_file, "FORMAT_VERSION", version)
+        model_file.write(path, document, tensors)
+    rows = table(2)[0].assign(size=["1,250", "-0,5"])
+    assert load(path, "cpu").to_tensor(rows)[:, 0].tolist() == [1.25, -0.5]
+
+
 def test_catboosts_tables_do_not_count_as_the_document(path, monkeypatch):
     rng = np.random.default_rng(0)
     X = table(6000)[0][["size"]].assign(id=rng.integers(3000, size=6000))

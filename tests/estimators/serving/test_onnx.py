@@ -19,8 +19,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 
 import deeptlf_kernels as dk
-from deeptlf_kernels.estimators.serving import onnx as onnx_export
-from deeptlf_kernels.estimators.serving.onnx import graph
+from deeptlf_kernels.estimators import onnx as onnx_export
+from deeptlf_kernels.estimators.onnx import graph
 from deeptlf_kernels.ops.onnx import FORMS
 from tests.estimators.common import problem, quick, scores, table
 from tests.kernels.onnx.runtime import open_session

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from deeptlf_kernels import reference
-from deeptlf_kernels.estimators.serving.onnx.graph import searchsorted
+from deeptlf_kernels.estimators.onnx.graph import searchsorted
 from deeptlf_kernels.ops.onnx import forms
 from tests.forests import KINDS, chain, probing_rows, random_forest
 from tests.kernels.ops.samples import tree_shap_args

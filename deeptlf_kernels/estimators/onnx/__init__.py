@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...fitting.fitted import Fitted
-from ...networks.columns import Normalizer
-from ...networks.committee import Rescale
-from ...storage import model_file
-from ...tables.readers import SourceReader
-from ...tables.schema import Schema
+from ..fitting.fitted import Fitted
+from ..networks.columns import Normalizer
+from ..networks.committee import Rescale
+from ..storage import model_file
+from ..tables.readers import SourceReader
+from ..tables.schema import Schema
 
 TOLERANCE = 1e-4
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")

@@ -15,7 +15,7 @@ import torch
 from onnxscript import ir
 from torch import Tensor
 
-from ....ops.onnx.routes import search
+from ...ops.onnx.routes import search
 
 OPSET = 18
 IR_VERSION = 8
