@@ -43,6 +43,12 @@ def frame(seed, name):
     return rows, y + 2 * (town % 2)
 
 
+def unstored(name):
+    """XGBoost stores labels from 3.1 on."""
+    old = tuple(map(int, xgboost.__version__.split(".")[:2])) < (3, 1)
+    return {"categories": {"town": TOWNS}} if old and "xgboost" in name else {}
+
+
 class Case(NamedTuple):
     name: str
     booster: Any
@@ -63,7 +69,10 @@ def cases(tmp_path_factory):
                 saver = getattr(booster, "booster_", booster)
                 saver = booster.get_booster() if "xgboost" in name else saver
                 saver.save_model(str(path), *["json"] * (name == "catboost.json"))
-            module = HardForest.from_file(path) if "." in name else HardForest.from_model(booster)
+            read, source = (
+                (HardForest.from_file, path) if "." in name else (HardForest.from_model, booster)
+            )
+            module = read(source, **unstored(name))
             expected = booster.predict_proba(rows)
             expected = expected[:, 1] if n_classes == 2 and name != "forest" else expected
             found[name, n_classes] = Case(name, booster, module, rows, expected)
@@ -76,7 +85,7 @@ def case(request, cases):
 
 
 def test_predict_is_the_librarys(case):
-    for module in (case.module, HardForest.from_model(case.booster)):
+    for module in (case.module, HardForest.from_model(case.booster, **unstored(case.name))):
         found = module.predict(case.rows)
         assert found.shape == case.expected.shape
         assert_allclose(found, case.expected, rtol=0, atol=1e-6)
