@@ -44,7 +44,8 @@ triton-oldest triton-newest: $(VENV)/test
 		-m every_triton
 
 # A sample, with the lowest releases that pyproject.toml admits in place of those installed.
-# The companions are releases that still run on that NumPy.
+# The companions are releases that still run on that NumPy. The sample leaves out what needs
+# labels stored by XGBoost, or a UUID written by Arrow, which those releases cannot do.
 lowest-check: COMPANIONS := pandas==2.1.4 pytz tzdata ml_dtypes==0.5.0
 lowest-check: $(VENV)/test
 	rm -rf $(VENV)/lowest

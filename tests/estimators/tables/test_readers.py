@@ -47,7 +47,7 @@ def test_a_column_that_a_large_batch_has_lost_is_named(monkeypatch, name, cell, 
     with pytest.warns(UserWarning, match=f"column '{name}' holds only gaps.* 300 rows") as caught:
         model().predict(lost)
     assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         model().predict(lost[:50])
         model().predict(pd.concat([lost[:-1], X[:1]]))
 
