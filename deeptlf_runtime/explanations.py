@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 BACKGROUND_CELLS = 1 << 24
 _REMEMBERED_CELLS = 1 << 20
 
-# From a matrix, fills `out[rows, outputs, players + 1]`, and now and then reports the share done.
+# From a matrix, fills `out` with `[rows, outputs, players + 1]` values, and reports the share done.
 Game = Callable[[np.ndarray, np.ndarray, Callable[[float], None]], None]
 
 
@@ -143,7 +143,8 @@ class Explanations(Predictions):
                 f"this {owner} has no cover, the training weight that reached each leaf: {instead}"
                 "import it again from a file or a booster that records that"
             )
-        result = zeros_that_fit((table.n_rows, outputs, *[side] * (1 + pairs)), model.base.dtype)
+        axes = [outputs] * (outputs > 1) + [side] * (1 + pairs)
+        result = zeros_that_fit((table.n_rows, *axes), model.base.dtype)
         shape = outputs, *[side + len(players.sets)] * (1 + pairs)
         share_out = players.pairs_shared_out if pairs else players.shared_out
 
@@ -157,10 +158,10 @@ class Explanations(Predictions):
                     gains = out if direct else np.empty((len(x), *shape), out.dtype)
                     game(x, gains, functools.partial(_report, bar, done, step))
                     if not direct:
-                        out += weight * share_out(gains)
+                        out += weight * share_out(gains).reshape(out.shape)
                     start, done = start + len(x), min(done + step, 1)
                     bar.show(done)
-        return result[:, 0] if outputs == 1 else result
+        return result
 
     def _by_cover(self, model: Served, players: Players, pairs: bool) -> Game:
         kernel, _ = _remembered(model, players, None, pairs)
@@ -208,7 +209,7 @@ def _remembered(
     Preparing one is most of the time of a few rows. It holds copies, since a module's leaves and a
     user's background may change.
     """
-    values = model.leaves, model.base, model.tree_output, model.cover, background
+    values: list[Any] = [model.leaves, model.base, model.tree_output, model.cover, background]
     kind = background is None, pairs
     last, kernel = model.engine.memo.get(kind, ((), None))
     if kernel is not None and all(map(_same_bits, last, values)):

@@ -214,7 +214,8 @@ class HardForest(Explanations, BoosterModule):
                 rows = torch.tensor(np.array(x[start : start + step]), device=leaves.device)
                 options = cover, None, base, self.tree_output, player
                 gains = tree_shap(rows, self.forest, leaves, *options).numpy(force=True)
-                out[start : start + step] = gains[..., np.r_[: out.shape[2] - 1, -1]]
+                own = out[start : start + step]
+                own[:] = gains[..., np.r_[: out.shape[-1] - 1, -1]].reshape(own.shape)
                 report((start + len(rows)) / len(x))
 
         return game

@@ -12,6 +12,7 @@ from deeptlf_runtime import TreeModel
 from tests.runtime.test_explanations import (
     CATBOOST,
     FRAME,
+    GAPS,
     WITH_CATEGORIES,
     assert_adds_up,
     close,
@@ -30,13 +31,15 @@ def test_the_values_are_the_runtimes(device, case):
     close(module.explain(FRAME, FRAME).values, model.explain(FRAME, FRAME).values)
 
 
-def test_the_operator_serves_a_module_on_a_gpu(device, monkeypatch):
+@pytest.mark.parametrize("case", ["combinations", "statistics", "classes"])
+def test_the_operator_serves_a_module_on_a_gpu(device, case, monkeypatch):
     """Without one, the same steps run on the CPU."""
-    module = dk.HardForest.from_model(train_catboost(**CATBOOST["combinations"])[0])
-    expected = module.contributions(FRAME)
+    module = dk.HardForest.from_model(train_catboost(**CATBOOST[case])[0])
+    X = CATBOOST[case].get("X", GAPS)
+    expected = module.contributions(X)
     monkeypatch.setattr(hard_forest, "_VISITS_AT_ONCE", 70 * module.leaves.numel())
     monkeypatch.setattr(module, "_by_cover", lambda *args: module._on_device(*args[:2]))
-    close(module.to(device).contributions(FRAME), expected)
+    close(module.to(device).contributions(X), expected)
 
 
 def test_leaves_that_change_are_explained_as_they_are_now():
