@@ -12,7 +12,7 @@ from sklearn.base import clone
 import deeptlf_kernels as dk
 from tests.estimators.common import problem
 
-from .answers import ROWS, X, answers, modules
+from .answers import ROWS, X, answers, modules, rows_for
 
 HERE = Path(__file__).parent
 MODULES = ["TreeLinear", "FrozenTreeLinear", "NeuroTree", "SoftForest"]
@@ -72,6 +72,16 @@ def test_a_pickled_estimator_saves_and_fits_again(file, tmp_path):
 def test_a_pickled_encoder_names_its_bits(file):
     encoder = unpickle(file)
     assert len(encoder.get_feature_names_out()) == encoder.forest_.n_nodes > 0
+
+
+@stored("HardForest-xgboost.pickle", "HardForest-lightgbm.pickle", "HardForest-forest.pickle")
+def test_a_pickled_booster_has_no_cover_and_explains_against_a_background(file):
+    module = unpickle(file)
+    rows = rows_for(module, file.stem)
+    with pytest.raises(ValueError, match="pass background="):
+        module.contributions(rows)
+    total = module.contributions(rows, background=rows).sum(-1).reshape(len(rows), -1)
+    np.testing.assert_allclose(total, module.predict_margin(rows), atol=1e-5)
 
 
 @stored("Forest.pt")
