@@ -30,7 +30,7 @@ def page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(SETUP, names := {})
     rows = names["customers"]
-    return rows, names["booster"].predict_proba(rows[["age", "plan"]])[:, 1]
+    return rows, names["booster"].predict(rows[["age", "plan"]])
 
 
 def test_the_web_service_under_gunicorn_with_preload(page):
