@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from .reading.columns import Column, is_gap
-from .reading.labels import as_label, ask_for_categories, is_cut_from, may_be_codes
+from .reading.labels import as_label, ask_for_categories, hashed, is_cut_from, may_be_codes
 from .reading.names import feature_named
 from .rules import InputRules, Labels, Unseen
 
@@ -24,22 +24,21 @@ def with_categories(
         raise TypeError(f"categories must be a dict from column to labels, got {categories!r}")
     if not categories and unseen is None:
         return rules
-    given = {feature_named(rules, key): _labels(key, v) for key, v in (categories or {}).items()}
-    known = {j: given.pop(j) for j in list(given) if j in rules.ignored or j in rules.known}
+    given = {
+        feature_named(rules, key): _labels(rules, key, v) for key, v in (categories or {}).items()
+    }
+    for j in [j for j in given if j in rules.ignored or j in rules.known]:
+        rules = _with_values(rules, j, given.pop(j))
     kept = rules.labels
     if any(kept.get(j) != given[j] and given[j] in rules.lists for j in given):
         # A list is not where the importer put it, unless it is that of several columns.
         kept = {j: own for j, own in kept.items() if own not in given.values() or not _is_text(own)}
     for j in given.keys() & kept.keys():
         if given[j] != kept[j] and not is_cut_from(given[j], kept[j]):
-            raise ValueError(
-                f"categories has {list(given[j][:10])} for {rules.column_name(j)}, and the model "
-                f"stores {list(kept[j][:10])}"
-            )
+            raise _disagreement(rules, j, given[j], f"stores {list(kept[j][:10])}")
     rules = replace(
         rules,
         labels={**kept, **given},
-        known={**known, **rules.known},
         doubtful=tuple(j for j in rules.doubtful if j not in given),
         unseen=unseen or rules.unseen,
     )
@@ -57,11 +56,37 @@ def with_categories(
     return rules
 
 
+def _with_values(rules: InputRules, j: int, labels: Labels) -> InputRules:
+    """For a column whose trees or tables take the values of training themselves."""
+    if j in rules.ignored:
+        if rules.derived and not rules.derived.fits(j, hashed(labels)):
+            fault = "has seen others. If it was fitted on codes, pass codes, and no categories"
+            raise _disagreement(rules, j, labels, fault)
+        return replace(rules, known={**rules.known, j: labels})
+    stored = set(rules.known[j])
+    if stored <= set(labels):
+        return rules
+    if not stored <= set(range(len(labels))):
+        raise _disagreement(rules, j, labels, f"stores {list(rules.known[j][:10])}")
+    return replace(  # It was fitted on codes, which its arrays go on holding.
+        rules,
+        labels={**rules.labels, j: labels},
+        known={k: own for k, own in rules.known.items() if k != j},
+        categorical=tuple(k for k in rules.categorical if k != j),
+    )
+
+
+def _disagreement(rules: InputRules, j: int, labels: Labels, fault: str) -> ValueError:
+    return ValueError(
+        f"categories has {list(labels[:10])} for {rules.column_name(j)}, and the model {fault}"
+    )
+
+
 def _is_text(labels: Labels) -> bool:
     return all(isinstance(label, str) for label in labels)
 
 
-def _labels(key: Any, labels: Any) -> Labels:
+def _labels(rules: InputRules, key: Any, labels: Any) -> Labels:
     if isinstance(labels, str | bytes | Mapping | set | frozenset) or not hasattr(
         labels, "__len__"
     ):
@@ -70,7 +95,8 @@ def _labels(key: Any, labels: Any) -> Labels:
     plain = tuple(
         c.decode(errors="surrogateescape") if type(c) is bytes else as_label(c) for c in cells
     )
-    if not plain or any(map(is_gap, cells)) or len(set(plain)) < len(plain):
+    # LightGBM stores an empty list for a column that had only gaps.
+    if not (plain or () in rules.lists) or any(map(is_gap, cells)) or len(set(plain)) < len(plain):
         raise ValueError(f"categories[{key!r}] must list each label once, and no gap")
     return plain
 

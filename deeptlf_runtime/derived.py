@@ -200,6 +200,17 @@ class Derived:
             int(j): t for t, (j, reads, _) in zip(alone, parts, strict=True) if reads == Reads.LABEL
         }
 
+    def fits(self, column: int, hashes: np.ndarray) -> bool:
+        """Whether these labels include all that the column's one-hot tests and own table hold."""
+        read, reads, operand = self.parts.T
+        tested = operand[(read == column) & (reads == Reads.LABEL_IS)]
+        if (table := self.own_tables.get(column)) is not None:
+            before, rest = np.append(-1, self.table_rest)[table : table + 2]
+            n_labels = np.count_nonzero((before < self.key_row) & (self.key_row < rest))
+            if self.has_seen(column, np.unique(hashes)).sum() < n_labels:
+                return False
+        return bool(np.isin(tested, hashes).all())
+
     def has_seen(self, column: int, hashes: np.ndarray) -> np.ndarray:
         """Whether each label is in the column's own table."""
         keys = _extended(np.zeros(1, np.uint64), hashes.astype(np.int64).view(np.uint64))

@@ -69,6 +69,8 @@ def read(
 ) -> np.ndarray:
     """The matrix, in any layout, and perhaps X's own memory. `features` is for a sparse table."""
     if isinstance(table, Records):
+        if not table.n_rows:
+            return np.empty((0, rules.width), _FLOATS[rules.conventions.keeps_float64])
         if rules.names is None:
             raise ValueError(f"{owner} has no column names, so it takes no records: pass an array")
         matrix = _from_records(rules, list(table.source), tuple(table.names or ()), owner)
@@ -77,7 +79,7 @@ def read(
     places = find_columns(rules, table.names, table.width, owner)
     with np.errstate(over="ignore"):
         if isinstance(table, Sparse):
-            dtype = _precision(rules, table.source.dtype)
+            dtype = _precision(rules, table.dtype)
             matrix = from_sparse(rules, table.source, dtype, features)
             hashes = _hashes(rules, {j: table.column(j) for j in rules.hashed}, table.n_rows)
             return _finished(rules, matrix.T, hashes, threads) if rules.derived else matrix
@@ -138,7 +140,7 @@ def _from_columns(rules: InputRules, table: Table, places: Places, threads: int)
         narrow = all(column.values.dtype == np.float32 for column in columns.values())
         dtype = _precision(rules, _FLOATS[not narrow], frame)
     else:
-        dtype = _precision(rules, table.source.dtype)
+        dtype = _precision(rules, table.dtype)
     x: np.ndarray = np.empty((rules.width, table.n_rows), dtype)
     ignored = set(rules.ignored)
     for j, column in columns.items():
@@ -163,7 +165,7 @@ def _as_labels(rules: InputRules, j: int, column: Column, frame: bool) -> Column
         return None
     if column.cells is None and column.values.dtype.kind in "biuf":
         if labels.index_of(rules, j).all_text:
-            return None
+            return None if labels.holds_codes(rules, j, column) else column
         labels.check_not_codes(rules, j, column := labels.by_cell(column))
     return column
 
@@ -190,6 +192,8 @@ def _fill_numbers(rules: InputRules, j: int, column: Column, out: np.ndarray) ->
     values, failed = np.full(len(cells) + 1, np.nan), []
     for k, cell in enumerate(cells):
         try:
+            if isinstance(cell, np.datetime64 | np.timedelta64):  # float() takes some units
+                raise TypeError
             values[k] = np.nan if cell in rules.conventions.gap_words else float(cell)
         except (TypeError, ValueError, OverflowError):
             failed.append(k)

@@ -196,7 +196,8 @@ def _bias(model: Served, base_margin: Any, n_rows: int) -> Callable[[int, int | 
         offsets = offsets if offsets.dtype.kind in "biuf" else offsets.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"base_margin must hold numbers: {error}") from None
-    if offsets.shape not in ((), shape, shape[:1] if shape[1] == 1 else (shape[0] * shape[1],)):
+    # XGBoost reads a flat array row by row, and LightGBM output by output.
+    if offsets.shape not in ((), shape, (n_rows * shape[1],) if 1 in shape else ()):
         raise ValueError(f"base_margin must have shape {shape}, got {offsets.shape}")
     if offsets.size and np.isnan(offsets.min()):
         raise ValueError("base_margin has a gap: every row needs its offset")

@@ -23,7 +23,7 @@ bool number_of(PyObject* cell, double& value) {
 bool code_of(PyObject* cell, PyObject* codes, double& value) {
   if (!PyUnicode_CheckExact(cell)) {
     if (!number_of(cell, value)) return false;
-    if (std::isnan(value)) cell = Py_None;
+    if (std::isnan(value) && cell != Py_None) return true;  // None may be a label
   }
   PyObject* code = PyDict_GetItem(codes, cell);
   if (!code) code = PyDict_GetItem(codes, reinterpret_cast<PyObject*>(Py_TYPE(cell)));

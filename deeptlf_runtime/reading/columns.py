@@ -122,9 +122,13 @@ def from_arrow(name: str, array: Any) -> Column:
     elif not (types.is_floating(kind) or (types.is_temporal(kind) and not types.is_time(kind))):
         declared = types.is_dictionary(kind)
         is_text = kind in (pa.string(), pa.large_string())
-        if len(array) <= _FEW_ROWS or not (declared or is_text):
+        array = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+        # Arrow cannot merge the chunks' dictionaries if they hold nulls, or outgrow their indices.
+        merged = declared and array.num_chunks > 1
+        nulls = merged and any(chunk.dictionary.null_count for chunk in array.chunks)
+        if len(array) <= _FEW_ROWS or nulls or not (declared or is_text):
             return from_objects(name, array.to_pylist())._replace(is_category=declared)
-        array = pa.chunked_array(array if isinstance(array, pa.ChunkedArray) else [array])
+        array = array.cast(pa.dictionary(pa.int32(), kind.value_type)) if merged else array
         array = (array if declared else array.dictionary_encode()).combine_chunks()
         codes = array.indices
         codes = codes.cast(pa.int64()).fill_null(-1) if codes.null_count else codes

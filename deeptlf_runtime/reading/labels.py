@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ from .. import _native
 from ..rules import InputRules, Label, Labels
 from .columns import Column
 
-_NUMBER = numbers.Number | np.bool_
+_NUMBER, _TEXT = numbers.Number | np.bool_, str | bytes
+_SPELLS_INTEGER = re.compile(r"\s*\d+(\.0*)?\s*")
 
 
 class Index(NamedTuple):
@@ -23,6 +25,7 @@ class Index(NamedTuple):
     all_text: bool
     all_numbers: bool
     all_ascii: bool
+    may_be_codes: bool
 
 
 def index_of(rules: InputRules, j: int) -> Index:
@@ -34,6 +37,7 @@ def index_of(rules: InputRules, j: int) -> Index:
             all_text=kinds == {True},
             all_numbers=kinds == {False},
             all_ascii=all(str(label).isascii() for label in labels),
+            may_be_codes=may_be_codes(labels),
         )
     return index
 
@@ -46,7 +50,16 @@ def as_label(cell: Any) -> Label:
 
 def may_be_codes(labels: Labels) -> bool:
     """Whether a column of numbers can have only one meaning beside these labels: their codes."""
-    return all(isinstance(label, str | None) or label == code for code, label in enumerate(labels))
+    # A reader of CSV turns the label "101" into a number.
+    read = (float(s) if isinstance(s, str) and _SPELLS_INTEGER.fullmatch(s) else s for s in labels)
+    return all(isinstance(label, str | None) or label == code for code, label in enumerate(read))
+
+
+def holds_codes(rules: InputRules, j: int, column: Column) -> bool:
+    """Whether a frame's plain column of numbers is the codes of labels that are text."""
+    if column.values.dtype.kind == "b" or not index_of(rules, j).may_be_codes:
+        return False
+    return not (column.values >= len(rules.labels[j])).any()
 
 
 def ask_for_categories(rules: InputRules, j: int) -> str:
@@ -82,8 +95,11 @@ def codes(rules: InputRules, j: int, column: Column) -> tuple[np.ndarray, np.nda
     unseen = [k for k, code in enumerate(found) if code is None]
     # Every label of another type is unseen, and to read them all as gaps would hide the mistake.
     if index.all_text or index.all_numbers:
-        other = _NUMBER if index.all_text else str | bytes
-        if wrong := held(column, (k for k in unseen if isinstance(cells[k], other))):
+        own = _TEXT if index.all_text else _NUMBER
+        other = (k for k in unseen if not isinstance(cells[k], own))
+        if column.is_category:  # its labels may be intervals, which a model stores as text
+            other = (k for k in other if isinstance(cells[k], _NUMBER | _TEXT))
+        if wrong := held(column, other):
             raise ValueError(
                 f"{name} holds {wrong[0]!r}, and the model's labels are "
                 f"{'text' if index.all_text else 'numbers'}, such as {next(iter(index.code))!r}"
@@ -143,7 +159,7 @@ def check_not_codes(rules: InputRules, j: int, column: Column) -> None:
     """Refuse a number of a frame's plain column that could be the code of another label."""
     labels, code = rules.labels[j], index_of(rules, j).code
     for cell in column.cells or ():
-        if 0 <= cell < len(labels) and code.get(cell) != cell:
+        if 0 <= cell < len(labels) and cell % 1 == 0 and code.get(cell) != cell:
             raise ValueError(
                 f"{rules.column_name(j)} was categorical at fit and now holds numbers such as "
                 f"{cell!r}, which could be its labels or its codes: give it a categorical type"
@@ -160,7 +176,7 @@ def hashes(rules: InputRules, j: int, column: Column) -> tuple[np.ndarray, np.nd
             f"{name} holds {repr(wrong[0]) if wrong else 'a gap'}, and CatBoost takes only text "
             "and integers as labels: convert gaps and other values as for training"
         )
-    found = np.array([_native.label_hash(text or b"") for text in texts], np.int32)
+    found = hashed(column.cells or ())
     if rules.unseen == "error" and rules.derived:
         if j not in rules.known:
             seen = rules.derived.has_seen(j, found)
@@ -170,6 +186,10 @@ def hashes(rules: InputRules, j: int, column: Column) -> tuple[np.ndarray, np.nd
             seen = np.array([text in rules.memo["texts", j] for text in texts], bool)
         refuse_unseen(name, held(column, np.flatnonzero(~seen)))
     return found, column.values
+
+
+def hashed(labels: Iterable[Any]) -> np.ndarray:
+    return np.array([_native.label_hash(_text(label) or b"") for label in labels], np.int32)
 
 
 def _text(cell: Any) -> bytes | None:

@@ -28,6 +28,11 @@ class Table:
         self.source = source
         self.n_rows, self.width = source.shape
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The type by which a library chooses its precision, for a table without names."""
+        return self.source.dtype
+
     def name(self, j: int) -> str:
         return f"x{j}" if self.names is None else str(self.names[j])
 
@@ -73,6 +78,12 @@ class Table:
         return type(self)(self.source[start : start + n_rows])
 
 
+class _Rows(Table):
+    """A list of rows, as an array of objects."""
+
+    dtype = np.dtype(np.float64)  # that of Python's floats
+
+
 class Sparse(Table):
     """A CSR matrix."""
 
@@ -86,7 +97,7 @@ class Records(Table):
     _typed = staticmethod(columns.from_objects)
 
     def __init__(self, source: Sequence[Mapping[Any, Any]]) -> None:
-        self.source, self.names = source, list(source[0])
+        self.source, self.names = source, list(source[0] if source else ())
         self.n_rows, self.width = len(source), len(self.names)
 
     def _own(self, j: int) -> Any:
@@ -185,8 +196,13 @@ def read_table(X: Any) -> Table:
         if hasattr(type(X), "to_pandas"):
             return _Pandas(X.to_pandas())
     sparse = hasattr(type(X), "tocsr")  # before the records, since a DOK matrix is a dict
-    if not sparse and isinstance(X[0] if isinstance(X, list | tuple) and X else X, Mapping):
-        return Records([X] if isinstance(X, Mapping) else X)
+    if not sparse and isinstance(X, Mapping):
+        if X and all(isinstance(cell, list | dict | np.ndarray) for cell in X.values()):
+            raise TypeError("a dict is one record, and X holds columns: make a data frame of it")
+        return Records([X])
+    listed = isinstance(X, list | tuple)
+    if listed and (not X or isinstance(X[0], Mapping)):
+        return Records(X)
     array = X if sparse else as_array(X)
     if array.dtype.names:
         return _Fields(array)
@@ -196,11 +212,11 @@ def read_table(X: Any) -> Table:
         raise ValueError(
             f"X must be a table of rows and columns, got a {type(X).__name__} of shape "
             f"{array.shape}. Reshape your data with reshape(-1, 1) if it is one column, or "
-            "reshape(1, -1) if it is one row."
+            "reshape(1, -1) if it is one row. For a row of a frame, pass its to_dict()."
         )
     if array.dtype.kind == "c":
         raise ValueError("Complex data not supported")
-    return Sparse(X.tocsr()) if sparse else Table(array)
+    return Sparse(X.tocsr()) if sparse else (_Rows if listed else Table)(array)
 
 
 def as_array(values: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Labels never reach the wrong column, and a frame's own codes are never trusted."""
 
+from datetime import date
 from decimal import Decimal
 
 import numpy as np
@@ -77,6 +78,69 @@ def test_labels_that_are_numbers(library):
         model.predict(RECORDS[0] | {"town": 1})
     with pytest.raises(ValueError, match=r"staff.*stores no labels"):
         model.predict(X.astype({"staff": "category"}))
+
+
+def test_scikit_learn_fitted_on_codes_takes_their_labels():
+    booster = unfitted("histogram", categorical_features=list(LABELS)).fit(CODES, y)
+    model = TreeModel.from_model(booster, categories=LABELS)
+    for rows in (X, RECORDS, CODES.to_numpy()):
+        assert_close(model.predict(rows), booster.predict(CODES))
+    own = TreeModel.from_model(fitted("histogram"), categories={"chain": range(100, 120)})
+    assert_close(own.predict(X), fitted("histogram").predict(X))
+    with pytest.raises(ValueError, match="the model stores"):
+        own.set_categories({"chain": TOWNS})
+
+
+@pytest.mark.parametrize("one_hot_max_size", [2, 20])
+def test_catboost_refuses_labels_that_it_was_not_fitted_on(one_hot_max_size):
+    booster = unfitted("catboost", one_hot_max_size=one_hot_max_size).fit(CODES, y)
+    for key, labels in LABELS.items():
+        with pytest.raises(ValueError, match=f"{key}.*fitted on codes"):
+            TreeModel.from_model(booster, categories={key: labels})
+    model = TreeModel.from_model(booster, categories={"town": range(5), "chain": range(12)})
+    assert_close(model.predict(CODES), booster.predict(CODES))
+
+
+def test_lightgbms_list_for_a_column_of_gaps_can_be_given():
+    frame = X.assign(void=pd.Categorical([None] * len(X)))
+    booster = unfitted("lightgbm").fit(frame, y)
+    model = TreeModel.from_model(booster, categories=LABELS | {"void": []})
+    assert_close(model.predict(frame.to_dict("records")), booster.predict(frame))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_text_labels_that_came_back_as_numbers_are_not_read_as_codes(ordered):
+    staff = X.staff % 8 + 1
+    frame = X[["floor area"]].assign(staff=pd.Categorical(staff.astype(str), ordered=ordered))
+    model = TreeModel.from_model(unfitted("lightgbm").fit(frame, y))
+    with pytest.raises(ValueError, match=r"labels are text|without their columns"):
+        model.predict(frame.assign(staff=staff)[staff < 8])
+
+
+@pytest.mark.parametrize("cell", [5, True, date(2020, 1, 2), pd.Timestamp(0), ("Rome",)], ids=str)
+def test_a_label_of_another_type_is_not_just_unseen(cell):
+    model = TreeModel.from_model(fitted("lightgbm"))
+    for rows in (RECORDS[0] | {"town": cell}, X[:1].assign(town=[cell])):
+        with pytest.raises(ValueError, match=r"town.*labels are text"):
+            model.predict(rows)
+
+
+def test_fractions_are_labels_and_never_codes():
+    frame = X.assign(staff=pd.Categorical(X.staff / 10))
+    booster = unfitted("lightgbm").fit(frame, y)
+    found = TreeModel.from_model(booster).predict(frame.astype({"staff": float}))
+    assert_close(found, booster.predict(frame))
+
+
+def test_nan_in_a_record_is_a_gap_where_none_is_a_label():
+    def towns(cells):
+        return X.assign(town=pd.Series(cells, dtype=object))
+
+    frame = towns([None if town == "Rome" else town for town in X.town])
+    booster = unfitted("histogram", categorical_features=list(LABELS)).fit(frame, y)
+    for cell in (None, np.nan):
+        found = TreeModel.from_model(booster).predict([r | {"town": cell} for r in RECORDS])
+        assert_close(found, booster.predict(towns([cell] * len(X))))
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

@@ -41,6 +41,11 @@ def containers(frame):
     yield pl.DataFrame(records)
     yield pa.table(frame)
     yield pa.concat_tables([pa.table(frame[:70]), pa.table(frame[70:])])
+    yield pa.table(pl.concat([pl.from_pandas(frame[:70]), pl.from_pandas(frame[70:])]))
+    for spare in ([None], ["x" * n for n in range(100)]):  # too awkward for Arrow to merge
+        halves = [(frame[:70], TOWNS + spare), (frame[70:], TOWNS + [s and s + "y" for s in spare])]
+        towns = [pa.DictionaryArray.from_arrays(h.town.cat.codes.values, own) for h, own in halves]
+        yield pa.table(frame).set_column(1, "town", pa.chunked_array(towns))
     yield pa.RecordBatch.from_pylist(records)
     yield records
     yield tuple(records)
@@ -59,7 +64,20 @@ def test_every_container_gives_the_librarys_prediction(library, cells_at_once, m
     for rows in containers(X):
         np.testing.assert_array_equal(model.predict(rows), expected)
     np.testing.assert_array_equal(model.predict(X.iloc[7].to_dict()), expected[7:8])
-    assert model.predict(X[:0]).shape == (0,)
+    assert model.predict(X[:0]).shape == model.predict([]).shape == (0,)
+    assert model.predict_leaves([]).shape == (0, 12)
+
+
+def test_a_list_of_rows_keeps_its_precision():
+    seconds = 1e9 + np.arange(400.0)[:, None]
+    booster = unfitted("lightgbm").fit(seconds, y).booster_
+    assert_close(TreeModel.from_model(booster).predict(seconds.tolist()), booster.predict(seconds))
+
+
+@pytest.mark.parametrize(("rows", "hint"), [(X.iloc[0], "to_dict"), (X.to_dict("list"), "frame")])
+def test_what_is_nearly_a_table_is_told_how_to_become_one(rows, hint):
+    with pytest.raises((TypeError, ValueError), match=hint):
+        TreeModel.from_model(fitted("xgboost")).predict(rows)
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
@@ -113,6 +131,8 @@ def test_base_margin_is_the_librarys_offset(library, n_classes, monkeypatch):
     monkeypatch.setattr(matrix, "CELLS_AT_ONCE", 5000)
     assert_close(model.predict(X, offset), chance)
     assert model.classes_.tolist() == list(range(n_classes))
+    with pytest.raises(ValueError, match="shape"):  # the libraries flatten in different orders
+        model.predict(X, np.zeros(3 * len(X)))
 
 
 @pytest.mark.parametrize(
@@ -131,6 +151,7 @@ def test_a_bad_base_margin_is_refused(offset, message):
         ("staff", "many", "'many'"),
         ("staff", [1, 2], r"\[1, 2\]"),
         ("staff", date(2020, 1, 2), "2020"),
+        ("staff", np.datetime64("2020-01-02", "ns"), "2020"),
         ("staff", 10**400, "10000"),
         ("town", {"name": "Rome"}, "Rome"),
         ("town", 1.5, "1.5"),
