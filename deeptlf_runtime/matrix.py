@@ -17,7 +17,7 @@ from .reading import labels
 from .reading.columns import Column
 from .reading.names import Places, find_columns
 from .reading.sparse import from_sparse
-from .reading.table import Records, Sparse, Table, read_table
+from .reading.table import Records, Rows, Sparse, Table, read_table
 from .rules import InputRules
 
 CELLS_AT_ONCE = 1 << 22
@@ -83,7 +83,8 @@ def read(
             matrix = from_sparse(rules, table.source, dtype, features)
             hashes = _hashes(rules, {j: table.column(j) for j in rules.hashed}, table.n_rows)
             return _finished(rules, matrix.T, hashes, threads) if rules.derived else matrix
-        if _is_plain(rules, table, places) and (numbers := table.numbers()) is not None:
+        widen = isinstance(table, Rows)
+        if _is_plain(rules, table, places) and (numbers := table.numbers(widen)) is not None:
             frame = table.names is not None
             matrix = np.require(numbers, _precision(rules, numbers.dtype, frame), ["A"])
             return _finished(rules, matrix.T, _NO_HASHES, threads)

@@ -200,5 +200,5 @@ def _coded(name: str, cells: list[Any], codes: np.ndarray) -> Column:
 def _nested(name: str, what: Any) -> TypeError:
     return TypeError(
         f"column {name!r} holds a nested value ({what}): each cell of the X argument must be a "
-        "string, a date or a number"
+        "string, a date or a number. If X is a dict of columns, make a data frame of it."
     )

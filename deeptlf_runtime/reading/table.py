@@ -78,7 +78,7 @@ class Table:
         return type(self)(self.source[start : start + n_rows])
 
 
-class _Rows(Table):
+class Rows(Table):
     """A list of rows, as an array of objects."""
 
     dtype = np.dtype(np.float64)  # that of Python's floats
@@ -197,8 +197,6 @@ def read_table(X: Any) -> Table:
             return _Pandas(X.to_pandas())
     sparse = hasattr(type(X), "tocsr")  # before the records, since a DOK matrix is a dict
     if not sparse and isinstance(X, Mapping):
-        if X and all(isinstance(cell, list | dict | np.ndarray) for cell in X.values()):
-            raise TypeError("a dict is one record, and X holds columns: make a data frame of it")
         return Records([X])
     listed = isinstance(X, list | tuple)
     if listed and (not X or isinstance(X[0], Mapping)):
@@ -216,7 +214,7 @@ def read_table(X: Any) -> Table:
         )
     if array.dtype.kind == "c":
         raise ValueError("Complex data not supported")
-    return Sparse(X.tocsr()) if sparse else (_Rows if listed else Table)(array)
+    return Sparse(X.tocsr()) if sparse else (Rows if listed else Table)(array)
 
 
 def as_array(values: Any) -> np.ndarray:

@@ -71,7 +71,9 @@ def test_every_container_gives_the_librarys_prediction(library, cells_at_once, m
 def test_a_list_of_rows_keeps_its_precision():
     seconds = 1e9 + np.arange(400.0)[:, None]
     booster = unfitted("lightgbm").fit(seconds, y).booster_
-    assert_close(TreeModel.from_model(booster).predict(seconds.tolist()), booster.predict(seconds))
+    model, expected = TreeModel.from_model(booster), booster.predict(seconds)
+    assert_close(model.predict(seconds.tolist()), expected)
+    assert_close(model.predict([*seconds.tolist(), [None]])[:-1], expected)
 
 
 @pytest.mark.parametrize(("rows", "hint"), [(X.iloc[0], "to_dict"), (X.to_dict("list"), "frame")])
