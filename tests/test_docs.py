@@ -17,7 +17,7 @@ CODE = {
 
 
 def requirements(page):
-    """The extras that the page names, and the packages that its code imports in plain sight.
+    """The extras that the page names, and the packages that its code imports or a comment names.
 
     A page that imports only the runtime gets only that.
     """
@@ -28,6 +28,7 @@ def requirements(page):
     alone = "deeptlf_runtime" in imported and "deeptlf_kernels" not in imported
     return [
         f"{'./runtime' if alone else '.'}[{','.join(filter(None, sum(extras, ())))}]",
+        *" ".join(re.findall(r"#.*pip install (.*)", CODE[page])).split(),
         *{owner for name in set(imported) - {*only.OURS["."]} for owner in owners.get(name, ())},
     ]
 
