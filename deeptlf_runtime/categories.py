@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from .reading.columns import Column, is_gap
-from .reading.labels import as_label, ask_for_categories, hashed, is_cut_from, may_be_codes
+from .reading.labels import as_label, as_text, ask_for_categories, hashed, is_cut_from, may_be_codes
 from .reading.names import feature_named
 from .rules import InputRules, Labels, Unseen
 
@@ -59,7 +59,7 @@ def with_categories(
 def _with_values(rules: InputRules, j: int, labels: Labels) -> InputRules:
     """For a column whose trees or tables take the values of training themselves."""
     if j in rules.ignored:
-        if rules.derived and not rules.derived.fits(j, hashed(labels)):
+        if rules.derived and not rules.derived.fits(j, hashed(map(as_text, labels))):
             fault = "has seen others. If it was fitted on codes, pass codes, and no categories"
             raise _disagreement(rules, j, labels, fault)
         return replace(rules, known={**rules.known, j: labels})

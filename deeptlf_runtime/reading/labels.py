@@ -169,30 +169,30 @@ def check_not_codes(rules: InputRules, j: int, column: Column) -> None:
 def hashes(rules: InputRules, j: int, column: Column) -> tuple[np.ndarray, np.ndarray]:
     """Each distinct label's hash, and each row's place. As in CatBoost, 7 is the same as "7"."""
     column, name = by_cell(column), rules.column_name(j)
-    texts = list(map(_text, column.cells or ()))
+    texts = list(map(as_text, column.cells or ()))
     wrong = held(column, (k for k, text in enumerate(texts) if text is None))
     if wrong or column.values.min(initial=0) < 0:
         raise ValueError(
             f"{name} holds {repr(wrong[0]) if wrong else 'a gap'}, and CatBoost takes only text "
             "and integers as labels: convert gaps and other values as for training"
         )
-    found = hashed(column.cells or ())
+    found = hashed(texts)
     if rules.unseen == "error" and rules.derived:
         if j not in rules.known:
             seen = rules.derived.has_seen(j, found)
         else:
             if ("texts", j) not in rules.memo:
-                rules.memo["texts", j] = set(map(_text, rules.known[j]))
+                rules.memo["texts", j] = set(map(as_text, rules.known[j]))
             seen = np.array([text in rules.memo["texts", j] for text in texts], bool)
         refuse_unseen(name, held(column, np.flatnonzero(~seen)))
     return found, column.values
 
 
-def hashed(labels: Iterable[Any]) -> np.ndarray:
-    return np.array([_native.label_hash(_text(label) or b"") for label in labels], np.int32)
+def hashed(texts: Iterable[bytes | None]) -> np.ndarray:
+    return np.array([_native.label_hash(text or b"") for text in texts], np.int32)
 
 
-def _text(cell: Any) -> bytes | None:
+def as_text(cell: Any) -> bytes | None:
     if isinstance(cell, str):
         return cell.encode(errors="surrogatepass")
     if isinstance(cell, numbers.Integral | np.bool_):
