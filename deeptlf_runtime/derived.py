@@ -197,7 +197,9 @@ class Derived:
         alone = np.flatnonzero(np.count_nonzero(self.table_parts, axis=1) == 1)
         parts = self.parts[self.table_parts[alone, -1] - 1]
         return {
-            int(j): t for t, (j, reads, _) in zip(alone, parts, strict=True) if reads == Reads.LABEL
+            int(j): int(t)
+            for t, (j, reads, _) in zip(alone, parts, strict=True)
+            if reads == Reads.LABEL
         }
 
     def fits(self, column: int, hashes: np.ndarray) -> bool:

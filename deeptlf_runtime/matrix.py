@@ -109,7 +109,7 @@ def settled(rules: InputRules, X: Any, owner: str, trained_on: bool = False) -> 
         rules = with_categories(rules, own)
     sound = [j for j in rules.doubtful if set(columns[j].categories) == set(rules.labels[j])]
     rules = replace(rules, doubtful=tuple(j for j in rules.doubtful if j not in sound))
-    names = tuple(None if j is None else table.names[j] for j in places)
+    names: tuple[Any, ...] = tuple(None if j is None else table.names[j] for j in places)
     return replace(rules, names=names) if all(isinstance(n, str) for n in names) else rules
 
 

@@ -178,4 +178,4 @@ def _threads(n_jobs: Any) -> int:
     if isinstance(n_jobs, bool) or not isinstance(n_jobs, numbers.Integral) or n_jobs == 0:
         raise ValueError(f"n_jobs must be None or an integer other than 0, got {n_jobs!r}")
     processors = getattr(os, "process_cpu_count", os.cpu_count)() or 1
-    return int(n_jobs) if n_jobs > 0 else max(processors + 1 + int(n_jobs), 1)
+    return int(n_jobs) if int(n_jobs) > 0 else max(processors + 1 + int(n_jobs), 1)

@@ -27,7 +27,7 @@ class Served(NamedTuple):
     threads: int
     leaf_number: np.ndarray | None  # as in `Ensemble`
     cover: np.ndarray | None
-    classes: np.ndarray | None
+    classes: np.ndarray | list[np.ndarray] | None
 
 
 # From a forest, a matrix for it and the number of that matrix's first row, to each row's result.
@@ -178,8 +178,8 @@ class Predictions:
         } or None
 
     @property
-    def classes_(self) -> np.ndarray | None:
-        """A classifier's classes, in the order of its probabilities."""
+    def classes_(self) -> np.ndarray | list[np.ndarray] | None:
+        """A classifier's classes, in the order of its probabilities; a list for several targets."""
         return model.classes if (model := self._recorded()) else None
 
     @property
