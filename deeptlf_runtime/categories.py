@@ -106,9 +106,10 @@ def placed(rules: InputRules, columns: Mapping[int, Column], as_labels: bool) ->
     free = {j: column for j, column in columns.items() if j not in rules.labels}
     typed = [j for j, column in free.items() if column.is_category]
     if not rules.unplaced:
-        # Text of the model's own in another column shows that the counts agreed by chance.
+        # The model's own text, or a whole list, in another column: the counts agreed by chance.
         known = {label for own in rules.lists if typed and _is_text(own) for label in own}
-        if all(known.isdisjoint(free[j].cells or ()) for j in typed):
+        whole = any(tuple(free[j].categories) in rules.lists for j in typed)
+        if not whole and all(known.isdisjoint(free[j].cells or ()) for j in typed):
             return rules
         return placed(replace(rules, labels={}), columns, as_labels)
     if len(typed) == len(rules.unplaced):

@@ -256,8 +256,10 @@ def _is_of(labels: tuple[Label, ...], info: str, infos: list[str]) -> bool:
 
     Counts can agree by chance: an ordered category has a list and is split as a number, and a
     column of integers can be split as a category and have none. Text in a wrong column shows as
-    soon as rows arrive, but numbers would not, so they must have no other column that fits.
+    soon as rows arrive, but numbers would not, so they must have no other column that fits as well.
     """
     last, top = len(labels) - 1, max(map(int, info.split(":")))
-    alone = f"[0:{last}]" not in infos
-    return top <= last and (alone or (top == last and may_be_codes(labels)))
+    ranges = (re.fullmatch(r"\[(\d{1,9}):(\d{1,9})\]", other) for other in infos)
+    spans = [int(r[2]) - int(r[1]) + 1 for r in ranges if r and int(r[2]) <= last]
+    alone = max(spans, default=0) <= top
+    return top <= last and (alone or may_be_codes(labels))

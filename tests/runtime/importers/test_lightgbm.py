@@ -199,10 +199,11 @@ def test_labels_are_not_given_to_a_column_that_may_not_own_them():
     np.testing.assert_allclose(served.predict(records), model.predict(frame))
 
     # Numbers in the wrong column would not show.
-    frame["size"] = size.rename_categories([1, 2, 3, 4])
-    model.fit(frame, frame.shop % 2, categorical_feature=["shop"])
-    assert wrap(model).categories_ is None
-    check(model, frame)
+    for unused in ([], [5], [5, 6, 7, 8]):
+        frame["size"] = size.rename_categories([1, 2, 3, 4]).add_categories(unused)
+        model.fit(frame, frame.shop % 2, categorical_feature=["shop"])
+        assert wrap(model).categories_ is None
+        check(model, frame)
 
 
 def test_names_with_tabs():
