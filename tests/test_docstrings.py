@@ -1,4 +1,4 @@
-"""`help()` answers for `TreeModel`, the forest, the operators and the modules, and its examples run."""
+"""`help()` answers for the runtime and the kernel library, and its examples run."""
 
 import doctest
 import inspect

@@ -88,4 +88,6 @@ def test_a_sample_names_tests_that_exist(sample):
     for line in (ROOT / f"tests/{sample}.txt").read_text().splitlines():
         path, _, name = line.removeprefix("--deselect=").partition("::")
         assert (ROOT / path).exists(), line
-        assert not name or f"def {name.partition('[')[0]}(" in (ROOT / path).read_text("utf-8"), line
+        assert not name or f"def {name.partition('[')[0]}(" in (ROOT / path).read_text("utf-8"), (
+            line
+        )
