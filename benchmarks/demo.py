@@ -32,7 +32,8 @@ def serve(X: np.ndarray, y: np.ndarray) -> None:
         times = raw_rows.compare(model, own, ours, theirs, 0.3)
         show(name, times["TreeModel"], times["library"])
     race = explanations.against_xgboost(model.get_booster(), frame[:512])
-    show("Shapley values, 512", *explanations.seconds(race, 0.5))
+    show("Shapley, 512 rows", *explanations.seconds(race, 0.5))
+    print(f"\nThe rival is {race.rival}. Its Shapley values are much faster from 3.3 on.")
 
 
 def main() -> None:

@@ -49,13 +49,13 @@ def seconds(race: Race, budget: float = 2.0) -> tuple[float, float]:
                 results[side] = call()
                 taken = time.perf_counter() - start
                 best[side], spent[side] = min(best[side], taken), spent[side] + taken
-    agree = np.isclose(*results, rtol=0, atol=2e-4 * np.abs(results[1]).max())
+    agree = np.isclose(results[0], results[1], rtol=0, atol=2e-4 * np.abs(results[1]).max())
     if (wrong := np.sum(~agree.reshape(len(agree), -1).all(1))) > race.wrong_rows:
         raise AssertionError(f"{race.rival} gives other values in {wrong:,} rows")
     return best[0], best[1]
 
 
-def against_xgboost(booster: Any, x: np.ndarray, pairs: bool = False) -> Race:
+def against_xgboost(booster: Any, x: Any, pairs: bool = False) -> Race:
     """`make demo` times this too. The booster is left on one thread."""
     import xgboost
 
@@ -66,7 +66,9 @@ def against_xgboost(booster: Any, x: np.ndarray, pairs: bool = False) -> Race:
         len(x),
         lambda: model.interactions(x, progress=False) if pairs else _values(model, x),
         f"XGBoost {xgboost.__version__}",
-        lambda: booster.predict(xgboost.DMatrix(x, nthread=1), **{option: True}),
+        lambda: booster.predict(
+            xgboost.DMatrix(x, nthread=1, enable_categorical=True), **{option: True}
+        ),
     )
 
 

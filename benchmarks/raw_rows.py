@@ -23,7 +23,7 @@ from .boosters import FRESH_ROWS, shown
 from .datasets import load
 
 LIBRARIES = {"xgboost": "XGBoost", "lightgbm": "LightGBM", "catboost": "CatBoost"}
-Predict = Callable[[Any], np.ndarray]
+Predict = Callable[[Any], Any]
 
 
 def with_categories(X: pd.DataFrame) -> pd.DataFrame:

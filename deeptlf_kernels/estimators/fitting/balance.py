@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -47,6 +48,6 @@ def _add_validation(margins: Margins, weights: Mapping[Member, float]) -> None:
         rows = fold.validation_sample()
         assert rows
         own = {member: weight for member, weight in weights.items() if member.fold is fold}
-        output = sum(weight * fold.data.outputs(m.network, rows) for m, weight in own.items())
+        output: Any = sum(weight * fold.data.outputs(m.network, rows) for m, weight in own.items())
         output *= sum(weights.values()) / sum(own.values())
         margins.add(output + fold.data.objective.offset(rows), rows.target, rows.weight)
