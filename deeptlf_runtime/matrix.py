@@ -50,9 +50,8 @@ def at_hand(rules: InputRules, X: Any, owner: str) -> np.ndarray | None:
     """What a request usually holds, in one step: a few ordinary records, or a ready array."""
     kind = type(X)
     if kind is np.ndarray:
-        ready = X.dtype in _FLOATS and X.shape[1:] == (rules.width,) and X.flags.aligned
-        plain = not (rules.derived or rules.conventions.holds_values or rules.conventions.finite)
-        return X if ready and plain and X.size <= CELLS_AT_ONCE else None
+        ready = X.ndim == 2 and X.shape[1] == rules.ready_width and X.dtype in _FLOATS
+        return X if ready and X.size <= CELLS_AT_ONCE and X.flags.aligned else None
     records = [X] if kind is dict else X
     if type(records) is not list or not records or type(records[0]) is not dict:
         return None

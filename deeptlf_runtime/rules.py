@@ -77,6 +77,12 @@ class InputRules:
         return self.n_features + len(self.derived or ())
 
     @cached_property
+    def ready_width(self) -> int | None:
+        """The width at which the kernels take an array of floats as it is, if they ever do."""
+        read = self.derived or self.conventions.holds_values or self.conventions.finite
+        return None if read else self.n_features
+
+    @cached_property
     def hashed(self) -> list[int]:
         """The columns whose labels the derived columns read."""
         return self.derived.labelled if self.derived else []

@@ -74,11 +74,10 @@ class Folds {
 
  public:
   // Whether folding `rows` at a time beats walking, by a count of cycles.
-  static bool pays(const HardForestParams& p, int64_t rows) {
+  static bool pays(const HardForestParams& p, const Folds* ready, int64_t rows) {
     const double nodes = lesser<double>(p.forest.n_nodes, double(kMostNodes) * p.trees.n_trees);
     const double levels = std::bit_width(uint32_t(nodes / p.trees.n_trees));
-    const double cost = p.folds ? static_cast<const Folds*>(p.folds)->cycles()
-                                : 24 * nodes + 2.0 * p.forest.n_bins();
+    const double cost = ready ? ready->cycles() : 24 * nodes + 2.0 * p.forest.n_bins();
     return !p.threshold && 4.0 * rows * p.trees.n_trees * levels > cost;
   }
 

@@ -171,7 +171,7 @@ void sum_gradients(const HardForestParams& p, const Threads& threads) {
 }  // namespace
 
 std::shared_ptr<const void> make_folds(const HardForestParams& p) {
-  return std::make_shared<Folds>(p);
+  return std::make_shared<Kept>(Kept{Folds(p), LoneRow(p)});
 }
 
 void leaf_index(const HardForestParams& p, const Threads& threads) {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cpu/folds.h"
+#include "cpu/lone_row.h"
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 
@@ -31,9 +32,16 @@ struct Nodes {
   }
 };
 
+// What `make_folds` gives.
+struct Kept {
+  Folds folds;
+  LoneRow lone_row;
+};
+
 // What the threads of one call share.
 struct Routes {
   const HardForestParams& p;
+  const Kept* const kept;
   std::optional<Folds> own_folds;
   const Folds* folds = nullptr;
   Nodes nodes;
@@ -43,9 +51,9 @@ struct Routes {
   std::vector<int32_t> moved;
 
   Routes(const HardForestParams& params, int64_t rows_a_thread)
-      : p(params), n_slots(p.forest.n_slots) {
-    if (Folds::pays(p, rows_a_thread)) {
-      folds = p.folds ? static_cast<const Folds*>(p.folds) : &own_folds.emplace(p);
+      : p(params), kept(static_cast<const Kept*>(p.folds)), n_slots(p.forest.n_slots) {
+    if (Folds::pays(p, kept ? &kept->folds : nullptr, rows_a_thread)) {
+      folds = kept ? &kept->folds : &own_folds.emplace(p);
     }
     const int32_t n = p.forest.n_nodes, *slots = p.forest.tests, *limits = p.forest.limits(p.x);
     if (p.threshold) {
@@ -121,7 +129,9 @@ class Router {
   // [tree - first][block]: the number in the forest of each row's leaf, for up to `run` trees.
   const int32_t* reach(int32_t first, int32_t count) const {
     int32_t* links = links_.data();
-    if (block == 1 && !folds_) {
+    if (block == 1 && !folds_ && routes_.kept && !routes_.kept->lone_row.empty()) {
+      routes_.kept->lone_row.walk(first, count, keys_.data(), links);
+    } else if (block == 1 && !folds_) {
       const ForestView forest = p_.forest;
       const TreesView trees = p_.trees;
       for (int32_t i = 0; i < count; ++i) links[i] = trees.tree(forest, first + i).root();

@@ -12,7 +12,9 @@ namespace {
 template <class F>
 py::array each_row(const py::array& margin, const F& change) {
   auto typed = [&]<class T>(T) -> py::array {
-    const py::array_t<T, py::array::c_style | py::array::forcecast> from(margin);
+    using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+    const Array from =
+        Array::check_(margin) ? py::reinterpret_borrow<Array>(margin) : Array(margin);
     py::array_t<T> result(std::vector(from.shape(), from.shape() + from.ndim()));
     const py::ssize_t width = from.ndim() ? from.shape(from.ndim() - 1) : 1;
     T* row = result.mutable_data();

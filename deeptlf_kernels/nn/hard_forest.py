@@ -181,8 +181,8 @@ class HardForest(Explanations, BoosterModule):
             trees.engine(),
             source.rules,
             source.margin,
-            leaves.contiguous().numpy(force=True),
-            base.contiguous().numpy(force=True),
+            _array(leaves),
+            _array(base),
             None if output is None else output.numpy(),
             torch.get_num_threads(),
             *source[4:],
@@ -234,3 +234,8 @@ class HardForest(Explanations, BoosterModule):
 
     def extra_repr(self) -> str:
         return f"out_features={len(self.base)}"
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """`force` costs a microsecond even where there is nothing to do."""
+    return tensor.contiguous().numpy(force=tensor.requires_grad or not tensor.is_cpu)

@@ -166,7 +166,10 @@ def from_polars(name: str, series: Any) -> Column:
     numbers = series.to_physical()
     numbers = numbers.cast(pl.Int64).fill_null(-1) if numbers.null_count() else numbers
     rows, codes = _native.renumbered(numbers.to_numpy())
-    return Column(name, codes, series.gather(rows).to_list(), None, declared, known)
+    # Any operation of Polars costs as much as fetching that many cells.
+    few_labels = len(rows) <= _FEW_ROWS
+    cells = list(map(series.item, rows.tolist())) if few_labels else series.gather(rows).to_list()
+    return Column(name, codes, cells, None, declared, known)
 
 
 _READERS = {"pandas": from_pandas, "polars": from_polars, "pyarrow": from_arrow}
