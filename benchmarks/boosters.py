@@ -258,7 +258,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def shown(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+    return f"{float(f'{seconds * 1e3:.3g}'):,g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
 
 
 if __name__ == "__main__":

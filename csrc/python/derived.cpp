@@ -186,6 +186,7 @@ class Derived {
     }
     work.seen.assign(size_t(possible), kBlock);
     Code* __restrict seen = work.seen.data(), count = 0;
+#pragma GCC unroll 4
     for (int64_t r = 0; r < rows; ++r) {
       Code number = seen[key[r]];
       if (number == kBlock) [[unlikely]] {
@@ -224,6 +225,7 @@ class Derived {
         value[k] = ((count + c.a) / (counts_[start[k]] + c.b) + c.shift) * c.scale;
       }
       const Code* key = work.key_of_row.data();
+#pragma GCC unroll 8
       for (int64_t r = 0; r < rows; ++r) own[r] = value[key[r]];
     }
   }
