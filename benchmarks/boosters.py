@@ -258,7 +258,8 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def shown(seconds: float) -> str:
-    return f"{float(f'{seconds * 1e3:.3g}'):,g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+    value, unit = (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
 if __name__ == "__main__":
