@@ -32,6 +32,11 @@ print(dk.cpu_backend(), *{"xgboost", "sklearn", "pandas", "triton"} & (set(sys.m
     assert run.stdout.split() == ["baseline"], run.stderr
 
 
+def test_the_runtime_follows_the_instruction_set_too():
+    script = "from deeptlf_runtime import _native; print(_native.instruction_set())"
+    assert python("-c", script, DEEPTLF_CPU="baseline").stdout.strip() == "baseline"
+
+
 def test_an_unknown_instruction_set_raises():
     run = python("-c", "import deeptlf_kernels", DEEPTLF_CPU="sse9")
     assert "DEEPTLF_CPU=sse9 is not available" in run.stderr

@@ -7,23 +7,17 @@ import warnings
 
 import torch  # loads the library that _C links against
 
+from deeptlf_runtime import _native
+
 from .. import _C
 
 OLDEST_GPU = (7, 5)
 
-_requested = os.environ.get("DEEPTLF_CPU", "")
-TRITON_ON_CPU = _requested == "triton"
+TRITON_ON_CPU = os.environ.get("DEEPTLF_CPU") == "triton"
 
-if TRITON_ON_CPU:
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        raise RuntimeError("DEEPTLF_CPU=triton needs TRITON_INTERPRET=1")
-elif _requested:
-    if _requested not in _C.instruction_sets():
-        raise RuntimeError(
-            f"DEEPTLF_CPU={_requested} is not available; this machine has "
-            f"{', '.join(_C.instruction_sets())}"
-        )
-    _C.use_instruction_set(_requested)
+if TRITON_ON_CPU and os.environ.get("TRITON_INTERPRET") != "1":
+    raise RuntimeError("DEEPTLF_CPU=triton needs TRITON_INTERPRET=1")
+_C.use_instruction_set(_native.instruction_set())  # which follows DEEPTLF_CPU
 
 
 def cpu_backend() -> str:
