@@ -20,6 +20,9 @@ from tests.kernels.ops.test_fallbacks import Largest
 
 from .common import CLASSIFIERS, ESTIMATORS, REGRESSORS, problem, quick, table
 
+# What calls back into Python as XGBoost builds a matrix. Its module depends on the release.
+FEEDER = (vars(xgboost.core) | vars(xgboost.data))["SingleBatchInternalIter"]
+
 
 class Calls(TorchDispatchMode):
     """Each operation, with its arguments."""
@@ -54,7 +57,7 @@ def interruptible():
 
 @pytest.mark.usefixtures("unbalanced", "interruptible")
 def test_ctrl_c_waits_for_xgboosts_matrix_and_keeps_the_finished_network(monkeypatch):
-    fed, feed = [], xgboost.data.SingleBatchInternalIter.next
+    fed, feed = [], FEEDER.next
 
     def interrupted(iterator, input_data):
         if len(model_history) == 3 and not fed:
@@ -62,7 +65,7 @@ def test_ctrl_c_waits_for_xgboosts_matrix_and_keeps_the_finished_network(monkeyp
             fed.append("it was put off")
         return feed(iterator, input_data)
 
-    monkeypatch.setattr(xgboost.data.SingleBatchInternalIter, "next", interrupted)
+    monkeypatch.setattr(FEEDER, "next", interrupted)
     (X, y), model_history, handler = table(), [], signal.getsignal(signal.SIGINT)
     model = quick(DeepTLFRegressor, n_networks=2, callback=model_history.append)
     with pytest.raises(KeyboardInterrupt):
@@ -75,9 +78,9 @@ def test_ctrl_c_waits_for_xgboosts_matrix_and_keeps_the_finished_network(monkeyp
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("kind", [xgboost.XGBRegressor, xgboost.XGBRFRegressor])
 def test_ctrl_c_stops_an_xgboost_estimator_after_its_matrix_and_one_round(kind, monkeypatch):
-    rounds, feed, update = [], xgboost.data.SingleBatchInternalIter.next, xgboost.Booster.update
+    rounds, feed, update = [], FEEDER.next, xgboost.Booster.update
     monkeypatch.setattr(
-        xgboost.data.SingleBatchInternalIter,
+        FEEDER,
         "next",
         lambda *given: signal.raise_signal(signal.SIGINT) or feed(*given),
     )
