@@ -3,6 +3,7 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import joblib
 import numpy as np
@@ -21,7 +22,7 @@ from tests.kernels.ops.test_fallbacks import Largest
 from .common import CLASSIFIERS, ESTIMATORS, REGRESSORS, problem, quick, table
 
 # What calls back into Python as XGBoost builds a matrix. Its module depends on the release.
-FEEDER = (vars(xgboost.core) | vars(xgboost.data))["SingleBatchInternalIter"]
+FEEDER = (vars(xgboost.core) | vars(import_module("xgboost.data")))["SingleBatchInternalIter"]
 
 
 class Calls(TorchDispatchMode):
