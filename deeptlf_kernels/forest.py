@@ -101,7 +101,7 @@ class Forest(NamedTuple):
         path : str or path
             Its content, not its name, says which format it is.
         n_rounds : int, optional
-            How many rounds to read. By default, up to the best iteration if the file records one.
+            How many rounds to read. It must be given if an XGBoost Booster stopped early.
         missing : float, optional
             A value that counts as missing, besides NaN. XGBoost's files do not record theirs.
 

@@ -1,4 +1,4 @@
-// The node rule, shared by the CPU and CUDA kernels. deeptlf_kernels/forest/plan.py builds these
+// The node rule, shared by the CPU and CUDA kernels. deeptlf_runtime/plan.py builds these
 // arrays and defines groups, cuts, bins, slots and entries.
 #pragma once
 
