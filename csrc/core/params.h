@@ -102,6 +102,7 @@ struct HardForestParams {
   const void* grad;            // [rows, outputs], backward only
   const int32_t* tree_output;  // [trees], or null if a leaf has a value for every output
   void* out;  // [rows, outputs]; backward, [n_leaves, width()]; for leaf_index, int32 [rows, trees]
+  void* workspace;  // a GPU's
   // These two are the CPU's alone.
   int64_t bias_stride;  // 0, or `outputs` if each row has a bias of its own
   const void* folds;    // what `make_folds` gave for this forest and type of x, or null

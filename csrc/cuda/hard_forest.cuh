@@ -1,96 +1,152 @@
-// A block takes a tile of up to 32 rows, and the trees in rounds. Each thread walks (tree, row)
-// pairs and leaves the leaf's number in shared memory, so that even one row occupies a whole block.
-// The round's leaves are then added in the order of the trees, as on a CPU, which makes the sums
-// the same to the bit. The rows' keys are staged in shared memory if they fit, and else computed
-// when needed.
+// A block takes a tile of rows, and the trees in rounds. A thread keeps to one row and walks a
+// share of the round's trees, so the shorter the tile, the more trees are walked at once: few rows
+// make short tiles, and still fill the GPU. What the walks find is left in shared memory, and a
+// *use* then adds it up in the order of the trees, as on a CPU, which makes the sums the same to
+// the bit.
 #pragma once
 
-#include "cuda/common.cuh"
+#include "cuda/walks.cuh"
 
 namespace deeptlf::cuda {
 
-constexpr int kRouteRows = 32, kRoutePairs = 2048, kRouteStride = kRouteRows + 1;
+// The (tree, row) pairs in a round.
+constexpr int kRoundPairs = 2 * kAbreast * kThreads;
 
-constexpr int64_t route_shared_bytes(int64_t staged_slots) {
-  return (kRoutePairs + staged_slots * kRouteStride) * sizeof(int32_t);
-}
+// Shared memory holds the keys, what a round has found, and the use's sums. These are in bytes.
+template <class Use>
+struct RouteMemory {
+  int64_t found, sums, size;
 
-struct Round {
-  int64_t first_row;
-  int32_t rows, first_tree, trees;
-  const int32_t* leaves;  // [tree][row]
+  DEEPTLF_INLINE RouteMemory(const HardForestParams& p, int tile, int64_t slots)
+      : found(round_up(slots * tile, 2) * sizeof(int32_t)),
+        sums(found + kRoundPairs / tile * (tile | 1) * sizeof(typename Use::Found)),
+        size(sums + Use::kKeepsSums * p.outputs * tile * sizeof(typename Use::Found)) {}
 };
 
-__device__ inline int32_t key_in(const ForestView& forest, int32_t index, const Matrix& x,
-                                 int64_t row) {
-  const int32_t slot = forest.slots[index];
-  int32_t key;
-  fill_slot<1>(forest, slot, forest.group(slot >> 1), x, row, &key);
-  return key;
-}
+template <class Found>
+struct Round {
+  int64_t first_row;
+  int32_t tile, rows, first_tree, trees;
+  Found *found, *sums;
 
-// `keys` are the row's staged keys, or null.
-__device__ inline int32_t walk(const HardForestParams& p, int32_t tree, int64_t row,
-                               const int32_t* keys) {
-  const ForestView& forest = p.forest;
-  int32_t link = p.trees.tree(forest, tree).root();
-  // The count of levels matters only to a forged forest, which may have a cycle.
-  for (int32_t level = 0; link >= 0 && level < p.trees.max_depth; ++level) {
-    const int32_t node = bounded(link, forest.n_nodes - 1), test = forest.tests[node];
-    const bool listed = test < 0 && forest.n_set_words, moved = p.moved(node);
-    const int32_t slot = bounded(listed ? ~test : test, forest.n_slots - 1);
-    const int32_t limit = moved ? key_of(p.threshold[node]) - 1 : forest.limits(p.x)[node];
-    int32_t key;
-    if (keys && !(moved && forest.wide(p.x))) {
-      key = keys[slot * kRouteStride];
-    } else {
-      ForestView view = forest;
-      view.keeps_float64 &= !moved;
-      key = key_in(view, slot, p.x, row);
+  // An odd stride, so that neither neighbouring rows nor neighbouring trees share a bank.
+  __device__ Found& at(int tree, int row) const { return found[tree * (tile | 1) + row]; }
+};
+
+template <class Use>
+__device__ void walk_round(const HardForestParams& p, const Routing& routing, const int32_t* keys,
+                           const Round<typename Use::Found>& round, int row, int first, int step) {
+  if (!routing.slots) {
+    for (int t = first; t < round.trees; t += step) {
+      round.at(t, row) =
+          Use::found(p, walk_directly(p, round.first_tree + t, round.first_row + row));
     }
-    link = p.trees.links[2ll * node + (listed ? forest.in_set(limit, key) : key > limit)];
+    return;
   }
-  return bounded(~link, p.n_leaves() - 1);
+  for (int t = first; t < round.trees; t += kAbreast * step) {
+    Root at[kAbreast] = {};
+#pragma unroll
+    for (int j = 0; j < kAbreast; ++j) {
+      if (t + j * step < round.trees) at[j] = routing.roots[round.first_tree + t + j * step];
+    }
+    p.forest.n_set_words ? walk_packed<true>(p.forest, routing, keys, row, at)
+                         : walk_packed<false>(p.forest, routing, keys, row, at);
+#pragma unroll
+    for (int j = 0; j < kAbreast; ++j)
+      round.at(t + j * step, row) = Use::found(p, at[j].edge.limit);
+  }
 }
 
 template <class Use>
-__global__ void __launch_bounds__(kThreads, 4)
-    route_rows(const HardForestParams p, const bool staged) {
-  int32_t *leaves = shared_memory(), *keys = leaves + kRoutePairs;
-  for (int64_t first = int64_t(blockIdx.x) * kRouteRows; first < p.x.rows;
-       first += int64_t(gridDim.x) * kRouteRows) {
-    const int rows = int(lesser<int64_t>(kRouteRows, p.x.rows - first)), slots = p.forest.n_slots;
-    // Neighbouring threads take neighbouring slots, which come in order of feature.
-    for (int i = threadIdx.x; staged && i < rows * slots; i += kThreads) {
-      keys[i % slots * kRouteStride + i / slots] =
-          key_in(p.forest, i % slots, p.x, first + i / slots);
-    }
-    for (int32_t tree = 0; tree < p.trees.n_trees; tree += kRoutePairs / rows) {
-      const int trees = lesser(kRoutePairs / rows, p.trees.n_trees - tree);
+__global__ void __launch_bounds__(kThreads, kTuring ? 3 : 4)
+    route_rows(const HardForestParams p, const Routing routing) {
+  using Found = typename Use::Found;
+  int32_t* keys = shared_memory();
+  const int tile = routing.tile, row = threadIdx.x % tile, lane = threadIdx.x / tile;
+  const int lanes = kThreads / tile, most_trees = kRoundPairs / tile;
+  const RouteMemory<Use> memory(p, tile, routing.slots);
+  Round<Found> round{.first_row = int64_t(blockIdx.x) * tile,
+                     .tile = tile,
+                     .found = reinterpret_cast<Found*>(keys + memory.found / sizeof(int32_t)),
+                     .sums = reinterpret_cast<Found*>(keys + memory.sums / sizeof(int32_t))};
+  for (; round.first_row < p.x.rows; round.first_row += int64_t(gridDim.x) * tile) {
+    round.rows = int(lesser<int64_t>(tile, p.x.rows - round.first_row));
+    stage_keys(p, routing, round.first_row, round.rows, keys);
+    for (round.first_tree = 0; round.first_tree < p.trees.n_trees; round.first_tree += most_trees) {
+      round.trees = lesser(most_trees, p.trees.n_trees - round.first_tree);
       __syncthreads();
-      for (int i = threadIdx.x; i < trees * rows; i += kThreads) {
-        leaves[i] = walk(p, tree + i / rows, first + i % rows, staged ? keys + i % rows : nullptr);
-      }
+      if (row < round.rows) walk_round<Use>(p, routing, keys, round, row, lane, lanes);
       __syncthreads();
-      Use::use(p, {first, rows, tree, trees, leaves});
+      Use::use(p, round, row, lane, lanes);
     }
   }
 }
 
-struct WritePlaces {
-  static __device__ void use(const HardForestParams& p, const Round& round) {
-    for (int i = threadIdx.x; i < round.trees * round.rows; i += kThreads) {
-      const int r = i / round.trees, t = i % round.trees, tree = round.first_tree + t;
-      static_cast<int32_t*>(p.out)[(round.first_row + r) * p.trees.n_trees + tree] =
-          round.leaves[t * round.rows + r] - p.trees.tree(p.forest, tree).first_leaf;
+// For the uses of a leaf's number. They go to global memory in each round, so rounds must be long.
+struct FindLeaves {
+  using Found = int32_t;
+  static constexpr int kTallest = 64;
+  static constexpr bool kKeepsSums = false;
+
+  static __device__ int32_t found(const HardForestParams&, int32_t leaf) { return leaf; }
+};
+
+// A warp writes a row's places in 32 trees at once.
+struct WritePlaces : FindLeaves {
+  static __device__ void use(const HardForestParams& p, const Round<int32_t>& round, int, int,
+                             int) {
+    int32_t* out = static_cast<int32_t*>(p.out) + round.first_row * p.trees.n_trees;
+    const int down = lesser(round.tile, kWarps), across = kThreads / down;
+    for (int t = threadIdx.x % across; t < round.trees; t += across) {
+      const int32_t tree = round.first_tree + t, first = p.trees.tree(p.forest, tree).first_leaf;
+      for (int r = threadIdx.x / across; r < round.rows; r += down) {
+        out[int64_t(r) * p.trees.n_trees + tree] = round.at(t, r) - first;
+      }
     }
   }
 };
 
-// A thread owns one output of one row, in every round.
+// A leaf is one value. The walks fetch it, so the additions, which must go in turn, wait for shared
+// memory alone. A row's threads share out its sums, which are [output][row].
 template <class T>
-struct AddLeaves {
-  static __device__ void use(const HardForestParams& p, const Round& round) {
+struct AddValues {
+  using Found = T;
+  static constexpr int kTallest = 128;
+  static constexpr bool kKeepsSums = true;
+
+  static __device__ T found(const HardForestParams& p, int32_t leaf) {
+    return static_cast<const T*>(p.leaves)[leaf];
+  }
+
+  static __device__ void use(const HardForestParams& p, const Round<T>& round, int row, int lane,
+                             int lanes) {
+    const int outputs = int(p.outputs);
+    if (row >= round.rows || lane >= outputs) return;
+    T* sums = round.sums + row;
+    for (int o = lane; !round.first_tree && o < outputs; o += lanes) {
+      sums[o * round.tile] = p.bias ? static_cast<const T*>(p.bias)[o] : 0;
+    }
+    if (outputs == 1) {
+      T sum = *sums;
+      for (int t = 0; t < round.trees; ++t) sum += round.at(t, row);
+      *sums = sum;
+    } else {
+      for (int t = 0; t < round.trees; ++t) {
+        const int o = int(p.first_output(round.first_tree + t));
+        if ((o & (lanes - 1)) == lane) sums[o * round.tile] += round.at(t, row);
+      }
+    }
+    if (round.first_tree + round.trees < p.trees.n_trees) return;
+    T* out = static_cast<T*>(p.out) + (round.first_row + row) * outputs;
+    for (int o = lane; o < outputs; o += lanes) out[o] = sums[o * round.tile];
+  }
+};
+
+// Leaves of any width. A thread owns one output of one row, in every round.
+template <class T>
+struct AddLeaves : FindLeaves {
+  static __device__ void use(const HardForestParams& p, const Round<int32_t>& round, int, int,
+                             int) {
     const T *leaves = static_cast<const T*>(p.leaves), *bias = static_cast<const T*>(p.bias);
     T* out = static_cast<T*>(p.out) + round.first_row * p.outputs;
     for (int64_t i = threadIdx.x; i < round.rows * p.outputs; i += kThreads) {
@@ -99,7 +155,7 @@ struct AddLeaves {
       for (int t = 0; t < round.trees; ++t) {
         const int64_t column = output - p.first_output(round.first_tree + t);
         if (column < 0 || column >= p.width()) continue;
-        sum += leaves[round.leaves[t * round.rows + r] * p.width() + column];
+        sum += leaves[round.at(t, int(r)) * p.width() + column];
       }
       out[i] = sum;
     }
@@ -107,13 +163,14 @@ struct AddLeaves {
 };
 
 template <class T>
-struct AddGradients {
-  static __device__ void use(const HardForestParams& p, const Round& round) {
+struct AddGradients : FindLeaves {
+  static __device__ void use(const HardForestParams& p, const Round<int32_t>& round, int, int,
+                             int) {
     const T* grad = static_cast<const T*>(p.grad) + round.first_row * p.outputs;
     const int64_t width = p.width();
     for (int64_t i = threadIdx.x; i < round.trees * round.rows * width; i += kThreads) {
       const int pair = int(i / width), r = pair % round.rows, t = pair / round.rows;
-      atomicAdd(static_cast<T*>(p.out) + round.leaves[pair] * width + i % width,
+      atomicAdd(static_cast<T*>(p.out) + round.at(t, r) * width + i % width,
                 grad[r * p.outputs + p.first_output(round.first_tree + t) + i % width]);
     }
   }

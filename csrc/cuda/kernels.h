@@ -24,6 +24,7 @@ void tree_shap(const TreeShapParams&, Stream);
 
 // In bytes, for the current device. It depends on whether `out` is set, so set that first.
 int64_t soft_forest_workspace(const SoftForestParams&, bool backward);
+int64_t hard_forest_workspace(const HardForestParams&);  // also leaf_index's
 int64_t tree_shap_workspace(const TreeShapParams&);
 
 }  // namespace deeptlf::cuda

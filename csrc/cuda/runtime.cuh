@@ -59,6 +59,15 @@ __device__ inline int32_t* shared_memory() {
   return memory;
 }
 
+// Reads two words that no thread writes, if `wanted`. Given an `if`, the compiler would branch
+// around the work for the address as well, and independent loads would no longer overlap.
+__device__ inline void read_if(uint32_t wanted, const void* from, int32_t& first,
+                               uint32_t& second) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.v2.u32 {%0, %1}, [%3]; }"
+      : "+r"(first), "+r"(second)
+      : "r"(wanted), "l"(__cvta_generic_to_global(from)));
+}
+
 // Two special-function instructions, each good to two ulps. It reaches exactly 0 and 1.
 __device__ inline float sigmoid(float logit) {
   float power, result;

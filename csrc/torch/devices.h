@@ -48,12 +48,23 @@ void run_on_cuda(void (*launcher)(const Params&, cuda::Stream), const Params& pa
   launcher(params, current_stream(x.get_device_index()));
 }
 
-// Runs the kernel of this name on the device of `x`.
+// With a workspace, whose size may depend on the device. PyTorch frees it in the stream's order.
+template <class Params, class Size>
+void run_on_cuda(void (*launcher)(const Params&, cuda::Stream), Params params, const Tensor& x,
+                 Size size) {
+  const DeviceGuard guard(x.get_device_index());
+  const Tensor workspace = allocate(x, {size(params)}, ScalarType::Byte);
+  params.workspace = workspace.mutable_data_ptr();
+  launcher(params, current_stream(x.get_device_index()));
+}
+
+// Runs the kernel of this name on the device of `x`. A last argument sizes a GPU's workspace.
 #if DEEPTLF_CUDA
-#define DEEPTLF_RUN(name, params, x) \
-  (x.is_cuda() ? run_on_cuda(cuda::name, params, x) : run_on_cpu(cpu::active().name, params))
+#define DEEPTLF_RUN(name, params, x, ...)                                      \
+  (x.is_cuda() ? run_on_cuda(cuda::name, params, x __VA_OPT__(, ) __VA_ARGS__) \
+               : run_on_cpu(cpu::active().name, params))
 #else
-#define DEEPTLF_RUN(name, params, x) run_on_cpu(cpu::active().name, params)
+#define DEEPTLF_RUN(name, params, x, ...) run_on_cpu(cpu::active().name, params)
 #endif
 
 }  // namespace deeptlf

@@ -44,7 +44,7 @@ Tensor leaf_index(const Tensor& x, const ForestTensors& forest) {
   HardForestParams p = HardForest(x, forest, {}).p;
   Tensor out = allocate(x, {p.x.rows, p.trees.n_trees}, ScalarType::Int);
   p.out = out.mutable_data_ptr();
-  if (p.x.rows) DEEPTLF_RUN(leaf_index, p, x);
+  if (p.x.rows) DEEPTLF_RUN(leaf_index, p, x, cuda::hard_forest_workspace);
   return out;
 }
 
@@ -59,7 +59,7 @@ Tensor hard_forest(const Tensor& x, const ForestTensors& forest, const Tensor& l
   p.bias = call.data("bias", bias, {p.outputs}, leaves.scalar_type());
   Tensor out = allocate(x, {p.x.rows, p.outputs}, leaves.scalar_type());
   p.out = out.mutable_data_ptr();
-  if (p.x.rows) DEEPTLF_RUN(hard_forest, p, x);
+  if (p.x.rows) DEEPTLF_RUN(hard_forest, p, x, cuda::hard_forest_workspace);
   return out;
 }
 
@@ -70,7 +70,7 @@ Tensor hard_forest_backward(const Tensor& grad, const Tensor& x, const ForestTen
   call.set_outputs(grad, matrix_of("grad", grad).columns, tree_output);
   p.grad = call.data("grad", grad, {p.x.rows, p.outputs}, grad.scalar_type());
   Tensor out = gradient(grad, {p.n_leaves(), p.width()}, p.out);
-  if (p.x.rows) DEEPTLF_RUN(hard_forest_backward, p, x);
+  if (p.x.rows) DEEPTLF_RUN(hard_forest_backward, p, x, cuda::hard_forest_workspace);
   return out;
 }
 

@@ -39,18 +39,9 @@ struct SoftForest {
   }
 };
 
-void run(SoftForestParams p, const Tensor& x, bool backward) {
-#if DEEPTLF_CUDA
-  if (x.is_cuda()) {
-    // The size depends on the device. PyTorch frees the workspace in the stream's order.
-    const DeviceGuard guard(x.get_device_index());
-    const Tensor workspace =
-        allocate(x, {cuda::soft_forest_workspace(p, backward)}, ScalarType::Byte);
-    p.workspace = workspace.mutable_data_ptr();
-    return run_on_cuda(backward ? cuda::soft_forest_backward : cuda::soft_forest, p, x);
-  }
-#endif
-  run_on_cpu(backward ? cpu::active().soft_forest_backward : cpu::active().soft_forest, p);
+template <bool Backward>
+int64_t workspace(const SoftForestParams& p) {
+  return cuda::soft_forest_workspace(p, Backward);
 }
 
 Tensor soft_forest(const Tensor& x, const ForestTensors& forest, const Tensor& threshold,
@@ -59,7 +50,7 @@ Tensor soft_forest(const Tensor& x, const ForestTensors& forest, const Tensor& t
   SoftForest call(x, forest, threshold, sharpness, leaves, tree_output, outputs);
   Tensor out = allocate(x, {x.size(0), call.p.outputs}, leaves.scalar_type());
   call.p.out = out.mutable_data_ptr();
-  if (out.numel()) run(call.p, x, false);
+  if (out.numel()) DEEPTLF_RUN(soft_forest, call.p, x, workspace<false>);
   return out;
 }
 
@@ -76,7 +67,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> soft_forest_backward(
       gradient(grad, {p.forest.n_nodes}, p.grad_threshold),
       gradient(grad, {p.forest.n_nodes}, p.grad_sharpness),
       gradient(grad, {leaves.size(0), p.width()}, p.grad_leaves)};
-  if (p.x.rows) run(p, x, true);
+  if (p.x.rows) DEEPTLF_RUN(soft_forest_backward, p, x, workspace<true>);
   return grads;
 }
 

@@ -8,20 +8,6 @@ namespace {
 
 using Optional = std::optional<Tensor>;
 
-void run(TreeShapParams p, const Tensor& x) {
-#if DEEPTLF_CUDA
-  if (x.is_cuda()) {
-    if (p.pairs || !p.cover) fail("pairs and backgrounds have no CUDA kernel");
-    // The size depends on the device. PyTorch frees the workspace in the stream's order.
-    const DeviceGuard guard(x.get_device_index());
-    const Tensor workspace = allocate(x, {cuda::tree_shap_workspace(p)}, ScalarType::Byte);
-    p.workspace = workspace.mutable_data_ptr();
-    return run_on_cuda(cuda::tree_shap, p, x);
-  }
-#endif
-  run_on_cpu(cpu::active().tree_shap, p);
-}
-
 // [rows, outputs, values], where the values of pairs are one dimension.
 Tensor tree_shap(const Tensor& x, const ForestTensors& forest, const Tensor& leaves, Optional cover,
                  Optional background, Optional bias, Optional tree_output, Optional player,
@@ -37,6 +23,7 @@ Tensor tree_shap(const Tensor& x, const ForestTensors& forest, const Tensor& lea
   check_columns(p.x, p.forest);
   if (p.outputs < 1 || p.players >= 1 << 30) fail("unexpected leaves or x: ", describe(leaves));
   if (!cover == !background || (pairs && !cover)) fail("unexpected cover or background");
+  if (x.is_cuda() && (pairs || background)) fail("pairs and backgrounds have no CUDA kernel");
   if (background) {
     p.background = matrix_of("background", *background);
     check("background", *background, {greater<int64_t>(p.background.rows, 1), p.players},
@@ -61,7 +48,7 @@ Tensor tree_shap(const Tensor& x, const ForestTensors& forest, const Tensor& lea
 
   Tensor out = allocate(x, {p.x.rows, p.outputs, p.per_output()}, type);
   p.out = out.mutable_data_ptr();
-  if (p.x.rows) run(p, x);
+  if (p.x.rows) DEEPTLF_RUN(tree_shap, p, x, cuda::tree_shap_workspace);
   return out;
 }
 

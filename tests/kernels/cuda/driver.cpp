@@ -1,8 +1,9 @@
 // Runs one back end's kernels on calls that arrive on standard input. host.py is the other end.
 //
 // A call is a list of lines: "number NAME VALUE"; "array NAME BYTES" or "result NAME BYTES",
-// followed by those bytes; and "run KERNEL 0". The answer is a line for each launch, an empty line,
-// and the bytes of the results. Every array is its own allocation, with no byte to spare.
+// followed by those bytes; and "run KERNEL 0". The answer is a line for each launch (the kernel and
+// its blocks), an empty line, and the bytes of the results. Every array is its own allocation, with
+// no byte to spare.
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -86,6 +87,7 @@ cpu::Threads context() {
 }
 
 int64_t soft_forest_workspace(const SoftForestParams&, bool) { return 0; }
+int64_t hard_forest_workspace(const HardForestParams&) { return 0; }
 int64_t tree_shap_workspace(const TreeShapParams&) { return 0; }
 
 Span span(const std::string& name) {
@@ -108,7 +110,7 @@ void run_program() {
 }
 #else
 namespace backend = cuda;
-using cuda::soft_forest_workspace, cuda::tree_shap_workspace;
+using cuda::hard_forest_workspace, cuda::soft_forest_workspace, cuda::tree_shap_workspace;
 
 cuda::Stream context() {
   cuda::host::limits = {int(numbers["multiprocessors"]), int(numbers["shared_bytes"])};
@@ -159,17 +161,18 @@ void run(const std::string& kernel) {
     p.workspace = allocate("workspace", soft_forest_workspace(p, backward));
     (backward ? backend::soft_forest_backward : backend::soft_forest)(p, where);
   } else if (kernel.starts_with("hard_forest") || kernel == "leaf_index") {
-    const HardForestParams p{.x = matrix("x"),
-                             .forest = forest(),
-                             .trees = trees(),
-                             .threshold = arrays["threshold"],
-                             .dtype = dtype,
-                             .outputs = numbers["outputs"],
-                             .leaves = arrays["leaves"],
-                             .bias = arrays["bias"],
-                             .grad = arrays["grad"],
-                             .tree_output = arrays["tree_output"],
-                             .out = arrays["out"]};
+    HardForestParams p{.x = matrix("x"),
+                       .forest = forest(),
+                       .trees = trees(),
+                       .threshold = arrays["threshold"],
+                       .dtype = dtype,
+                       .outputs = numbers["outputs"],
+                       .leaves = arrays["leaves"],
+                       .bias = arrays["bias"],
+                       .grad = arrays["grad"],
+                       .tree_output = arrays["tree_output"],
+                       .out = arrays["out"]};
+    p.workspace = allocate("workspace", hard_forest_workspace(p));
     const auto sum = backward ? backend::hard_forest_backward : backend::hard_forest;
     (kernel == "leaf_index" ? backend::leaf_index : sum)(p, where);
   } else if (kernel == "tree_shap") {

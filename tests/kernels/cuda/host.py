@@ -45,7 +45,7 @@ class Host:
         self.reset()
 
     def reset(self):
-        self.device, self.launches = dict(DEVICE), []
+        self.device, self.launches, self.blocks = dict(DEVICE), [], []
 
     def close(self):
         """Stop the driver, and return what it printed."""
@@ -83,6 +83,7 @@ class Host:
             if not line:
                 raise DriverError(self.close())
             self.launches.append(line.decode().split("cuda::", 1)[1].split("(")[0])
+            self.blocks.append(int(line.split()[-1]))
         for t in results.values():
             if t is not None and t.numel():
                 assert self.process.stdout.readinto(_bytes(t)) == t.nbytes

@@ -68,7 +68,10 @@ def route(host, x, forest, grad, rng):
     leaves = grad.new_ones(forest.n_leaves, grad.shape[1])
     tree_output = torch.from_numpy(rng.integers(-3, 12, forest.n_trees, np.int32))
     threshold = torch.zeros(forest.n_nodes) if rng.random() < 0.3 else None
-    host.leaf_index(x, forest)
+    shared_bytes = host.device["shared_bytes"]
+    for room in (8 * 1024, shared_bytes):  # in the first, a GPU cannot stage keys
+        host.device["shared_bytes"] = room
+        host.leaf_index(x[: 17 if room < shared_bytes else None], forest)
     host.hard_forest(x, forest, leaves, threshold=threshold)
     host.hard_forest(x, forest, leaves[:, :1].contiguous(), grad[0], tree_output)
     host.hard_forest_backward(grad, x, forest, tree_output if rng.random() < 0.5 else None)

@@ -9,13 +9,19 @@ from tests.forests import KINDS, chain, probing_rows, random_forest
 pytestmark = pytest.mark.parametrize("target", ["cuda-address", "cuda-thread"])
 
 
+def assert_finds_the_leaves(host, x, forest, packed=True):
+    assert torch.equal(host.leaf_index(x, forest), dk.reference.leaf_index(x, forest))
+    assert ("pack_edges" in host.launches[-2:]) == packed
+
+
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shared_bytes", [64 * 1024, 8 * 1024], ids=["staged on a T4", "direct"])
-def test_every_kind_of_node(host, kind, shared_bytes):
-    host.device["shared_bytes"] = shared_bytes
+@pytest.mark.parametrize("packed", [True, False], ids=["packed on a T4", "direct"])
+def test_every_kind_of_node(host, kind, packed):
+    # The smaller holds a round and a sum, and no keys.
+    host.device["shared_bytes"] = 64 * 1024 if packed else 8 * 1024 + 4
     forest = random_forest(kind)
     x = probing_rows(forest, 37, torch.float64)
-    assert torch.equal(host.leaf_index(x, forest), dk.reference.leaf_index(x, forest))
+    assert_finds_the_leaves(host, x, forest, packed)
     threshold = x[torch.arange(forest.n_nodes) % 37, forest.feature].float()
     threshold[::3] = torch.nan
     leaves = torch.arange(forest.n_leaves).float()[:, None]
@@ -24,25 +30,52 @@ def test_every_kind_of_node(host, kind, shared_bytes):
 
 
 def test_a_chain_and_lone_leaves(host):
-    for forest in (chain(300), random_forest(depth=0)):
-        x = probing_rows(forest, 5)
-        assert torch.equal(host.leaf_index(x, forest), dk.reference.leaf_index(x, forest))
+    for forest in (random_forest(depth=0), chain(300)):
+        assert_finds_the_leaves(host, probing_rows(forest, 5), forest, packed=forest.n_nodes > 0)
 
 
-# With 70 trees a full tile takes two rounds, and with 129 rows a block takes two tiles.
-@pytest.mark.parametrize("rows, width, outputs", [(1, 1, 1), (129, 1, 3), (33, 11, 11)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_sums_equal_the_cpus_to_the_bit(host, rows, width, outputs, dtype):
+def test_a_large_tree_on_many_features_shortens_the_tile(host):
+    """Four rows fit in shared memory, but would leave an edge too few bits for its distance."""
     torch.manual_seed(0)
-    forest = random_forest(n_trees=70, depth=2)
+    forest = random_forest(n_trees=1, depth=17, n_features=1100, split=1, edges=False)
+    assert_finds_the_leaves(host, torch.randn(16, 1100), forest)
+    assert host.blocks[-1] == 16
+
+
+def test_1024_rows_give_every_multiprocessor_of_an_h100_two_blocks(host):
+    # `blocks` is the grid that was asked for, of which the shim runs three.
+    host.device["multiprocessors"] = 132
+    forest = random_forest(n_trees=2)
+    x, leaves = probing_rows(forest, 1024), torch.ones(forest.n_leaves, 1)
+    assert_finds_the_leaves(host, x, forest)
+    assert host.hard_forest(x, forest, leaves).eq(2).all()
+    assert min(host.blocks[1::2]) >= 2 * 132
+
+
+# A lone row takes 2,048 trees in a round. 520 rows make the tallest tiles, two or more to a block.
+# In 17 KiB, 2,100 sums fit in float32 and not in float64.
+@pytest.mark.parametrize(
+    ("rows", "trees", "width", "outputs", "shared_bytes"),
+    [
+        (1, 2100, 1, 1, 64 * 1024),
+        (520, 37, 1, 1, 227 * 1024),
+        (520, 37, 1, 3, 227 * 1024),
+        (2, 37, 1, 2100, 17 * 1024),
+        (130, 70, 11, 11, 64 * 1024),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sums_equal_the_cpus_to_the_bit(host, rows, trees, width, outputs, shared_bytes, dtype):
+    torch.manual_seed(0)
+    host.device["shared_bytes"] = shared_bytes
+    forest = random_forest(n_trees=trees, depth=2)
     x = probing_rows(forest, rows)
     leaves = torch.randn(forest.n_leaves, width, dtype=dtype, requires_grad=True)
-    bias, grad = torch.randn(outputs, dtype=dtype), torch.randn(rows, outputs, dtype=dtype)
-    tree_output = None if width == outputs else torch.randint(outputs, (70,), dtype=torch.int32)
+    bias = torch.randn(outputs, dtype=dtype)
+    grad = torch.randint(-99, 99, (rows, outputs), dtype=dtype)  # exact in any order
+    tree_output = None if width == outputs else torch.randint(outputs, (trees,), dtype=torch.int32)
     expected = dk.hard_forest(x, forest, leaves, bias, tree_output)
     assert torch.equal(host.hard_forest(x, forest, leaves.detach(), bias, tree_output), expected)
     assert torch.equal(host.leaf_index(x, forest), dk.leaf_index(x, forest))
-    torch.testing.assert_close(
-        host.hard_forest_backward(grad, x, forest, tree_output),
-        torch.autograd.grad(expected, leaves, grad)[0],
-    )
+    (expected,) = torch.autograd.grad(expected, leaves, grad)
+    assert torch.equal(host.hard_forest_backward(grad, x, forest, tree_output), expected)

@@ -147,7 +147,7 @@ void host::run_grid(void* kernel, dim3 grid, int threads, int64_t shared_bytes, 
   Dl_info symbol;
   require(dladdr(kernel, &symbol) && symbol.dli_sname, "the kernel has no name");
   char* name = abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr);
-  puts(name), free(name);
+  printf("%s %u\n", name, grid.x * grid.y), free(name);
 
   grid.x = lesser(grid.x, max_blocks);
   gridDim = grid, blockDim = threads, body = call, body_context = context, current = &scheduler;

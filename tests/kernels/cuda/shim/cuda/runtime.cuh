@@ -85,6 +85,12 @@ inline void atomicAdd(float4* to, float4 value) {
     atomicAdd(&(to->*part), value.*part);
 }
 
+inline void read_if(uint32_t wanted, const void* from, int32_t& first, uint32_t& second) {
+  if (!wanted) return;
+  const uint64_t both = *static_cast<const uint64_t*>(from);
+  first = int32_t(both), second = uint32_t(both >> 32);
+}
+
 template <class T>
 T sigmoid(T logit) {
   return 1 / (1 + std::exp(-logit));
