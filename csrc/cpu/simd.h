@@ -170,6 +170,17 @@ constexpr double pade_term(int order, int k) {
            : 1;
 }
 
+// NaN passes through.
+template <class T>
+DEEPTLF_INLINE Vec<T> held_within(Vec<T> u, T limit) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // For a constant limit, GCC would compare and blend.
+  if constexpr (sizeof(T) == 4) return _mm256_max_ps(splat(-limit), _mm256_min_ps(splat(limit), u));
+#endif
+  u = splat(limit) < u ? splat(limit) : u;
+  return splat(-limit) > u ? splat(-limit) : u;
+}
+
 // 1 / (1 + 2^u), within a few units in the last place. Saturates to exactly 0 and 1, given
 // FlushDenormals. With u = n + r and 2^r a ratio of polynomials, one division does for both.
 template <class T>
@@ -201,8 +212,7 @@ DEEPTLF_INLINE Vec<T> share_of_one(Vec<T> u) {
 #endif
   // Adding `rounder` leaves n in the low bits, with the bias of an exponent.
   constexpr T limit = single ? 127 : 1023, rounder = (single ? 0x1.8p23 : 0x1.8p52) + limit;
-  u = splat(limit) < u ? splat(limit) : u;  // in this order, NaN passes through
-  u = splat(-limit) > u ? splat(-limit) : u;
+  u = held_within(u, limit);
   const Vec<T> shifted = u + rounder;
   const auto power = Vec<std::make_unsigned_t<IntOf<T>>>(shifted) << (single ? 23 : 52);
   return finish(u - (shifted - rounder),
