@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,13 +12,16 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from . import arguments, limits, saving, settings
-from .datasets import dataset
-from .datasets.roles import Roles, assign_roles
-from .fitting.offsets import OffsetColumns
+from .fitting.committee import fit_committee
+from .fitting.design import TrainingSet, fit_design
+from .fitting.splitting import Splitting
 from .ranks import join
 from .storage.checkpoints import Checkpoints
 from .table_model import TableModel
 from .training.clock import Clock
+from .training.spill import Spill
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 200_000, 20_000_000
 
 
 class StreamingModel(TableModel):
@@ -55,6 +59,9 @@ class StreamingModel(TableModel):
         checkpoint_dir : path, optional
             A folder that is written after each epoch, so that the same call resumes a killed run.
         """
+        from .datasets import training  # these need pyarrow
+        from .datasets.roles import assign_roles, with_offset_column
+        from .datasets.sample import draw
         from .tables.parquet import ParquetSource
 
         for name, instead in (("cv", "an eval_set"), ("time_limit", "max_epochs or a callback")):
@@ -65,44 +72,50 @@ class StreamingModel(TableModel):
         roles = assign_roles(rows, held, columns, target, sample_weight, offset)
         offset_columns = None
         if self.offset_column is not None:
-            roles, offset_columns = _take_offset(self.offset_column, roles, rows.columns)
-        size = dataset.default_sample_rows(roles) if sample_rows is None else sample_rows
-        size = arguments.whole("sample_rows", size, 1, limits.MAX_ROWS // 4)
+            roles, offset_columns = with_offset_column(roles, self.offset_column, rows.columns)
+        if sample_rows is None:
+            sample_rows = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(roles.columns), 2000))
+        size = arguments.whole("sample_rows", sample_rows, 1, limits.MAX_ROWS // 4)
         options = self._options(rows.n_rows, settings.own_device(self.device), Clock())
-        options = options.with_offset(roles.offset, offset_columns)
-        ranks, owner = join(options.device), type(self).__name__
-        data = dataset.Dataset(
-            rows, held, roles, size, is_classifier(self), options.categorical_features, owner, ranks
-        )
+        options, ranks = options.with_offset(roles.offset, offset_columns), join(options.device)
+        if len(set(ranks.gather(lambda: (rows.n_rows, *roles.columns)))) > 1:
+            raise ValueError("every rank must be given the same source: each takes its own share")
 
         seed = ranks.lead(lambda: int(settings.random(self.random_state).integers(2**63)))
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, seed, ranks)
         if checkpoints:
-            checkpoints.insist("settings", self._settings(data))
+            checkpoints.insist("settings", self._settings(sample_rows=size, **roles._asdict()))
         rng = np.random.default_rng(checkpoints.run["seed"] if checkpoints else seed)
-        sample = data.sample(rows, rng)
-        _, y, weight, _ = roles.split(sample[1])
-        with dataset.located("a sample of source"):
+
+        def sample(of: ParquetSource) -> tuple[np.ndarray, Any]:
+            labelled = options.categorical_features
+            drawn = draw(of, roles, size, is_classifier(self), labelled, rng, ranks)
+            return drawn, of.sample(roles.columns, drawn, ranks)
+
+        sampled, table = sample(rows)
+        X, y, weight, offsets = roles.split(table)
+        with training.located("a sample of source"):
             task = self._task(y, weight)
+            outcome = task.read(y, weight, offsets)
         families = self._families(options, task)
-        with options.conditions():
-            fitted, interrupt = dataset.fit(data, sample, task, families, options, rng, checkpoints)
+        # The ranks' exchanges must come in one order.
+        options = options._replace(concurrent=options.concurrent and ranks.size == 1)
+        with options.conditions(), tempfile.TemporaryFile() as file:
+            design, x = fit_design(X, task, outcome, options, rng)
+            design = training.agreed(design, ranks)
+            known = roles.read(design, sample(held)[1], options.owner) if held else None
+            data = TrainingSet(design, x, outcome, known, Splitting(), options.clock)
+            shuffling = np.random.default_rng([int(rng.integers(2**63)), ranks.rank])
+            train = training.Streamed(Spill(file, data.batch, shuffling), ranks, checkpoints)
+            train.fill(rows, roles, sampled, design, outcome, options.owner)
+            if checkpoints:
+                checkpoints.insist("data", training.facts(design, options, known, train.digest))
+            every = train.all_rows(data)
+            fitted, interrupt = fit_committee(data, families, options, rng, train, every, ranks)
             return self._adopt(fitted, options.device, interrupt)
 
-    def _settings(self, data: dataset.Dataset) -> dict[str, str]:
-        values = saving.parameters(self, deep=True) | data.roles._asdict()
-        values |= {"model": data.owner, "sample_rows": data.sample_rows}
+    def _settings(self, **given: Any) -> dict[str, str]:
+        values = saving.parameters(self, deep=True) | given | {"model": type(self).__name__}
         # These only say when to stop, so a resumed fit may go further than first planned.
         values |= dict.fromkeys(["max_epochs", "patience", "n_networks", "verbose", "callback"])
         return {name: json.dumps(value) for name, value in values.items()}
-
-
-def _take_offset(given: Any, roles: Roles, present: list[str]) -> tuple[Roles, OffsetColumns]:
-    """`offset_column` need not be among the `columns` that were asked for."""
-    if roles.offset is not None:
-        raise ValueError("offset_column and offset both give the offset: pass only one")
-    unlisted = [c for c in arguments.listed(given) if c in present and c not in roles.columns]
-    columns = OffsetColumns.among(given, roles.features + unlisted)
-    own = columns.own_names
-    features = [name for name in roles.features if name not in own]
-    return roles._replace(features=features, offset=own if len(own) > 1 else own[0]), columns

@@ -1,19 +1,20 @@
-"""What each column of a source is for, and which of its rows make the sample."""
+"""What each column of a source is for."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from .. import limits
 from ..arguments import listed
-from ..ranks import Ranks
-from ..tables.targets import as_array
-
-if TYPE_CHECKING:
-    from ..tables.parquet import ParquetSource
+from ..fitting.design import Design
+from ..fitting.offsets import OffsetColumns
+from ..tables.parquet import ParquetSource
+from ..tables.readers import matrix
+from ..tables.targets import Outcome, as_array
 
 
 class Roles(NamedTuple):
@@ -40,6 +41,11 @@ class Roles(NamedTuple):
             return np.stack(arrays, axis=1) if isinstance(role, list) else next(iter(arrays), None)
 
         return table.select(self.features), *map(pick, self[1:])
+
+    def read(self, design: Design, table: Any, owner: str) -> tuple[Tensor, Outcome]:
+        X, *given = self.split(table)
+        outcome = design.task.read(*given)
+        return matrix(design.reader, X, owner, outcome), outcome
 
 
 def assign_roles(
@@ -75,29 +81,12 @@ def assign_roles(
     return roles
 
 
-def draw(
-    data: ParquetSource,
-    roles: Roles,
-    size: int,
-    classifies: bool,
-    categorical: Any,
-    rng: np.random.Generator,
-    ranks: Ranks,
-) -> np.ndarray:
-    """Sorted random rows, and a few more for the classes and labels that they miss."""
-    rows = np.sort(rng.choice(data.n_rows, min(size, data.n_rows), replace=False))
-    classes = listed(roles.target) if classifies else []
-    declared = set(listed(categorical))
-    labelled = [
-        name
-        for j, name in enumerate(roles.features)
-        if data.holds_labels(name) or name in declared or j in declared
-    ]
-    rare = data.survey(roles.outcome, classes + labelled, rows, ranks)
-    if any(name not in rare for name in classes):
-        raise ValueError(
-            f"column {classes[0]!r} has more than {limits.MAX_CLASSES:,} classes, which is the "
-            "limit. If it holds quantities, use a regressor."
-        )
-    extra = np.concatenate([rows[:0], *rare.values()])[: size + 2 * limits.MAX_CLASSES]
-    return np.union1d(rows, extra)
+def with_offset_column(roles: Roles, given: Any, present: list[str]) -> tuple[Roles, OffsetColumns]:
+    """`offset_column` need not be among the `columns` that were asked for."""
+    if roles.offset is not None:
+        raise ValueError("offset_column and offset both give the offset: pass only one")
+    unlisted = [c for c in listed(given) if c in present and c not in roles.columns]
+    columns = OffsetColumns.among(given, roles.features + unlisted)
+    own = columns.own_names
+    features = [name for name in roles.features if name not in own]
+    return roles._replace(features=features, offset=own if len(own) > 1 else own[0]), columns

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,51 +13,57 @@ from torch import Tensor
 
 from ..fitting.design import Design, TrainingSet
 from ..fitting.members import Member
+from ..fitting.options import FitOptions
 from ..networks.committee import load_member
 from ..networks.weights import Stored
 from ..ranks import Ranks
 from ..storage.checkpoints import Checkpoints, digest
+from ..storage.model_file import checksum
+from ..storage.models import split_columns
+from ..tables.parquet import ParquetSource, within
 from ..tables.targets import Outcome
 from ..training.batches import chunk_rows
+from ..training.losses import OwnLoss
 from ..training.spill import Spill, SpillBatches
+from .roles import Roles
 
 
-def spill_rows(
-    spill: Spill,
-    chunks: Iterable[tuple[int, Tensor, Outcome]],
-    design: Design,
-    sampled: np.ndarray,
-    weight_unit: float,
-    hashed: bool,
-) -> int:
-    """Write the numbered `chunks` but for their rows of no weight, and return a hash of all.
-
-    A row's tag is its place among the `sampled` rows, or else -1.
-    """
-    from ..tables.parquet import within
-
-    total = 0
-    for first, x, outcome in chunks:
-        if hashed:
-            total += digest(first, x.numpy(), *outcome)
-        tags, inside = np.full(len(x), -1), within(sampled, first, len(x))
-        tags[sampled[inside] - first] = np.arange(inside.start, inside.stop)
-        batch, kept = design.prepare(x, outcome, weight_unit), outcome.weight > 0
-        if not kept.all():
-            batch = batch.take(torch.from_numpy(np.flatnonzero(kept)).to(design.device))
-        spill.add(batch, tags[kept])
-    spill.flush()
-    return total
-
-
-@dataclass(frozen=True)
+@dataclass
 class Streamed:
     """Trains a member on its fold's rows, and on every row that the sample lacks."""
 
     spill: Spill
-    n_rows: int  # in the spills of all ranks
     ranks: Ranks
     checkpoints: Checkpoints | None
+    n_rows: int = 0  # in the spills of all ranks
+    digest: int = 0  # of the whole source, if there are checkpoints
+
+    def fill(
+        self,
+        source: ParquetSource,
+        roles: Roles,
+        sampled: np.ndarray,
+        design: Design,
+        sample: Outcome,
+        owner: str,
+    ) -> None:
+        """Spill this rank's rows of any weight. A row's tag is its place in `sampled`, or -1."""
+        weight_unit = sample.weight[sample.weight > 0].mean()
+
+        def share() -> tuple[int, int]:
+            total = 0
+            for first, table in source.chunks(roles.columns, self.ranks):
+                with located(f"the rows of source from {first} on"):
+                    x, outcome = roles.read(design, source.as_written(table), owner)
+                if self.checkpoints:
+                    total += digest(first, x.numpy(), *outcome)
+                tags, inside = np.full(len(x), -1), within(sampled, first, len(x))
+                tags[sampled[inside] - first] = np.arange(inside.start, inside.stop)
+                self.spill.add(design.prepare(x, outcome, weight_unit), tags, outcome.weight > 0)
+            self.spill.flush()
+            return sum(self.spill.blocks), total
+
+        self.n_rows, self.digest = map(sum, zip(*self.ranks.gather(share), strict=True))
 
     def __call__(self, member: Member) -> None:
         design, recipe = member.fold.design, member.family.recipe
@@ -89,10 +97,7 @@ class Streamed:
         network.load_state_dict(self.ranks.lead(lambda: own))
 
     def all_rows(self, data: TrainingSet) -> SpillBatches:
-        size, skip = (
-            chunk_rows(data.design.target.n_outputs),
-            np.zeros(len(data.strata) + 1, bool),
-        )
+        size, skip = chunk_rows(data.design.target.n_outputs), np.zeros(len(data.strata) + 1, bool)
         count, generator = sum(self.spill.blocks) // size + 1, torch.Generator(data.design.device)
         return SpillBatches(self.spill, skip, count, size, generator)
 
@@ -109,3 +114,40 @@ def _tensors(network: torch.nn.Module) -> dict[str, Tensor]:
     """With the buffers that only training needs."""
     tensors = dict(network.named_buffers()) | network.state_dict()
     return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
+def agreed(design: Design, ranks: Ranks) -> Design:
+    """Sums may round differently on other machines, so the first rank's results hold."""
+    own = {name: tensor.cpu() for name, tensor in design.normalizer.state_dict().items()}
+    center, scale, normal = ranks.lead(lambda: (design.target.center, design.target.scale, own))
+    design.normalizer.load_state_dict(normal)
+    return replace(design, target=replace(design.target, center=center, scale=scale))
+
+
+def facts(
+    design: Design, options: FitOptions, held: tuple[Tensor, Outcome] | None, rows_hash: int
+) -> dict[str, str]:
+    """What a checkpoint must have been made with."""
+    columns, tables = split_columns(design.reader.to_json())
+    found = {
+        "columns": checksum(json.dumps(columns), tables),
+        "classes": repr(design.task.classes.tolist()),
+        "rows": str(rows_hash % 2**64),
+    }
+    if held:
+        found["eval_set"] = str(digest(0, held[0].numpy(), *held[1]))
+    if isinstance(own := design.target.loss, OwnLoss):
+        # All lambdas have one name, so a function is known by what it makes of the sample.
+        found["loss"] = " ".join(f"{value:.4g}" for value in (own.unit, *design.target.center))
+    if options.ensemble and options.ensemble.frozen:
+        found["estimator"] = checksum("", design.bits.forest.state())
+    return {name: checksum(fact, {}) for name, fact in found.items()}
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """The checks count rows from the start of what they are given, so say what that was."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in {where}: {error}") from None

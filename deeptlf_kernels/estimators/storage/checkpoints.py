@@ -80,8 +80,8 @@ class Checkpoints:
 
 def digest(first: int, *arrays: np.ndarray) -> int:
     """A hash of numbered rows. Chunks add up, modulo 2**64, to the same however they are cut."""
-    words = np.hstack([np.array(a, order="C").reshape(len(a), -1).view(np.uint32) for a in arrays])
-    state = np.arange(first, first + len(words), dtype=np.uint64)
-    for column in np.ascontiguousarray(words.T):
+    columns = np.hstack([a.reshape(len(a), -1) for a in arrays], dtype=np.float64).T
+    state = np.arange(first, first + columns.shape[1], dtype=np.uint64)
+    for column in np.ascontiguousarray(columns).view(np.uint64):
         state = (state ^ (state >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15) + column
     return int(((state ^ (state >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)).sum())

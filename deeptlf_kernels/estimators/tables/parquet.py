@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import limits
 from ..arguments import is_paths
 from ..ranks import ALONE, Ranks
 from . import parquet_files
-from .parquet_files import conform, ds, pa, pc, plain_type
+from .parquet_files import conform, ds, pa, plain_type
 
 CHUNK_CELLS = 2**20
 
@@ -53,11 +52,7 @@ class ParquetSource:
                 _require_stored(columns, {*file.schema.names, *file.keys}, file.path)
 
     def chunks(self, columns: Sequence[str], ranks: Ranks = ALONE) -> Iterator[tuple[int, Any]]:
-        """This rank's rows, as tables, each with the number of its first row."""
-        for first, table in self._plain_chunks(columns, ranks):
-            yield first, self._as_written(table)
-
-    def _plain_chunks(self, columns: Sequence[str], ranks: Ranks) -> Iterator[tuple[int, Any]]:
+        """This rank's rows, as tables of `types`, each with the number of its first row."""
         self.require(columns)
         schema = pa.schema({column: self.types[column] for column in columns})
         start, stop = (self.n_rows * r // ranks.size for r in (ranks.rank, ranks.rank + 1))
@@ -74,15 +69,12 @@ class ParquetSource:
             if n_waiting >= size:
                 yield start, pa.Table.from_batches(waiting)
                 start, waiting, n_waiting = start + n_waiting, [], 0
-        if n_waiting:
-            yield start, pa.Table.from_batches(waiting)
+        if n_waiting or not self.n_rows:
+            yield start, pa.Table.from_batches(waiting, schema)
 
     def tables(self, columns: Sequence[str]) -> Iterator[Any]:
         """All the rows, in at least one table."""
-        yield from (table for _, table in self.chunks(columns))
-        if not self.n_rows:
-            schema = pa.schema({column: self.types[column] for column in columns})
-            yield self._as_written(schema.empty_table())
+        return (self.as_written(table) for _, table in self.chunks(columns))
 
     def sample(self, columns: Sequence[str], rows: np.ndarray, ranks: Ranks) -> Any:
         """The table of the sorted `rows`, on every rank."""
@@ -90,13 +82,13 @@ class ParquetSource:
         def share() -> list[Any]:
             return [
                 table.take(rows[within(rows, first, len(table))] - first)
-                for first, table in self._plain_chunks(columns, ranks)
+                for first, table in self.chunks(columns, ranks)
             ]
 
         table = pa.concat_tables([t for part in ranks.gather(share) for t in part])
-        return self._as_written(table.combine_chunks())
+        return self.as_written(table.combine_chunks())
 
-    def _as_written(self, table: Any) -> Any:
+    def as_written(self, table: Any) -> Any:
         """With the types that reading leaves out: categories, periods, UUIDs and the like."""
         arrays = []
         for name, values in zip(table.column_names, table.columns, strict=True):
@@ -114,44 +106,6 @@ class ParquetSource:
         text_or_uuid = (pa.large_string(), pa.large_binary(), pa.binary(16))
         return self.types[column] in text_or_uuid or column in self.categories
 
-    def survey(
-        self, complete: Sequence[str], labelled: Sequence[str], rows: np.ndarray, ranks: Ranks
-    ) -> dict[str, np.ndarray]:
-        """For each `labelled` column, two more rows of each value that `rows` hardly show.
-
-        A column with more values than there may be classes is left out. A gap in a column that
-        must be `complete` is refused here, where its row is known.
-        """
-
-        def share() -> dict[str, list[Any]]:
-            found: dict[str, list[Any]] = {column: [] for column in labelled}
-            columns = list(dict.fromkeys([*complete, *labelled]))
-            for first, table in self._plain_chunks(columns, ranks):
-                for column in complete:
-                    if (gap := _first_gap(table[column])) >= 0:
-                        raise ValueError(
-                            f"column {column!r} contains NaN, infinity or a missing value, in row "
-                            f"{first + gap} of {self.name}. Drop or fill those rows."
-                        )
-                number = np.arange(first, first + len(table))
-                drawn = np.zeros(len(table), np.int64)
-                drawn[rows[within(rows, first, len(table))] - first] = 1
-                for column in list(found):
-                    tally = pa.table([_keys(table[column]), number, number, drawn], _TALLY)
-                    found[column] = [_merge([*found[column], tally])]
-                    if len(found[column][0]) > limits.MAX_CLASSES:
-                        del found[column]
-            return found
-
-        shares, wanted = ranks.gather(share), {}
-        for column in labelled:
-            if all(column in found for found in shares):
-                tally = _merge([part for found in shares for part in found[column]])
-                if len(tally) <= limits.MAX_CLASSES:
-                    rare = tally.filter(pc.less(tally["drawn"], 2))
-                    wanted[column] = np.union1d(rare["first"], rare["last"]).astype(np.int64)
-        return wanted
-
     def _batches(self, schema: Any, start: int, stop: int, size: int) -> Iterator[tuple[int, Any]]:
         """Numbered batches that cover at least the rows from `start` to `stop`."""
         if self.files is None:
@@ -166,8 +120,7 @@ class ParquetSource:
 
     def _scan(self, schema: Any, size: int) -> Iterator[tuple[int, Any]]:
         first, names = 0, schema.names
-        options = {"batch_size": size, "batch_readahead": 0, "fragment_readahead": 0}
-        for batch, part in self.dataset.scanner(columns=names, **options).scan_batches():
+        for batch, part in parquet_files.scan(self.dataset, names, size):
             path = getattr(part, "path", self.name)
             keys = ds.get_partition_keys(part.partition_expression)
             _require_stored(names, {*part.physical_schema.names, *keys}, path)
@@ -192,25 +145,3 @@ def _require_stored(wanted: Sequence[str], found: set[str], path: str) -> None:
 def within(rows: np.ndarray, first: int, count: int) -> slice:
     """Which of the sorted `rows` lie in a chunk."""
     return slice(*np.searchsorted(rows, [first, first + count]))
-
-
-def _first_gap(values: Any) -> int:
-    if pa.types.is_floating(values.type):
-        return pc.index(pc.is_finite(values.cast(pa.float64())).fill_null(False), False).as_py()
-    return pc.index(values.is_null(), True).as_py()
-
-
-def _keys(values: Any) -> Any:
-    """Arrow cannot group by a struct, which is how it holds a pandas interval."""
-    if not pa.types.is_struct(values.type):
-        return values
-    return pc.binary_join_element_wise(*(end.cast(pa.string()) for end in values.flatten()), " ")
-
-
-_TALLY = ["value", "first", "last", "drawn"]
-
-
-def _merge(tallies: Sequence[Any]) -> Any:
-    groups = pa.concat_tables(tallies).group_by("value", use_threads=False)
-    merged = groups.aggregate([("first", "min"), ("last", "max"), ("drawn", "sum")])
-    return merged.select(["value", "first_min", "last_max", "drawn_sum"]).rename_columns(_TALLY)

@@ -44,11 +44,13 @@ class File:
     def batches(self, columns: Iterable[str], start: int, stop: int, size: int) -> Iterator[Any]:
         """Numbered batches that cover at least the rows from `start` to `stop`.
 
-        A dataset's scanner reads ahead without a bound, so the file is read directly.
+        A dataset's scanner holds a whole row group, so the file is read directly.
         """
         self._require_unchanged()
+        form = self.fragment.format
+        unit = form.read_options.coerce_int96_timestamp_unit
         with naming(self.path), self.fragment.open() as stream:
-            file = pq.ParquetFile(stream, buffer_size=2**16, pre_buffer=False, **self._options())
+            file = pq.ParquetFile(stream, coerce_int96_timestamp_unit=unit, **_buffered(form))
             # A dataset remembers each file's footer from the first time that it was used.
             self._require_unchanged(_sizes(file.metadata) == _sizes(self.fragment.metadata))
             stored, first = set(self.schema.names), 0
@@ -61,16 +63,6 @@ class File:
                         yield at, batch
                         at += len(batch)
                 first += count
-
-    def _options(self) -> dict[str, Any]:
-        form = self.fragment.format
-        scan = form.default_fragment_scan_options
-        return {
-            "coerce_int96_timestamp_unit": form.read_options.coerce_int96_timestamp_unit,
-            "thrift_string_size_limit": scan.thrift_string_size_limit,
-            "thrift_container_size_limit": scan.thrift_container_size_limit,
-            "page_checksum_verification": scan.page_checksum_verification,
-        }
 
     def _now(self) -> Any:
         system = self.fragment.filesystem
@@ -94,18 +86,36 @@ def of_dataset(dataset: Any) -> list[File] | None:
         fragments = list(dataset.get_fragments())
     except ValueError:  # a filtered dataset hides its files
         return None
-    if not all(isinstance(f, ds.ParquetFileFragment) and not _encrypted(f) for f in fragments):
+    if not all(_is_plain_parquet(getattr(f, "format", None)) for f in fragments):
         return None
     return [File(f, ds.get_partition_keys(f.partition_expression)) for f in fragments]
 
 
-def _encrypted(fragment: Any) -> bool:
-    scan = fragment.format.default_fragment_scan_options
+def scan(dataset: Any, columns: list[str], size: int) -> Iterator[Any]:
+    """Batches and their fragments. With threads, Arrow would read ahead without a bound."""
+    options = {"batch_readahead": 0, "fragment_readahead": 0, "use_threads": False}
+    if _is_plain_parquet(form := getattr(dataset, "format", None)):
+        reading = ds.ParquetFragmentScanOptions(use_buffered_stream=True, **_buffered(form))
+        options["fragment_scan_options"] = reading
+    return dataset.scanner(columns=columns, batch_size=size, **options).scan_batches()
+
+
+def _buffered(form: Any) -> dict[str, Any]:
+    """The format's own options, but for those by which a file is fetched whole."""
+    own = ("thrift_string_size_limit", "thrift_container_size_limit", "page_checksum_verification")
+    kept = {name: getattr(form.default_fragment_scan_options, name) for name in own}
+    return kept | {"buffer_size": 2**16, "pre_buffer": False}
+
+
+def _is_plain_parquet(form: Any) -> bool:
+    """Parquet without encryption."""
+    if not isinstance(form, ds.ParquetFileFormat):
+        return False
     for name in ("decryption_config", "parquet_decryption_config", "decryption_properties"):
         with suppress(NotImplementedError):  # a build of Arrow without encryption
-            if getattr(scan, name, None) is not None:
-                return True
-    return False
+            if getattr(form.default_fragment_scan_options, name, None) is not None:
+                return False
+    return True
 
 
 def of_paths(source: Any) -> tuple[list[File], Any]:

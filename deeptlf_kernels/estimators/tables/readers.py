@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,21 +19,6 @@ from .. import limits
 from ..arguments import is_paths
 from .schema import CELLS_AT_ONCE, VALUES_MISSED, Schema
 from .targets import Outcome
-
-
-class Reader(Protocol):
-    """Fitted rules that turn a raw table into the matrix that the networks take."""
-
-    @property
-    def named(self) -> bool: ...
-    @property
-    def names(self) -> list[str]: ...
-    @property
-    def n_labels(self) -> list[int]: ...
-    @property
-    def missing(self) -> float | None: ...
-    def transform(self, X: Any, owner: str) -> np.ndarray: ...
-    def to_json(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -65,6 +50,10 @@ class SourceReader:
     def to_json(self) -> dict[str, Any]:
         marker = {} if self.missing is None else {"missing": self.missing}
         return {"source": self.rules.stored(), **marker}
+
+
+# Fitted rules that turn a raw table into the matrix that the networks take.
+Reader = Schema | SourceReader
 
 
 def from_json(columns: Any) -> Reader:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 
@@ -29,16 +30,14 @@ class Margins:
         self._file.close()
 
     def add(self, margin: Tensor, y: Tensor, weight: Tensor) -> None:
-        for part in (margin, y, weight):
-            self._file.write(np.array(part.shape, np.int64).data)
-            self._file.write(part.float().numpy(force=True).tobytes())
+        pickle.dump([part.float().numpy(force=True) for part in (margin, y, weight)], self._file)
         self.n_runs += 1
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         """Runs of rows in float64, as they were added."""
         self._file.seek(0)
         for _ in range(self.n_runs):
-            yield self._read(), self._read(), self._read()
+            yield tuple(torch.from_numpy(part).double() for part in pickle.load(self._file))
 
     def means(self, terms: Callable[[Tensor, Tensor], tuple[Tensor, ...]]) -> list[np.ndarray]:
         """The weighted mean, over the rows of all ranks, of each of `terms(margin, y)`."""
@@ -48,8 +47,3 @@ class Margins:
         )
         weight, *sums = np.sum(np.broadcast_arrays(*self.ranks.gather(lambda: own)), axis=0)
         return [(each / weight)[0] for each in sums]
-
-    def _read(self) -> Tensor:
-        shape = np.frombuffer(self._file.read(16), np.int64)
-        values = np.frombuffer(self._file.read(4 * shape.prod()), np.float32)
-        return torch.from_numpy(values.astype(np.float64).reshape(shape))

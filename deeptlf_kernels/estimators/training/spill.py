@@ -6,8 +6,8 @@ each a slice of every block, so every bucket is a fair sample however the source
 
 from __future__ import annotations
 
+import os
 import tempfile
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -28,20 +28,19 @@ class Spill:
     def __init__(self, file: IO[bytes], like: Batch, rng: np.random.Generator) -> None:
         self.file, self.rng = file, rng
         fields = [t[:0].numpy(force=True) for t in like.tensors]
-        self.names = [f"field{i}" for i in range(len(fields))]
-        layout = [(n, a.dtype, a.shape[1:]) for n, a in zip(self.names, fields, strict=True)]
+        layout = [(f"field{i}", a.dtype, a.shape[1:]) for i, a in enumerate(fields)]
+        self.names = [name for name, *_ in layout]
         self.record = np.dtype([*layout, ("tag", np.int32)])
         self.block_rows = max(BLOCK_BYTES // self.record.itemsize, 1)
         self.blocks: list[int] = []
-        self._seeking = threading.Lock()  # networks may train at the same time
         self._waiting = np.empty(0, (np.void, self.record.itemsize))
 
-    def add(self, batch: Batch, tags: np.ndarray) -> None:
+    def add(self, batch: Batch, tags: np.ndarray, kept: np.ndarray) -> None:
         records = np.empty(len(tags), self.record)
         records["tag"] = tags
         for name, tensor in zip(self.names, batch.tensors, strict=True):
             records[name] = tensor.numpy(force=True)
-        self._waiting = np.concatenate([self._waiting, records.view(self._waiting.dtype)])
+        self._waiting = np.concatenate([self._waiting, records.view(self._waiting.dtype)[kept]])
         # Blocks of one size, so that the model does not depend on how the source was cut up.
         while len(self._waiting) >= self.block_rows:
             self.flush()
@@ -63,16 +62,12 @@ class Spill:
 
     def read(self, start: int, stop: int, parts: int, skip: np.ndarray, seed: int) -> Batch:
         """Parts `start` to `stop`, out of `parts`, of every block, shuffled together."""
-        size, first = self.record.itemsize, 0
-        spans = [(n * start // parts, n * stop // parts) for n in self.blocks]
-        records = np.empty(sum(high - low for low, high in spans), self.record)
-        free = records.view(np.uint8)
-        for n, (low, high) in zip(self.blocks, spans, strict=True):
-            part, free = free[: (high - low) * size], free[(high - low) * size :]
-            with self._seeking:
-                self.file.seek((first + low) * size)
-                self.file.readinto(part)  # type: ignore[attr-defined]
+        size, first, data = self.record.itemsize, 0, bytearray()
+        for n in self.blocks:
+            low, high = first + n * start // parts, first + n * stop // parts
+            data += os.pread(self.file.fileno(), (high - low) * size, low * size)
             first += n
+        records = np.frombuffer(data, self.record)
         order = np.random.default_rng(seed).permutation(np.flatnonzero(~skip[records["tag"]]))
         records = records.take(order)
         return Batch.of(_tensor(records[name]) for name in self.names)

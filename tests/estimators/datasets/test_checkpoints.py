@@ -6,11 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from catboost import CatBoostRegressor
 from numpy.testing import assert_array_equal
+from sklearn.frozen import FrozenEstimator
 
+from deeptlf_kernels import DeepTLFRegressor, NeuroTreeClassifier
 from deeptlf_kernels.estimators.training.loop import Trainer
+from tests.estimators.common import quick
 
-from .common import labelled, resumable, write
+from .common import frame, labelled, resumable, write
 
 # Dies in the middle of writing its seventh checkpoint: the second network's third epoch.
 KILLED = """
@@ -107,6 +111,33 @@ def test_a_checkpoint_of_another_fit_is_refused_and_kept(source, tmp_path):
     file.write_bytes(before[:-1] + bytes([before[-1] ^ 1]))
     with pytest.raises(ValueError, match=r"network-0\.checkpoint is damaged"):
         resumable(source, folder, n_networks=1)
+
+
+def test_a_multi_label_fit_resumes_and_notices_another_label(tmp_path, epochs):
+    rows = frame(200)[["size", "count"]].assign(a=lambda X: X["count"] % 2, b=0, c=1)
+
+    def fit():
+        model = quick(NeuroTreeClassifier, max_epochs=1)
+        path = write(rows, tmp_path / "rows")
+        return model.fit_dataset(path, ["a", "b", "c"], checkpoint_dir=tmp_path / "run")
+
+    assert_array_equal(fit().predict_proba(rows), fit().predict_proba(rows))
+    assert epochs == [1]
+    rows.loc[17, "b"] = 1
+    with pytest.raises(ValueError, match=r"other data \(rows\)"):
+        fit()
+
+
+def test_a_fit_on_a_frozen_catboost_with_labels_resumes(tmp_path, epochs):
+    rows = frame(200)[["size", "town", "y"]].astype({"town": str})
+    booster = CatBoostRegressor(5, one_hot_max_size=1, verbose=0, allow_writing_files=False)
+    booster.fit(rows[["size", "town"]], rows.y, cat_features=["town"])
+    model = quick(DeepTLFRegressor, estimator=FrozenEstimator(booster), max_epochs=1)
+    path, run = write(rows, tmp_path / "rows"), tmp_path / "run"
+    first, second = (model.fit_dataset(path, "y", checkpoint_dir=run).predict(path) for _ in "12")
+    assert model.to_tensor(path).shape[1] > 2  # it has tables of counts
+    assert_array_equal(first, second)
+    assert epochs == [1]
 
 
 def test_a_checkpoint_of_another_network_is_refused(source, tmp_path):

@@ -66,7 +66,7 @@ def test_an_epoch_has_every_row_once_and_every_batch_is_a_fair_sample():
     with tempfile.TemporaryFile() as file:
         rows = spill.Spill(file, batch([]), np.random.default_rng(0))
         for part in np.array_split(np.arange(10_000), 23):
-            rows.add(batch(part), np.where(part < 100, part, -1))
+            rows.add(batch(part), np.where(part < 100, part, -1), part >= 0)
         rows.flush()
         skip = np.arange(101) < 50
         epochs = [

@@ -18,7 +18,8 @@ from numpy.testing import assert_array_equal
 from sklearn.frozen import FrozenEstimator
 
 from deeptlf_kernels import DeepTLFRegressor, NeuroTreeRegressor
-from deeptlf_kernels.estimators.datasets.roles import assign_roles, draw
+from deeptlf_kernels.estimators.datasets.roles import assign_roles
+from deeptlf_kernels.estimators.datasets.sample import draw
 from deeptlf_kernels.estimators.ranks import ALONE
 from deeptlf_kernels.estimators.tables import cells
 from deeptlf_kernels.estimators.tables.parquet import ParquetSource
@@ -229,6 +230,18 @@ def test_a_file_that_changes_is_refused(tmp_path):
     ROWS.assign(a=ROWS.a + 0.5 - 10).to_parquet(path, compression=None, write_statistics=False)
     with pytest.raises(ValueError, match="has changed since"):
         whole(filtered, "a")
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_reading_does_not_run_ahead_of_its_use(tmp_path, filtered):
+    table = pa.table({f"c{j}": np.random.default_rng(j).random(60_000) for j in range(100)})
+    plain = {"compression": None, "use_dictionary": False, "write_statistics": False}
+    pq.write_table(table, tmp_path / "f", row_group_size=1000, **plain)
+    dataset = ds.dataset(tmp_path)
+    source = ParquetSource(dataset.filter(ds.field("c0") > 0.8) if filtered else dataset)
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in source.chunks(source.columns)]
+    assert max(held) < table.nbytes / 2
 
 
 def test_a_dataset_keeps_its_read_options(tmp_path):
