@@ -10,10 +10,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
+from sklearn.utils import estimator_html_repr
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from . import explaining, saving
+from . import explaining, saving, summary
 from .fitting.fitted import Fitted
 from .fitting.offsets import offset_to_predict
 from .storage import pickles
@@ -37,6 +38,37 @@ class FittedModel(BaseEstimator):
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"module_ must be a torch.nn.Module, got {type(module).__name__}")
         self._fitted = replace(self._fitted, committee=None, lent=module)
+
+    @property
+    def best_score_(self) -> float:
+        check_is_fitted(self)
+        review = self._fitted.review
+        return np.nan if review is None or review.score is None else review.score
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self._fitted.importances
+
+    @property
+    def oof_prediction_(self) -> np.ndarray:
+        check_is_fitted(self)
+        if self._fitted.oof is None:
+            raise AttributeError(
+                "this model has no oof_prediction_. A model file leaves it out, where a pickle "
+                "keeps it. A fit makes none if it is interrupted, or past 2^24 values with "
+                "fit_dataset or more than 16 outputs: use sklearn's cross_val_predict."
+            )
+        return self._fitted.oof
+
+    def summary(self) -> str:
+        """What the fit did, as plain text. A notebook shows the same below the estimator.
+
+        It has each family's validation score and weight, and for each column its importance and
+        how it was read, or why it was dropped.
+        """
+        check_is_fitted(self)
+        return summary.as_text(self._fitted)
 
     def prepare(self) -> Self:
         """Go back to fast predictions, with the weights that `module_` has now.
@@ -86,6 +118,14 @@ class FittedModel(BaseEstimator):
         # A notebook's display reads all that is listed, and reading `module_` slows predictions.
         return [name for name in object.__dir__(self) if name != "module_" and hasattr(self, name)]
 
+    def _repr_html_inner(self) -> str:
+        fitted = vars(self).get("_fitted")
+        return estimator_html_repr(self) + (summary.as_html(fitted) if fitted else "")
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        shown = {"text/html": self._repr_html_()} if hasattr(self, "_repr_html_") else {}
+        return {"text/plain": repr(self), **shown}
+
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         return state | {"_fitted": pickles.pack(self._fitted)} if "_fitted" in state else state
@@ -114,6 +154,19 @@ class FittedModel(BaseEstimator):
         if interrupt:
             raise interrupt
         return self
+
+    def _stand_in(self, fitted: Fitted, rows: Any, output: np.ndarray, own: np.ndarray) -> Self:
+        """For a scorer during a fit: it knows the `output` and `own` offset of the table `rows`."""
+
+        def each_row(X: Any, offset: Any, read: Callable[..., np.ndarray]) -> Any:
+            if X is not rows:
+                raise ValueError("a scorer must predict the very X that it is given")
+            shift = own if offset is None else np.atleast_2d(np.transpose(offset)).T
+            return read(fitted.target.margin(output) + shift, output)
+
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _fitted=fitted, _each_row=each_row, history_=[])
+        return twin
 
     def _features(self, X: Any) -> Any:
         columns = self._fitted.offset_columns

@@ -39,11 +39,7 @@ class HybridModel(TableModel):
     @property
     def weights_(self) -> dict[str, float]:
         check_is_fitted(self)
-        total: dict[str, float] = {}
-        shares = self._fitted.module.weights.tolist()
-        for architecture, share in zip(self._fitted.architectures, shares, strict=True):
-            total[architecture.family] = total.get(architecture.family, 0) + share
-        return total
+        return self._fitted.family_weights
 
     def _options(self, *given: Any) -> FitOptions:
         return super()._options(*given)._replace(blended=True)

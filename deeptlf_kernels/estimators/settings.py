@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import threading
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.metrics import get_scorer, get_scorer_names
 
 from ..ops.device import auto_device
 from .arguments import real, whole
+from .fitting.options import Metric
 from .training.clock import Clock
 
 
@@ -61,6 +65,28 @@ def callback(value: Any) -> Callable[[dict[str, Any]], bool] | None:
             return bool(value(dict(entry)))
 
     return stops
+
+
+def metric(value: Any, stand_in: Callable[..., Any]) -> Metric | None:
+    if value is None:
+        return None
+    by_name = isinstance(value, str)
+    # A metric such as `roc_auc_score` takes y first, and does not say which way is better.
+    is_scorer = callable(value) and not {"y_true", "y_pred"} & {
+        *list(signature(value).parameters)[:2]
+    }
+    if not (value in get_scorer_names() if by_name else is_scorer):
+        raise ValueError(
+            "eval_metric must be one of sklearn.metrics.get_scorer_names(), such as 'roc_auc' or "
+            "'neg_mean_absolute_error', or a scorer(estimator, X, y), such as make_scorer makes "
+            f"of a metric; got {value!r}. A loaded model keeps only the name of such a function."
+        )
+    return Metric(name_of_metric(value), get_scorer(value), by_name, stand_in)
+
+
+def name_of_metric(value: Any) -> str:
+    """The same in every process."""
+    return re.sub(" at 0x[0-9a-f]+", "", str(getattr(value, "__name__", value)))
 
 
 def random(value: Any) -> np.random.Generator:

@@ -14,6 +14,7 @@ from sklearn.base import is_classifier
 from . import arguments, limits, saving, settings
 from .fitting.committee import fit_committee
 from .fitting.design import TrainingSet, fit_design
+from .fitting.review import for_whole_source
 from .fitting.splitting import Splitting
 from .ranks import join
 from .storage.checkpoints import Checkpoints
@@ -78,6 +79,7 @@ class StreamingModel(TableModel):
         size = arguments.whole("sample_rows", sample_rows, 1, limits.MAX_ROWS // 4)
         options = self._options(rows.n_rows, settings.own_device(self.device), Clock())
         options, ranks = options.with_offset(roles.offset, offset_columns), join(options.device)
+        options.progress.shown &= ranks.rank == 0
         if len(set(ranks.gather(lambda: (rows.n_rows, *roles.columns)))) > 1:
             raise ValueError("every rank must be given the same source: each takes its own share")
 
@@ -103,8 +105,11 @@ class StreamingModel(TableModel):
         with options.conditions(), tempfile.TemporaryFile() as file:
             design, x = fit_design(X, task, outcome, options, rng)
             design = training.agreed(design, ranks)
-            known = roles.read(design, sample(held)[1], options.owner) if held else None
-            data = TrainingSet(design, x, outcome, known, Splitting(), options.clock)
+            others = [sample(held)[1]] if held else []
+            known = roles.read(design, others[0], options.owner) if held else None
+            data = TrainingSet(
+                design, x, outcome, known, Splitting(), options.clock, [table, *others]
+            )
             shuffling = np.random.default_rng([int(rng.integers(2**63)), ranks.rank])
             train = training.Streamed(Spill(file, data.batch, shuffling), ranks, checkpoints)
             train.fill(rows, roles, sampled, design, outcome, options.owner)
@@ -112,10 +117,13 @@ class StreamingModel(TableModel):
                 checkpoints.insist("data", training.facts(design, options, known, train.digest))
             every = train.all_rows(data)
             fitted, interrupt = fit_committee(data, families, options, rng, train, every, ranks)
+            fitted = for_whole_source(fitted, sampled, rows.n_rows)
             return self._adopt(fitted, options.device, interrupt)
 
     def _settings(self, **given: Any) -> dict[str, str]:
         values = saving.parameters(self, deep=True) | given | {"model": type(self).__name__}
+        if self.eval_metric is not None:
+            values["eval_metric"] = settings.name_of_metric(self.eval_metric)
         # These only say when to stop, so a resumed fit may go further than first planned.
         values |= dict.fromkeys(["max_epochs", "patience", "n_networks", "verbose", "callback"])
         return {name: json.dumps(value) for name, value in values.items()}

@@ -24,6 +24,7 @@ from .fitting.task import Task
 from .tables import readers
 from .training.clock import Clock
 from .training.loop import Recipe
+from .training.progress import Progress
 from .training.threads import Threads
 
 # `patience="auto"` waits for both. A small table's epoch is too few steps to judge by.
@@ -37,8 +38,17 @@ class TableModel(FittedModel):
     Attributes
     ----------
     history_ : list of dict
-        For each epoch: `network`, `epoch`, `train_loss` and, with validation rows, `valid_loss`,
-        in the units of y.
+        For each epoch of each network: `network`, `family`, `fold`, `epoch` and `train_loss`, in
+        the units of y. Validation rows add `valid_loss`, and `eval_metric` adds `valid_score`.
+    best_score_ : float
+        The `eval_metric`, or else the negated loss, of the blended and balanced predictions for
+        the validation rows. Greater is better. NaN if there were no such rows.
+    oof_prediction_ : array
+        For each row of the fit, `predict_proba`, or else `predict`, from the members that did not
+        train on it, with the row's offset. NaN where there is none. `save` leaves it out.
+    feature_importances_ : array
+        For each of X's columns, its share of the rise in the validation loss when one column at a
+        time is shuffled. They sum to 1.
     module_ : torch.nn.Module
         The module from `to_tensor(X)`, moved to the model's device, to the margin on the link
         scale, without any offset. Once it has been read, predictions run it as it is, which follows
@@ -70,6 +80,9 @@ class TableModel(FittedModel):
     numbers, or a number of folds. The networks take the splits in turn, from the last. If none
     trains on some split's validation rows, as in `TimeSeriesSplit`, the splits only choose the
     epochs and the blend, and the model is then trained on every row."""
+    eval_metric: str | Callable[..., float] | None = None
+    """A scikit-learn scorer or its name, such as "roc_auc". It picks each network's best epoch, and
+    the Hybrid's rounds and blend. The loss still trains, and by default it also picks."""
     batch_size: int | str = "auto"
     """Rows a step. "auto" is the power of two nearest to 4 * sqrt(rows), from 32 to 4,096."""
     learning_rate: float = 1e-3
@@ -107,7 +120,7 @@ class TableModel(FittedModel):
     """Where to train and predict. "auto" is a GPU of compute capability 7.5 or newer on which a
     trial of the kernels runs, and otherwise the CPU, with one warning if a GPU was passed over."""
     verbose: bool | int = False
-    """Show a progress bar for each network."""
+    """Show one progress bar for the fit, or in a log file a line for each stage."""
 
     def fit(
         self,
@@ -173,7 +186,7 @@ class TableModel(FittedModel):
                     known,
                 )
             splitting = read_splitting(self.cv, X, y, groups, outcome.weight, options.n_folds)
-            data = TrainingSet(design, x, outcome, held, splitting, clock)
+            data = TrainingSet(design, x, outcome, held, splitting, clock, [X, *eval_pair[:1]])
             fitted, interrupt = fit_committee(data, families, options, rng)
             return self._adopt(fitted, options.device, interrupt)
 
@@ -219,7 +232,8 @@ class TableModel(FittedModel):
             device=device,
             threads=Threads.here(min(batch_size, n_rows)),
             concurrent=device.type == "cpu",
-            verbose=bool(self.verbose if verbose is None else verbose),
+            progress=Progress(clock, bool(self.verbose if verbose is None else verbose)),
+            metric=settings.metric(self.eval_metric, self._stand_in),
             clock=clock,
             callback=settings.callback(self.callback),
             categorical_features=self.categorical_features,

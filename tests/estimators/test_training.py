@@ -96,7 +96,7 @@ def test_without_validation_every_epoch_runs():
     assert [(r["network"], r["epoch"]) for r in history] == [
         (n, e) for n in (0, 1) for e in (1, 2, 3)
     ]
-    assert history[0].keys() == {"network", "epoch", "train_loss"}
+    assert history[0].keys() == {"network", "family", "fold", "epoch", "train_loss"}
 
 
 def test_splits_rotate_and_keep_every_class_in_training():

@@ -5,6 +5,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from scipy.optimize import minimize
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from ..training.batches import Batch
 from ..training.loss import Objective
+from .metric import Score
 
 # A family with less of the blend than this is not worth its time at prediction.
 _LEAST_WEIGHT = 0.03
@@ -22,6 +26,8 @@ _HOPELESS = 1.5
 _LEAST_GAIN, _LEAST_OF_EXPLAINED = 0.003, 0.01
 # The pull towards equal weights, as a number of rows.
 _PRIOR_ROWS = 10
+# Under a metric, the shares of the way to one family alone that are tried in turn.
+_STEPS = 1, 0.5, -0.5, 0.25, -0.25, 0.1, -0.1
 
 
 def contenders(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
@@ -84,3 +90,22 @@ def blend(objective: Objective, outputs: Tensor, rows: Batch) -> np.ndarray:
         weights = solve(weights >= _LEAST_WEIGHT)
     # With nothing to learn from, every weight may fall to zero, but a model needs a member.
     return weights if weights.any() else equal * _LEAST_WEIGHT
+
+
+def refined(
+    weights: np.ndarray, outputs: Tensor, score: Score, late: Callable[[], bool]
+) -> np.ndarray:
+    """The weights, moved to and from each family for as long as that raises the score.
+
+    A metric may have no slope, and may be blind to the weights' sum, which therefore stays.
+    """
+    best, total = score(outputs @ torch.from_numpy(weights)), weights.sum()
+    for step, alone in itertools.product(_STEPS, total * np.eye(len(weights))):
+        moved = weights + step * (alone - weights)
+        moved *= moved >= _LEAST_WEIGHT * total
+        moved *= total / moved.sum()
+        if np.allclose(moved, weights) or late():
+            continue
+        if (value := score(outputs @ torch.from_numpy(moved))) > best:
+            best, weights = value, moved
+    return weights

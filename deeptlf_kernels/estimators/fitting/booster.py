@@ -67,9 +67,10 @@ def boost(
     rounds: int,
     late: Callable[[], bool],
     max_bin: int = _BINS,
+    score: Callable[[torch.Tensor], float] | None = None,
     **settings: Any,
 ) -> Any:
-    """A booster whose leaves add up to a network's output, cut at its best validation loss."""
+    """A booster whose leaves add up to a network's output, cut at its best `score`, then loss."""
     import xgboost as xgb
 
     def matrix(batch: Batch, **options: Any) -> Any:
@@ -90,7 +91,7 @@ def boost(
     objective = objective._replace(loss=objective.loss.boosted)
     params, slopes = _for_xgboost(objective, rows)
     params |= _SHARED | {"nthread": torch.get_num_threads(), "max_bin": max_bin} | settings
-    best, best_loss = rounds, np.inf
+    best, least = rounds, (np.inf, np.inf)
     with deferred_interrupts() as take_interrupt:
         data = matrix(rows)
         held = [] if validation is None else [matrix(validation, ref=data)]
@@ -104,8 +105,9 @@ def boost(
                 continue
             margin = torch.from_numpy(booster.predict(*held, output_margin=True, strict_shape=True))
             output = margin.to(validation.offset) - objective.offset(validation)
-            if (value := float(objective.mean(output, validation))) < best_loss:
-                best, best_loss = done, value
+            value = -score(output) if score else 0, float(objective.mean(output, validation))
+            if value < least:
+                best, least = done, value
             elif done - best >= _STRIDE * _PATIENCE:
                 break
         return booster[:best]

@@ -18,13 +18,15 @@ from ..training.batches import Batch
 from ..training.clock import Clock, OutOfTime
 from ..training.margins import Margins
 from .balance import balanced
-from .blend import blend, contenders
+from .blend import blend, contenders, refined
 from .design import TrainingSet
 from .families import Family
 from .fitted import Fitted
 from .folds import Fold, branch, make_folds
 from .members import Member, as_long_as, train_in_memory
-from .options import FitOptions
+from .metric import Score, scoring
+from .options import FitOptions, Metric
+from .review import averaged, reviewed
 
 # Of the time that is left, what the folds leave for a refit, whose every epoch has more rows.
 _REFIT_SHARE = 0.6
@@ -47,18 +49,21 @@ def fit_committee(
     members: list[Member] = []
     try:
         data.book_losses(len(data.rows) * data.design.task.loss.balance_passes)
+        _set_scores(data, folds, options)
         with clock.keeping(_REFIT_SHARE * refit):
-            _train_folds(members, folds, families, options, train)
-        weights = validated = _weights(_in_time(members, clock))
+            _train_folds(data, members, folds, families, options, train)
+        weights = validated = _weights(data, _in_time(members, clock), options)
         if refit:
-            whole = [Fold(data, data.rows, data.rows[:0], branch(rng)) for _ in folds]
+            numbers = range(len(folds), 2 * len(folds))
+            whole = [Fold(data, data.rows, data.rows[:0], branch(rng), k) for k in numbers]
             shares, first = _refit_shares(validated), len(members)
-            _train_folds(members, whole, list(shares), options, train)
+            _train_folds(data, members, whole, list(shares), options, train)
             weights = _shared_out(shares, _in_time(members[first:], clock))
+        options.progress.stage("balancing")
         fitted = _result(data, options, members, weights)
         fitted.place(options.device)
         margins = Margins(lambda: clock.used > clock.limit, ranks)
-        return balanced(fitted, margins, all_rows or data.batches(data.rows), validated), None
+        fitted = balanced(fitted, margins, all_rows or data.batches(data.rows), validated)
     except KeyboardInterrupt as interrupt:
         # A half-trained network would only spoil the finished ones.
         kept = [m for m in members if m.finished] or [m for m in members if m.history][:1]
@@ -69,9 +74,26 @@ def fit_committee(
         return _result(
             data, options, members, _equal([m for m in kept if not m.given_up])
         ), interrupt
+    try:
+        options.progress.stage("scores and importances")
+        return reviewed(fitted, data, options.metric, members, validated), None
+    except KeyboardInterrupt as interrupt:
+        return fitted, interrupt
+
+
+def _set_scores(data: TrainingSet, folds: Sequence[Fold], options: FitOptions) -> None:
+    target, held = data.design.target, [fold for fold in folds if len(fold.sampled_rows)]
+    if options.metric and held:
+        rows = np.unique(np.concatenate([fold.sampled_rows for fold in held]))
+        score = scoring(options.metric, data, rows, target, strict=True)
+        trial = torch.randn(len(rows), target.n_outputs, generator=torch.Generator()) / 100
+        options.clock.book(lambda: score(trial), 12 if options.blended else 4)
+        for fold in held:
+            fold.score = scoring(options.metric, data, fold.sampled_rows, target)
 
 
 def _train_folds(
+    data: TrainingSet,
     members: list[Member],
     folds: Sequence[Fold],
     families: Sequence[Family],
@@ -81,6 +103,9 @@ def _train_folds(
     """Add to `members`. Rival families go a fold at a time, so that a useless one is given up."""
     numbers, first = itertools.count(sum(m.number >= 0 for m in members)), len(members)
     while folds:
+        # Until a refit's members are known, they are taken to be those of the folds.
+        to_come = len(folds) + options.n_folds * (data.splitting.refit and not first)
+        options.progress.plan([family.architecture.family for family in families] * to_come)
         count = 1 if len(families) > 1 else len(folds)
         group = [
             Member(family, fold, branch(fold.rng), options, next(numbers) if family.recipe else -1)
@@ -93,7 +118,10 @@ def _train_folds(
         if any(member.fold.hurried for member in group):
             return
         if folds and len(families) > 1 and (held := _out_of_fold(members[first:])):
-            kept = contenders(folds[0].data.objective, *held)
+            kept = contenders(data.objective, *held)
+            if options.metric:  # whose best may have a poor loss
+                outputs, score = _scored(data, members[first:], options.metric)
+                kept[np.argmax([*map(score, outputs.unbind(2))])] = True
             families = list(itertools.compress(families, kept))
             for member in members:
                 member.given_up = member.family not in families
@@ -106,10 +134,12 @@ def _train_together(
         fold = member.fold
         if not (fold.alarm()() or any(m.fold.hurried and m.fold is not fold for m in group)):
             with suppress(OutOfTime):
+                member.show(0)
                 train(member)
-                if options.blended and (rows := fold.validation_sample()):
+                if rows := fold.validation_sample():
                     member.outputs = fold.data.outputs(member.network, rows)
                 member.finished = True
+                member.show(1)
         if not member.finished:
             fold.hurried = True
 
@@ -148,11 +178,23 @@ def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, Batch] | None:
     return torch.cat([torch.stack(each, dim=2) for each in outputs.values()]).cpu(), rows
 
 
-def _weights(members: Sequence[Member]) -> Weights:
+def _scored(data: TrainingSet, members: Sequence[Member], metric: Metric) -> tuple[Tensor, Score]:
+    """As `_out_of_fold`, but with each row once, as a prediction has it, and the rows' metric."""
+    kept = [m for m in members if m.outputs is not None and not m.given_up]
+    own = ([m for m in kept if m.family is f] for f in dict.fromkeys(m.family for m in kept))
+    rows, outputs = zip(*(averaged(_equal(each)) for each in own), strict=True)
+    return torch.stack(outputs, dim=2), scoring(metric, data, rows[0], data.design.target)
+
+
+def _weights(data: TrainingSet, members: Sequence[Member], options: FitOptions) -> Weights:
     kept = [member for member in members if not member.given_up]
-    if not (held := _out_of_fold(kept)):
+    if not (options.blended and (held := _out_of_fold(kept))):
         return _equal(kept)
-    shares = blend(kept[0].fold.data.objective, *held)
+    options.progress.stage("blending", 0)
+    shares = blend(data.objective, *held)
+    if options.metric:
+        outputs, score = _scored(data, kept, options.metric)
+        shares = refined(shares, outputs, score, lambda: options.clock.left < 0)
     n_folds = len(kept) // len(shares)
     weights = np.tile(shares, n_folds) / n_folds
     return {member: weight for member, weight in zip(kept, weights, strict=True) if weight}

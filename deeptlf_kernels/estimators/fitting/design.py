@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +105,8 @@ def fit_design(
 class TrainingSet:
     """The rows of X, then those of any `eval_set`, on the device.
 
-    `rows` and `eval_rows` are the ones of each that have weight.
+    `rows` and `eval_rows` are the ones of each that have weight. `outcome` is not scaled, and
+    `tables` are the one or two as they were given, for a scorer.
     """
 
     def __init__(
@@ -115,7 +117,9 @@ class TrainingSet:
         held: tuple[Tensor, Outcome] | None,
         splitting: Splitting,
         clock: Clock,
+        tables: Sequence[Any] = (),
     ) -> None:
+        self.outcome, self.tables, self.n_rows = outcome, tables, len(x)
         self.design, self.splitting, self.clock = design, splitting, clock
         self.batch = design.prepare(x, outcome, blocks=splitting.blocks)
         self.objective: Objective = design.target.objective(design.device)
@@ -123,6 +127,7 @@ class TrainingSet:
         self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)
         if held:
             largest_weight("eval_set", held[1].weight)
+            self.outcome = Outcome(*map(_joined, outcome, held[1]))
             self.eval_rows = len(x) + np.flatnonzero(held[1].weight)
             self.batch = Batch.join([self.batch, design.prepare(*held, whose="eval_set's ")])
         self.trial = self.take(self.rows[: min(_TRIAL_ROWS, chunk_rows(design.target.n_outputs))])
@@ -147,3 +152,9 @@ class TrainingSet:
     def outputs(self, network: torch.nn.Module, rows: Batch) -> Tensor:
         chunks = rows.split(chunk_rows(self.design.target.n_outputs))
         return torch.cat([network(*chunk.inputs) for chunk in chunks])
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """One of two offsets may be a single column that stands for all."""
+    shape = max(first.shape[1:], second.shape[1:])
+    return np.concatenate([np.broadcast_to(part, (len(part), *shape)) for part in (first, second)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,16 @@ from ..tables.targets import read_numbers, read_offset
 from ..training.batches import chunk_rows
 from ..training.target import Target
 from .offsets import OffsetColumns
+
+
+class Review(NamedTuple):
+    """What a fit found on its validation rows. Columns are the reader's."""
+
+    metric: str
+    score: float | None
+    families: dict[str, tuple[int, float]]  # the folds that each was trained on, and its own score
+    importances: list[float]
+    constant: list[int]  # the columns that had one value
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +49,34 @@ class Fitted:
     row_shape: tuple[int, ...]  # of one row of y
     offset_columns: OffsetColumns | None = None
     lent: Module | None = None
+    # A fit that was interrupted, or made by version 0.1, has neither.
+    review: Review | None = None
+    oof: np.ndarray | None = None
 
     @property
     def module(self) -> Any:
         """Whichever of the two predicts, for a look that changes nothing."""
         return self.lent if self.committee is None else self.committee
+
+    @property
+    def family_weights(self) -> dict[str, float]:
+        total: dict[str, float] = {}
+        # The user's own module may have no weights.
+        shares = getattr(self.module, "weights", np.empty(0)).tolist()
+        for architecture, share in zip(self.architectures, shares, strict=False):
+            total[architecture.family] = total.get(architecture.family, 0) + share
+        return total
+
+    @property
+    def importances(self) -> np.ndarray:
+        """For each of X's columns, with those of the offset."""
+        if self.review is None:
+            raise AttributeError(
+                "feature_importances_ comes from a whole fit, and this model's was interrupted or "
+                "made by version 0.1: fit it again, or use sklearn's permutation_importance"
+            )
+        offsets = sorted({*self.offset_columns.positions}) if self.offset_columns else []
+        return np.insert(self.review.importances, [j - k for k, j in enumerate(offsets)], 0)
 
     def lend(self) -> Fitted:
         lent = self.on_link_scale(self.module) if self.lent is None else self.lent

@@ -18,6 +18,7 @@ from . import priors
 from .booster import grow_forest
 from .design import TrainingSet
 from .label_means import label_means
+from .metric import Score
 from .splitting import Split
 
 # Fewer validation rows than this would stop training by chance.
@@ -27,6 +28,8 @@ _LEAST_STRATIFIED = 10
 # Work that holds a value for each row and output takes a sample, beyond this many values a row and
 # beyond these in all: to boost on, and to validate a finished member by.
 _OUTPUTS_A_ROW, _BOOSTED_OUTPUTS, _VALIDATED_OUTPUTS = 16, 2**22, 2**19
+# For the importances, a member predicts as many shuffled rows as it trained on, within these.
+_SHUFFLED_ROWS = 2**13, 2**18
 # Of the time that is left, that for growing trees. What is then done with them takes longer.
 TREES_SHARE = 1 / 3
 
@@ -44,10 +47,19 @@ class Fold:
     """One split of the rows. What its members share is worked out once, for the first that asks."""
 
     def __init__(
-        self, data: TrainingSet, rows: np.ndarray, validation: np.ndarray, rng: np.random.Generator
+        self,
+        data: TrainingSet,
+        rows: np.ndarray,
+        validation: np.ndarray,
+        rng: np.random.Generator,
+        number: int = 0,
     ) -> None:
-        self.data, self.design = data, data.design
+        self.data, self.design, self.number = data, data.design, number
         self.rows, self.validation_rows, self.rng = rows, validation, rng
+        # Those of `validation_sample`, and the `eval_metric` of outputs for them.
+        self.sampled_rows = self._sample(validation, _VALIDATED_OUTPUTS)
+        self.score: Score | None = None
+        self.n_shuffled = int(np.clip(len(rows), *_SHUFFLED_ROWS))
         self.hurried = False  # whether the clock has cut any work on it short
         self._means: Means | None = None
         self._grown: dict[Growth, tuple[Bits, Tensor]] = {}
@@ -86,19 +98,18 @@ class Fold:
 
     def training_sample(self) -> Batch:
         """The training rows, or with very many classes an even sample of them."""
-        return self._sample(self.rows, _BOOSTED_OUTPUTS)
+        return self.data.take(self._sample(self.rows, _BOOSTED_OUTPUTS))
 
     def validation_sample(self) -> Batch | None:
         """Likewise the validation rows, if there are any."""
-        rows = self.validation_rows
-        return self._sample(rows, _VALIDATED_OUTPUTS) if len(rows) else None
+        return self.data.take(self.sampled_rows) if len(self.sampled_rows) else None
 
-    def _sample(self, rows: np.ndarray, outputs: int) -> Batch:
+    def _sample(self, rows: np.ndarray, outputs: int) -> np.ndarray:
         count = max(outputs, _OUTPUTS_A_ROW * len(rows)) // self.design.task.width
         if count < len(rows):
             ordered = rows[self.data.batch.target[rows, 0].argsort(stable=True).numpy(force=True)]
             rows = ordered[np.linspace(0, len(rows) - 1, max(count, 1), dtype=np.int64)]
-        return self.data.take(rows)
+        return rows
 
 
 def make_folds(data: TrainingSet, fraction: float, rng: np.random.Generator) -> Iterator[Fold]:
@@ -113,7 +124,7 @@ def make_folds(data: TrainingSet, fraction: float, rng: np.random.Generator) -> 
         splits = grouped_splits(data.strata, groups, data.rows, fraction, rng)
     else:
         splits = rotating_splits(data.strata, data.rows, fraction, rng)
-    return (Fold(data, *split, branch(rng)) for split in splits)
+    return (Fold(data, *split, branch(rng), k) for k, split in enumerate(splits))
 
 
 def seed(rng: np.random.Generator, bits: int = 63) -> int:

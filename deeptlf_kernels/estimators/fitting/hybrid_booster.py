@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from deeptlf_runtime.importers import import_model
 
@@ -53,6 +54,8 @@ def fit_booster(
         shape |= _rare_events_shape(rows.target, rate, stopped=bool(held or stopped))
     if design.signs:
         shape["monotone_constraints"] = tuple(design.signs.get(j, 0) for j in range(x.shape[1]))
+    if score := fold.score:  # any outputs past the margin's are not known yet
+        shape["score"] = lambda out: score(F.pad(out, (0, design.target.n_outputs - width)))
     late = fold.alarm(TREES_SHARE)
     booster = boost(wide, held, n_labels, fold.data.objective, rounds, late, seed=seed, **shape)
 

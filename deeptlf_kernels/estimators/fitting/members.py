@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..networks.monotone import Monotone
 from ..networks.weights import Drawn
@@ -37,11 +36,21 @@ class Member:
     number: int
     network: torch.nn.Module = field(init=False)
     history: list[dict[str, Any]] = field(default_factory=list)
-    # On `fold.validation_sample()`, where there is a blend to fit.
+    # On `fold.validation_sample()`.
     outputs: Tensor | None = None
     best_epoch: int = 0
     finished: bool = False
     given_up: bool = False
+
+    def show(self, share: float) -> None:
+        """Tell the progress bar that this share of the training is done."""
+        name, count = self.family.architecture.family, self.options.n_folds
+        refit, fold = divmod(self.fold.number, count)
+        text = f"{'refit' if refit else 'fold'} {fold + 1}/{count}, {name}"
+        for entry in self.history[-1:]:
+            last, value = [*entry.items()][-1]
+            text += f", epoch {entry['epoch']}, {last}={value:.4g}"
+        self.options.progress.advance(id(self), name, share, text)
 
     def start(self) -> torch.nn.Module:
         """The untrained network, on the CPU."""
@@ -58,29 +67,32 @@ class Member:
     def run(
         self, trainer: Trainer, batches: Batches, after_epoch: Callable[[], None] | None = None
     ) -> None:
-        target, validation = self.fold.design.target, self.fold.validation_rows
-        bar = tqdm(
-            total=trainer.recipe.max_epochs,
-            initial=trainer.epoch,
-            desc=f"network {self.number + 1}",
-            unit="epoch",
-            disable=not self.options.verbose or trainer.ranks.rank > 0,
-        )
+        fold, recipe, lead = self.fold, trainer.recipe, trainer.ranks.lead
+        names = {
+            "network": self.number,
+            "family": self.family.architecture.family,
+            "fold": fold.number,
+        }
+        rows, metric = fold.score and fold.validation_sample(), fold.score
 
-        def note(**scaled: np.ndarray | None) -> bool:
-            losses = {name: target.in_units(v) for name, v in scaled.items() if v is not None}
-            self.history.append({"network": self.number, "epoch": trainer.epoch, **losses})
-            bar.set_postfix(losses, refresh=False)
-            bar.update()
+        def score(network: torch.nn.Module) -> float:
+            assert rows and metric
+            return lead(lambda: metric(fold.data.outputs(network, rows)))
+
+        def note(valid_score: float = 0, **scaled: np.ndarray | None) -> bool:
+            values = {k: fold.design.target.in_units(v) for k, v in scaled.items() if v is not None}
+            values |= {"valid_score": valid_score} if rows else {}
+            self.history.append({**names, "epoch": trainer.epoch, **values})
+            # It will end between the last epoch that patience allows and the last of all.
+            ends = recipe.last_epoch(trainer.best_epoch) + min(recipe.max_epochs, recipe.stop_epoch)
+            self.show(min(2 * trainer.epoch / ends, 0.99))
             if after_epoch:
                 after_epoch()
             callback = self.options.callback
-            return callback is not None and trainer.ranks.lead(lambda: callback(self.history[-1]))
+            return callback is not None and lead(lambda: callback(self.history[-1]))
 
-        with bar:
-            trainer.run(
-                batches, self.fold.data.batches(validation) or None, note, self.fold.alarm()
-            )
+        validation = fold.data.batches(fold.validation_rows) or None
+        trainer.run(batches, validation, note, fold.alarm(), score if rows else None)
         self.best_epoch = trainer.best_epoch
 
 
@@ -106,7 +118,7 @@ def as_long_as(members: Sequence[Member]) -> Family:
 
 
 def _book_passes(member: Member) -> None:
-    """After training it is validated twice, is blended, and predicts every row for the balance."""
+    """After training it is validated twice and blended, and serves the balance and the review."""
     fold, data = member.fold, member.fold.data
     n_held = len(fold.validation_rows)
     if member.options.blended:
@@ -115,6 +127,7 @@ def _book_passes(member: Member) -> None:
         data.splitting.refit and n_held
     )
     n_rows = 2 * ((n_held or len(fold.rows)) + balanced * len(data.rows))
+    n_rows += 2 * min(fold.n_shuffled, (n_held or len(fold.rows)) * len(fold.design.reader.names))
     data.clock.book(
         lambda: data.outputs(member.network, data.trial).cpu(), n_rows / len(data.trial.weight)
     )

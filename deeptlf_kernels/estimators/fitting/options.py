@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,20 @@ import torch
 from ..arguments import listed
 from ..training.clock import Clock
 from ..training.loop import Recipe
+from ..training.progress import Progress
 from ..training.threads import Threads, conditions
 from .ensembles import GivenEnsemble
 from .offsets import OffsetColumns
+
+
+class Metric(NamedTuple):
+    """`eval_metric`."""
+
+    name: str
+    scorer: Callable[..., float]
+    by_name: bool
+    # Makes the estimator that the scorer is given: from a model, rows, their outputs and offsets.
+    stand_in: Callable[..., Any]
 
 
 class FitOptions(NamedTuple):
@@ -26,7 +37,8 @@ class FitOptions(NamedTuple):
     device: torch.device
     threads: Threads
     concurrent: bool  # whether members may train at the same time
-    verbose: bool
+    progress: Progress
+    metric: Metric | None
     clock: Clock
     callback: Callable[[dict[str, Any]], bool] | None
     # As they were given, since only the table can check them.
@@ -52,5 +64,7 @@ class FitOptions(NamedTuple):
             monotonic_cst=columns.signs(self.monotonic_cst),
         )
 
-    def conditions(self) -> AbstractContextManager[None]:
-        return conditions(self.threads.each(1), self.device)
+    @contextmanager
+    def conditions(self) -> Iterator[None]:
+        with conditions(self.threads.each(1), self.device), self.progress.showing():
+            yield

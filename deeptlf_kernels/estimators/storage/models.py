@@ -13,7 +13,7 @@ from torch.nn import Module
 from deeptlf_runtime.derived import LAYOUT
 
 from .. import arguments
-from ..fitting.fitted import Fitted
+from ..fitting.fitted import Fitted, Review
 from ..fitting.offsets import OffsetColumns
 from ..networks.committee import Committee, architecture_from_json
 from ..networks.weights import Stored
@@ -36,6 +36,8 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "architectures": [asdict(each) for each in fitted.architectures],
         "history": fitted.history,
     }
+    if fitted.review:
+        document["review"] = fitted.review._asdict()
     tensors["target.center"], tensors["target.scale"] = map(
         torch.tensor, (target.center, target.scale)
     )
@@ -91,4 +93,19 @@ def rebuild(
         row_shape=row_shape,
         offset_columns=None if offsets is None else OffsetColumns.from_json(offsets),
         lent=lent,
+        review=document.get("review") and _review(len(reader.names), **document["review"]),
+    )
+
+
+def _review(
+    n_columns: int, metric: Any, score: Any, families: Any, importances: Any, constant: Any
+) -> Review:
+    if len(importances) != n_columns:
+        raise ValueError("its importances do not match its columns")
+    return Review(
+        str(metric),
+        None if score is None else float(score),
+        {name: (int(folds), float(own)) for name, (folds, own) in families.items()},
+        [arguments.real("an importance", share, 0, 2) for share in importances],
+        [arguments.whole("a constant column", j, 0, n_columns - 1) for j in constant],
     )

@@ -6,6 +6,7 @@ Arrays also keep `multiprocessing` from moving the model's tensors to shared mem
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ def pack(fitted: Fitted) -> dict[str, Any]:
             "model": json.dumps(document),
             "tensors": {name: tensor.numpy(force=True) for name, tensor in tensors.items()},
             "classes": core.classes,
+            "oof": core.oof,
             "device": str(device_of(core.module)),
             "is_lent": fitted.committee is None,
             "module": core.lent if core.committee is None else None,
@@ -41,6 +43,7 @@ def unpack(packed: dict[str, Any]) -> Fitted:
         tensors = {name: torch.tensor(a, device=CPU) for name, a in packed["tensors"].items()}
         document = json.loads(packed["model"])
         fitted = models.rebuild(document, tensors, packed["classes"], packed["module"])
+    fitted = replace(fitted, oof=packed.get("oof"))
     fitted.place(_if_present(packed["device"]))
     return fitted.lend() if packed["is_lent"] else fitted
 

@@ -50,6 +50,7 @@ class FittedColumn:
     # Version 0.1 recorded neither of these.
     zoned: bool | None = None  # whether its dates had a time zone
     known: float | None = None  # the share of rows that had a value
+    rare: int = 0  # the labels that were left out
 
     def read(self, column: Column) -> np.ndarray:
         """Codes, or values in their own units, as float64."""

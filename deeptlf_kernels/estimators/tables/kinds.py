@@ -67,6 +67,7 @@ def fit_column(column: Column, forced: bool, min_count: int, missing: float | No
         typed=not any(map(cells.is_text, found)),
         gap_label="" if (rows < 0).any() else min(_WRITTEN_GAPS.intersection(kept), default=""),
         known=round(sum(counts[label] for label in kept) / len(rows), 3),
+        rare=len(counts) - len(kept),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deeptlf_runtime.matrix import to_matrix
+from deeptlf_runtime.players import find_players
 from deeptlf_runtime.reading.table import read_table
 from deeptlf_runtime.rules import InputRules, restored
 from deeptlf_runtime.trees import to_float32
@@ -40,6 +41,13 @@ class SourceReader:
     def n_labels(self) -> list[int]:
         labels = self.rules.labels
         return [len(labels.get(j, ())) for j in range(self.rules.width)]
+
+    @property
+    def sources(self) -> list[tuple[int, ...]]:
+        """For each column of the matrix, the columns of X that it comes from."""
+        players = find_players(self.rules, np.arange(self.rules.width))
+        sets = [*((j,) for j in range(self.rules.n_features)), *map(tuple, players.sets)]
+        return [sets[player] for player in players.of_column]
 
     def transform(self, X: Any, owner: str) -> np.ndarray:
         x = to_matrix(self.rules, X, owner)

@@ -18,7 +18,7 @@ from .optimizers import Stepper
 
 # Averaging reads every weight twice, and neighbouring steps differ too little to repay that.
 _AVERAGE_EVERY = 4
-_PROGRESS = ("epoch", "best_epoch", "start_loss", "best_loss")
+_PROGRESS = ("epoch", "best_epoch", "start_loss", "best_loss", "best_score")
 
 
 class Recipe(NamedTuple):
@@ -53,7 +53,8 @@ class Recipe(NamedTuple):
 class Trainer:
     """Trains `network(*inputs, generator, fused)`, and leaves it with its best epoch's weights.
 
-    The best epoch has the lowest validation loss, or is the last if there are no such rows.
+    The best epoch has the highest score and then the lowest validation loss, or is the last if
+    there are no such rows.
     `generator` is seeded afresh for each epoch and rank, so a resumed run draws the same numbers.
     """
 
@@ -80,6 +81,7 @@ class Trainer:
         self.averages = [weight.detach() for weight in self.averaged.parameters()]
         self.best = [weight.clone() for weight in self.weights]
         self.epoch, self.best_epoch, self.start_loss, self.best_loss = 0, 0, math.inf, math.inf
+        self.best_score = -math.inf
 
     def run(
         self,
@@ -87,11 +89,12 @@ class Trainer:
         validation: Batches | None,
         on_epoch: Callable[..., object],
         late: Callable[[], bool],
+        score: Callable[[torch.nn.Module], float] | None = None,
     ) -> None:
         """The best weights are restored however this ends, so they survive Ctrl-C.
 
         It also ends once it is `late`, even within an epoch, and on a true result of `on_epoch`,
-        which is given the mean `train_loss` and `valid_loss` of each target.
+        which is given the mean `train_loss` and `valid_loss` of each target, and any `valid_score`.
         """
         recipe, monitored = self.recipe, validation or batches
         if not self.epoch:
@@ -105,12 +108,14 @@ class Trainer:
                 valid_loss = (
                     None if validation is None else self._evaluate(self.averaged, validation)
                 )
-                if valid_loss is None or valid_loss.mean() < self.best_loss:
+                value = score(self.averaged) if score else -math.inf
+                loss = math.inf if valid_loss is None else float(valid_loss.mean())
+                if valid_loss is None or (value, -loss) > (self.best_score, -self.best_loss):
                     # One assignment, so that an interrupt cannot leave a mix of two epochs.
                     self.best = [average.clone() for average in self.averages]
-                    self.best_loss = math.inf if valid_loss is None else float(valid_loss.mean())
-                    self.best_epoch = self.epoch
-                if on_epoch(train_loss=train_loss, valid_loss=valid_loss) or late():
+                    self.best_epoch, self.best_loss, self.best_score = self.epoch, loss, value
+                scored = {"valid_score": value} if score else {}
+                if on_epoch(train_loss=train_loss, valid_loss=valid_loss, **scored) or late():
                     break
         finally:
             for weight, best in zip(self.weights, self.best, strict=True):

@@ -1,0 +1,104 @@
+"""A fitted model's account of itself, as plain text and as HTML."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .fitting.fitted import Fitted
+from .tables.column import FittedColumn
+from .tables.schema import Schema
+
+# A heading and then rows, of which the first names the columns.
+Section = tuple[str, list[tuple[str, ...]]]
+_EXAMPLES, _LONGEST_EXAMPLE, _ROWS_IN_HTML = 3, 24, 1000
+
+
+def as_text(fitted: Fitted) -> str:
+    lines = []
+    for heading, rows in _sections(fitted):
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += [heading, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+    return "\n".join(lines[:-1])
+
+
+def as_html(fitted: Fitted) -> str:
+    # Without these classes, a notebook would set what stands between two "$" as a formula.
+    parts = ['<div class="tex2jax_ignore mathjax_ignore" style="max-height:40em;overflow:auto">']
+    for heading, rows in _sections(fitted):
+        parts.append(f"<p><b>{html.escape(heading)}</b></p><table>")
+        for k, row in enumerate(rows[:_ROWS_IN_HTML]):
+            tag = "td" if k else "th"
+            cells = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in row)
+            parts.append(f"<tr>{''.join(cells)}</tr>")
+        parts.append("</table>" + "<p>summary() lists the rest.</p>" * (len(rows) > _ROWS_IN_HTML))
+    return "".join(parts) + "</div>"
+
+
+def _sections(fitted: Fitted) -> Iterator[Section]:
+    review, weights = fitted.review, fitted.family_weights
+    scores = review.families if review else {}
+    heading = "No validation score"
+    if review and review.score is not None:
+        heading = f"Validation score ({_shown(review.metric)}): {review.score:.5g}"
+    rows: list[tuple[str, ...]] = [("family", "folds", "score", "weight")]
+    for name in scores | weights:
+        folds, score = (format(v, ".5g") for v in scores[name]) if name in scores else "--"
+        rows.append((_shown(name), folds, score, f"{weights.get(name, 0):.3f}"))
+    yield heading, rows
+
+    readings = _readings(fitted)
+    shares = [f"{v:.3f}" for v in fitted.importances] if review else "-" * len(readings)
+    names = [*map(_shown, (fitted.offset_columns or fitted.reader).names)]
+    rows = [("column", "importance", "read as"), *zip(names, shares, readings, strict=True)]
+    yield "Columns", rows
+
+
+def _readings(fitted: Fitted) -> list[str]:
+    reader: Any = fitted.reader
+    if isinstance(reader, Schema):
+        found = [*map(_reading, reader.columns)]
+        for j in dict(reader.calendar):
+            found[j] += "; with its " + ", ".join(part for k, part in reader.calendar if k == j)
+    else:
+        kinds = (
+            "labels" if j in reader.rules.categorical else "number"
+            for j in range(len(reader.names))
+        )
+        found = [f"{kind}, as the ensemble reads it" for kind in kinds]
+        for j in reader.rules.ignored:
+            found[j] = "dropped: the ensemble ignores it"
+    for j in fitted.review.constant if fitted.review else ():
+        found[j] = "dropped: one value in every row"
+    for j in sorted({*fitted.offset_columns.positions}) if fitted.offset_columns else ():
+        found.insert(j, "offset")
+    return [*map(_shown, found)]
+
+
+def _reading(column: FittedColumn) -> str:
+    if column.kind == "empty":
+        rare = f"none of its {column.rare} labels is in two rows, as with an identifier"
+        return "dropped: " + (rare if column.rare else "no values to learn from")
+    parts = [
+        f"{len(column.labels):,} labels: {_some(column.labels)}" if column.labels else column.kind
+    ]
+    if column.notations:
+        parts[0] += f", from text ({column.notations[0]})"
+    facts = {
+        f"in {column.unit!r}": column.unit,
+        f"{_some(column.strays)} taken as gaps": column.strays,
+        f"{column.rare} rare labels taken as gaps": column.rare,
+        f"{1 - (column.known or 1):.1%} gaps": (column.known or 1) < 1,
+    }
+    return "; ".join(parts + [fact for fact, holds in facts.items() if holds])
+
+
+def _some(texts: Sequence[str]) -> str:
+    cut = (t[:_LONGEST_EXAMPLE] + "..." * (len(t) > _LONGEST_EXAMPLE) for t in texts[:_EXAMPLES])
+    return ", ".join(map(repr, cut)) + ", ..." * (len(texts) > _EXAMPLES)
+
+
+def _shown(text: str) -> str:
+    """A line break or a terminal's escape code would otherwise act, and not be seen."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
