@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
@@ -38,6 +38,7 @@ CHUNK_BYTES = 1 << 24
 _SCRATCH = 32
 
 
+@dataclass(eq=False, repr=False)
 class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     """Encode each row as one bit per inner node of a tree ensemble: 0 for left, 1 for right.
 
@@ -76,26 +77,13 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     [0, 1]
     """
 
-    # For pickles that have neither.
+    estimator: Any = None
+    unique: bool = False
+    _: KW_ONLY
+    n_rounds: int | None = None
+    missing: float | None = None
     categories: Categories | None = None
     unseen: Unseen | None = None
-
-    def __init__(
-        self,
-        estimator: Any = None,
-        unique: bool = False,
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-        categories: Categories | None = None,
-        unseen: Unseen | None = None,
-    ) -> None:
-        self.estimator = estimator
-        self.unique = unique
-        self.n_rounds = n_rounds
-        self.missing = missing
-        self.categories = categories
-        self.unseen = unseen
 
     @classmethod
     def from_model(

@@ -135,11 +135,6 @@ def _bit_layer(
 
 
 def _dropout(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:
-    """`F.dropout` draws from the caller's generator, and once a cell; this draws once for four."""
-    words = torch.empty(-(-x.numel() // 4), dtype=torch.int64, device=x.device)
-    words.random_(-(2**63), None, generator=generator)  # all 64 bits
-    noise = words.view(torch.int16)[: x.numel()].view_as(x)
-    # The noise is even over [-2**15, 2**15), so the share `rate` of it lies below this.
-    least_kept = 2**16 * (rate - 0.5)
-    keep = noise.to(x.dtype).ge_(least_kept)
-    return x * keep.div_(1 - rate)
+    """`F.dropout` can draw from no generator but the global one."""
+    noise = torch.rand(x.shape, generator=generator, device=x.device)
+    return x * (noise >= rate) / (1 - rate)
