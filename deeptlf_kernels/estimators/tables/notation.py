@@ -17,6 +17,8 @@ MARKS = {"decimal point": (".", ","), "decimal comma": (",", ".")}
 ORDERS = {"day first": "dmy", "month first": "mdy", "year first": "ymd"}
 # For a column such as 1.500 and 26.386. Its order is the same whatever the dot means, until 225.
 DOTTED = "a dot in every number"
+# Units that scale their number. Without its sign 5 could be 5% or 500%, and 900 is less than 1.5k.
+SCALES = {"%", "k", "K", "M", "B", "mn", "bn"}
 
 Value = float | dt.datetime | dt.time
 
@@ -56,9 +58,9 @@ def read(text: str, notations: tuple[str, ...] = (), unit: str = "") -> Value | 
         return math.nan
     # What Python reads by itself needs no more, unless a notation gives the dot another meaning.
     first = notations[0] if notations else ""
-    if first in MARKS and unit != "%" and text.isdecimal():
+    if first in MARKS and unit not in SCALES and text.isdecimal():
         return float(text)
-    if notations in ((), ("decimal point",)) and unit != "%" and _PLAIN.fullmatch(text):
+    if notations in ((), ("decimal point",)) and unit not in SCALES and _PLAIN.fullmatch(text):
         return float(text)
     if (not first or first in ORDERS) and ((moment := _iso(text)) or not first):
         return moment
@@ -107,11 +109,8 @@ def _number(text: str, notation: str, unit: str) -> float | None:
         text = re.sub(rf"[{group}\s'\u2019]", "", text)
     if group in text or not _PLAIN.fullmatch(text := text.replace(mark, ".")):
         return None
-    value = float(text)
-    if unit != "%":
-        return value
-    # Without its sign, 5 could be 5% or 500%.
-    return value / 100 if found or not value else None
+    value = float(text) / (100 if unit == "%" else 1)
+    return None if value and unit in SCALES and not found else value
 
 
 def _iso(text: str) -> dt.datetime | None:

@@ -166,7 +166,8 @@ def _typed_key(name: str, files: Sequence[File]) -> Any:
     with suppress(ValueError):
         values = _as_stated(texts, next(stated, {}))
     for file, value in zip(files, values, strict=True):
-        file.keys[name] = value.as_py()
+        if name in file.keys:
+            file.keys[name] = value
     return pa.field(name, values.type)
 
 
@@ -243,21 +244,16 @@ def _pandas_columns(schema: Any) -> list[dict[str, Any]]:
 
 def conform(batch: Any, schema: Any, keys: dict[str, Any], path: str) -> Any:
     """A column that the file lacks comes from its folders' names."""
-    stored = dict(zip(batch.schema.names, batch.columns, strict=True))
-
-    def column(name: str, kind: Any) -> Any:
-        if name not in stored:
-            return pa.repeat(pa.scalar(keys[name], kind), len(batch))
-        if (values := stored[name]).type == kind:
-            return values
+    columns, stored = [], dict(zip(batch.schema.names, batch.columns, strict=True))
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        values = stored[name] if name in stored else pa.repeat(keys[name], len(batch))
         try:
-            return values.cast(kind, safe=not pa.types.is_floating(kind))
+            columns.append(values.cast(kind, safe=not pa.types.is_floating(kind)))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise ValueError(
                 f"column {name!r} of {path} cannot be read as {kind}: {error}"
             ) from None
-
-    return pa.record_batch([column(field.name, field.type) for field in schema], schema=schema)
+    return pa.record_batch(columns, schema=schema)
 
 
 @contextmanager

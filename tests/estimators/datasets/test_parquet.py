@@ -200,6 +200,15 @@ def test_a_column_that_one_file_lacks_is_refused(tmp_path, filtered):
     assert len(whole(source, "b")) == 80
 
 
+def test_a_file_outside_the_partitions_needs_their_column(tmp_path):
+    ROWS.to_parquet(tmp_path, partition_cols=["b"])
+    ROWS.drop(columns="b").to_parquet(tmp_path / "late.parquet")
+    with pytest.raises(ValueError, match=r"late.parquet lacks the columns \['b'\]"):
+        whole(ParquetSource(tmp_path), "b")
+    ROWS.to_parquet(tmp_path / "late.parquet")
+    assert whole(ParquetSource(tmp_path), "b")["b"].to_pylist() == [*sorted(ROWS.b), *ROWS.b]
+
+
 def test_periods_of_two_lengths_are_refused(tmp_path):
     for length in "MD":
         periods = pd.period_range("2020", periods=2, freq=length)
