@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from deeptlf_runtime.ensemble import Margin
-from deeptlf_runtime.importers import import_file, import_model
+from deeptlf_runtime.importers import ModelFile, import_model
 from deeptlf_runtime.plan import make_plan
 from deeptlf_runtime.trees import DTYPES, MAX_FEATURES, Trees, distinct, to_float32, validate
 
@@ -70,12 +70,8 @@ class Forest(NamedTuple):
 
         Parameters
         ----------
-        model
-            The fitted estimator, or its booster.
-        n_rounds : int, optional
-            How many rounds to read. By default, it stops where the model's own `predict` stops.
-        missing : float, optional
-            Overrides the value that the model treats as missing, besides NaN.
+        model, n_rounds, missing
+            As for `TreeModel.from_model`.
 
         Examples
         --------
@@ -87,23 +83,13 @@ class Forest(NamedTuple):
         return from_trees(import_model(model, n_rounds=n_rounds, missing=missing).trees)
 
     @classmethod
-    def from_file(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-    ) -> "Forest":
+    def from_file(cls, path: str | os.PathLike[str], **options: Any) -> "Forest":
         """Flatten a file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
 
         Parameters
         ----------
-        path : str or path
-            Its content, not its name, says which format it is.
-        n_rounds : int, optional
-            How many rounds to read. It must be given if an XGBoost Booster stopped early.
-        missing : float, optional
-            A value that counts as missing, besides NaN. XGBoost's files do not record theirs.
+        path, **options
+            As for `TreeModel.from_file`. The options are `n_rounds` and `missing`.
 
         Examples
         --------
@@ -113,7 +99,7 @@ class Forest(NamedTuple):
         >>> dk.Forest.from_file("model.ubj", n_rounds=3).n_trees
         3
         """
-        return from_trees(import_file(path, n_rounds=n_rounds, missing=missing).trees)
+        return cls.from_model(ModelFile.read(path), **options)
 
     @classmethod
     def from_arrays(

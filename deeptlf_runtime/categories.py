@@ -1,7 +1,5 @@
 """A model's rules, with what its owner or a frame settles of its labels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, get_args

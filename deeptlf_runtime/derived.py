@@ -4,13 +4,11 @@ Each looks a row up in a table of counts, and is `((count + a) / (total + b) + s
 float32. A table's key is a hash of a few *parts* of the row: labels, and outcomes of tests.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -48,47 +46,34 @@ class Table(NamedTuple):
 
 class Column(NamedTuple):
     table: int
-    slot: int = 0
-    formula: tuple[float, ...] = (0, 1, 0, 1)  # a, b, shift and scale
+    slot: int
+    formula: tuple[float, ...]  # a, b, shift and scale
 
 
 def one_hot(column: int, label: int) -> Table:
-    """The table for a default `Column` that is 1 for the label with this hash, and otherwise 0."""
+    """A table whose count is 1 for the label with this hash, and otherwise 0. Its total is 0."""
     part = Part(column, Reads.LABEL_IS, label)
     key = _extended(np.zeros(1, np.uint64), np.ones(1, np.uint64))
     return Table("OneHot", (part,), key, np.array([[0, 1], [0, 0]]))
-
-
-# Of each array, the type and the shape. A letter is a size that must be the same throughout.
-LAYOUT: dict[str, tuple[str, tuple[str | int, ...]]] = {
-    "parts": ("<f8", ("P", 3)),  # a `Part` a row
-    # A key's parts, counted from 1. It is padded in front with 0, which leaves a hash at 0.
-    "table_parts": ("<i4", ("T", "L")),
-    "table_kind": ("u1", ("T",)),
-    "table_rest": ("<i8", ("T",)),  # where in `counts` the row for any other key starts
-    "keys": ("<u8", ("K",)),  # sorted
-    "key_row": ("<i8", ("K",)),
-    "counts": ("<f4", ("N",)),
-    "column_table": ("<i4", ("C",)),
-    "column_slot": ("<i4", ("C",)),
-    "formula": ("<f4", (4, "C")),
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Derived:
     """All of a model's derived columns, in flat arrays so that a single row is cheap too."""
 
-    parts: np.ndarray
-    table_parts: np.ndarray
-    table_kind: np.ndarray
-    table_rest: np.ndarray
-    keys: np.ndarray
-    key_row: np.ndarray
-    counts: np.ndarray
-    column_table: np.ndarray
-    column_slot: np.ndarray
-    formula: np.ndarray
+    # With each array's type and shape. A letter is a size that must be the same throughout.
+    parts: Annotated[np.ndarray, "<f8", ("P", 3)]  # a `Part` a row
+    # A key's parts, counted from 1. It is padded in front with 0, which leaves a hash at 0.
+    table_parts: Annotated[np.ndarray, "<i4", ("T", "L")]
+    table_kind: Annotated[np.ndarray, "u1", ("T",)]
+    # Where in `counts` the row for any other key starts.
+    table_rest: Annotated[np.ndarray, "<i8", ("T",)]
+    keys: Annotated[np.ndarray, "<u8", ("K",)]  # sorted
+    key_row: Annotated[np.ndarray, "<i8", ("K",)]
+    counts: Annotated[np.ndarray, "<f4", ("N",)]
+    column_table: Annotated[np.ndarray, "<i4", ("C",)]
+    column_slot: Annotated[np.ndarray, "<i4", ("C",)]
+    formula: Annotated[np.ndarray, "<f4", (4, "C")]
 
     def __post_init__(self) -> None:
         sizes: dict[str | int, int] = {3: 3, 4: 4}
@@ -111,7 +96,7 @@ class Derived:
             raise ValueError("the derived columns are inconsistent: an index is out of range")
 
     @classmethod
-    def of(cls, tables: Sequence[Table], columns: Sequence[Column]) -> Derived:
+    def of(cls, tables: Sequence[Table], columns: Sequence[Column]) -> Self:
         longest = max(len(table.parts) for table in tables)
         if longest > MAX_PARTS:
             raise ValueError(f"a statistic combines {longest} features; the limit is {MAX_PARTS}")
@@ -144,7 +129,7 @@ class Derived:
             "formula": np.transpose([column.formula for column in columns]),
         }
         with np.errstate(over="ignore"):
-            return cls(**{name: np.array(a, LAYOUT[name][0]) for name, a in arrays.items()})
+            return cls(**arrays)
 
     def __len__(self) -> int:
         return len(self.column_table)
@@ -152,9 +137,6 @@ class Derived:
     def __eq__(self, other: object) -> bool:
         same = (np.array_equal(a, getattr(other, name)) for name, a in self.arrays().items())
         return isinstance(other, Derived) and all(same)
-
-    def __repr__(self) -> str:
-        return f"Derived({len(self)} columns)"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Derived, tuple(self.arrays().values())
@@ -218,6 +200,9 @@ class Derived:
         keys = _extended(np.zeros(1, np.uint64), hashes.astype(np.int64).view(np.uint64))
         keys += _salts(len(self.table_kind))[self.own_tables[column]]
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
+
+
+LAYOUT = {name: hint.__metadata__ for name, hint in Derived.__annotations__.items()}
 
 
 def _extended(key: np.ndarray, part: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """A forest in the form that the native kernels read."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A fitted ensemble as plain data: its trees, and what trees leave out."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -164,8 +164,7 @@ class Explanations(Predictions):
         return result
 
     def _by_cover(self, model: Served, players: Players, pairs: bool) -> Game:
-        kernel, _ = _remembered(model, players, None, pairs)
-        return functools.partial(kernel.run, threads=model.threads, keep=True)
+        return _game(model, players, None, pairs, np.inf)
 
 
 def _by_background(
@@ -185,54 +184,36 @@ def _by_background(
             raise ValueError("there are no rows")
         for part in others.parts(max(BACKGROUND_CELLS // model.rules.width, 1)):
             rows = read(model.rules, part, owner, model.threads)
-            yield part.n_rows / others.n_rows, _against(model, players, rows, table.n_rows)
+            yield part.n_rows / others.n_rows, _game(model, players, rows, False, table.n_rows)
     except (TypeError, ValueError) as error:
         raise type(error)(f"in background: {error}") from None
 
 
-def _against(model: Served, players: Players, background: np.ndarray, n_rows: int) -> Game:
-    """Its tables are large, and are kept only if X has more runs or the background came before."""
-    if background.size <= _REMEMBERED_CELLS:
-        kernel, again = _remembered(model, players, background, False)
-    else:
-        kernel, again = _kernel(model, players, background, False), False
-    return lambda x, out, report: kernel.run(
-        x, out, report, model.threads, again or len(x) < n_rows
-    )
+def _game(
+    model: Served, players: Players, background: np.ndarray | None, pairs: bool, n_rows: float
+) -> Game:
+    """Preparing a kernel is most of the time of a few rows, so the last of each kind is remembered.
 
-
-def _remembered(
-    model: Served, players: Players, background: np.ndarray | None, pairs: bool
-) -> tuple[_native.TreeShap, bool]:
-    """The last kernel of this kind, if the values are the same, and whether they are.
-
-    Preparing one is most of the time of a few rows. It holds copies, since a module's leaves and a
-    user's background may change.
+    It holds copies, since a module's leaves and a user's background may change. A background's
+    tables are large, so they are kept only if it came before, or X's `n_rows` take several runs.
     """
-    values: list[Any] = [model.leaves, model.base, model.tree_output, model.cover, background]
-    kind = background is None, pairs
-    last, kernel = model.engine.memo.get(kind, ((), None))
-    if kernel is not None and all(map(_same_bits, last, values)):
-        return kernel, True
-    leaves, base, tree_output, cover, rows = copies = [copy.copy(array) for array in values]
-    own = model._replace(leaves=leaves, base=base, tree_output=tree_output, cover=cover)
-    model.engine.memo[kind] = copies, (kernel := _kernel(own, players, rows, pairs))
-    return kernel, False
+    cover = np.ascontiguousarray(model.cover, model.base.dtype) if background is None else None
+    values: list[Any] = [model.leaves, model.base, model.tree_output, cover, background]
+    memo = model.engine.memo if background is None or background.size <= _REMEMBERED_CELLS else {}
+    last, kernel = memo.get(kind := (background is None, pairs), ((), None))
+    if not (again := kernel is not None and all(map(_same_bits, last, values))):
+        last = list(map(copy.copy, values))
+        who = players.of_column, model.rules.n_features + len(players.sets)
+        arguments = model.engine.forest, *last[:3], *who, *last[3:], pairs
+        kernel = _native.TreeShap(*arguments)
+        memo[kind] = last, kernel
+    return lambda x, *rest: kernel.run(x, *rest, model.threads, again or len(x) < n_rows)
 
 
 def _same_bits(a: np.ndarray | None, b: np.ndarray | None) -> bool:
     if a is None or b is None:
         return a is b
     return a.dtype == b.dtype and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}"))
-
-
-def _kernel(
-    model: Served, players: Players, background: np.ndarray | None, pairs: bool
-) -> _native.TreeShap:
-    values = model.leaves, model.base, model.tree_output
-    who = players.of_column, model.rules.n_features + len(players.sets)
-    cover = np.ascontiguousarray(model.cover, model.base.dtype) if background is None else None
-    return _native.TreeShap(model.engine.forest, *values, *who, cover, background, pairs)
 
 
 def _report(bar: Progress, before: float, step: float, share: float) -> None:
@@ -242,19 +223,12 @@ def _report(bar: Progress, before: float, step: float, share: float) -> None:
 def _names_and_cells(model: Served, table: Table, owner: str) -> tuple[list[str], np.ndarray]:
     """X's own, in the model's order."""
     places = find_columns(model.rules, table.names, table.width, owner)
-    names = [
-        table.name(k) if table.names and k is not None else _stored_name(model, j)
-        for j, k in enumerate(places)
-    ]
+    named = zip(places, model.rules.shown_names(), strict=True)
+    names = [table.name(k) if table.names and k is not None else own for k, own in named]
     if isinstance(table, Sparse):
         return names, to_matrix(model.rules, table, owner)[:, : len(names)]
     dropped = np.full(table.n_rows, np.nan)
     return names, np.stack([dropped if k is None else _shown(table.column(k)) for k in places], 1)
-
-
-def _stored_name(model: Served, j: int) -> str:
-    key = model.rules.key(j)
-    return key if isinstance(key, str) else f"x{j}"
 
 
 def _shown(column: Column) -> np.ndarray:

@@ -1,6 +1,6 @@
 """From the node arrays of any tree library to `Trees`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -36,53 +36,51 @@ class SourceTrees:
     zero_missing: np.ndarray | None = None  # [M]: values within ZERO_BAND of zero are missing too
     categorical: np.ndarray | None = None  # [M]
     listed_right: np.ndarray | None = None  # [M]: listed values go right and all others left
-    category_node: np.ndarray | None = None  # [K], an index into M
-    category: np.ndarray | None = None  # [K]
+    category_node: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # [K], into M
+    category: np.ndarray = field(default_factory=lambda: np.zeros(0))  # [K]
     category_rule: Literal["floor", "trunc", "exact"] = "floor"  # how x meets the listed values
 
 
 def flatten(source: SourceTrees) -> tuple[Trees, np.ndarray]:
     """The trees, and the index into M of each of their leaves. Unreachable nodes are dropped."""
-    size = len(source.left)
     nodes, leaves, roots, children = _native.breadth_first(
         source.tree_start, source.left, source.right
     )
 
-    def per_node(name: str, dtype: type) -> np.ndarray:
-        values = getattr(source, name)
-        if values is None:
-            return np.zeros(len(nodes), dtype)
-        if np.shape(values) != (size,):
-            raise ValueError(
-                f"inconsistent model: {size} nodes, but {name} has shape {np.shape(values)}"
-            )
-        return np.asarray(values)[nodes].astype(dtype)
+    def per_node(values: np.ndarray | None, dtype: type) -> np.ndarray:
+        return np.zeros(len(nodes), dtype) if values is None else values[nodes].astype(dtype)
 
     if not 0 <= source.n_features <= MAX_FEATURES:
         raise ValueError(f"the model has {source.n_features} features; the limit is {MAX_FEATURES}")
-    feature = per_node("feature", np.int64)
+    feature = per_node(source.feature, np.int64)
     if (outside := (feature < 0) | (feature >= source.n_features)).any():
         raise ValueError(
             f"inconsistent model: feature {feature[outside][0]} is out of range "
             f"for {source.n_features} features"
         )
 
-    categorical = per_node("categorical", bool)
-    bound = np.where(categorical, np.nan, per_node("threshold", np.float64))
+    categorical = per_node(source.categorical, bool)
+    bound = np.where(categorical, np.nan, per_node(source.threshold, np.float64))
     rule = np.where(
         categorical,
-        Kind[source.category_rule.upper()] + LISTED_RIGHT * per_node("listed_right", bool),
-        Kind.ZERO_MISSING * per_node("zero_missing", bool)
+        Kind[source.category_rule.upper()] + LISTED_RIGHT * per_node(source.listed_right, bool),
+        Kind.ZERO_MISSING * per_node(source.zero_missing, bool)
         + NEVER_RIGHT * (source.inclusive & (bound == np.inf)),
     ).astype(np.uint8)
 
-    owner, category = _listed(source, nodes[categorical], np.flatnonzero(categorical))
+    # Only the categories that a row can match are kept.
+    position = np.full(len(source.left), -1, np.int32)
+    position[nodes[categorical]] = np.flatnonzero(categorical)
+    owner, category = position[source.category_node], source.category.astype(np.float64)
+    keep = (owner >= 0) & (source.keeps_float64 | (to_float32(category) == category))
+    owner, category = owner[keep], category[keep]
+
     wide = slice(None if source.keeps_float64 else 0)
     missing = to_float32(np.array([source.missing]))
     trees = Trees(
         feature=feature.astype(np.int32),
         threshold=least_above(bound) if source.inclusive else to_float32(bound),
-        default_left=per_node("default_left", bool),
+        default_left=per_node(source.default_left, bool),
         columns=np.empty((source.n_features, 0), np.uint8),
         roots=roots,
         links=children.reshape(-1, 2),
@@ -95,19 +93,3 @@ def flatten(source: SourceTrees) -> tuple[Trees, np.ndarray]:
     )
     validate(trees)
     return trees, leaves
-
-
-def _listed(source: SourceTrees, old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The (node, category) pairs that a row can match, with nodes `old` renumbered to `new`."""
-    if source.category_node is None or source.category is None:
-        return np.empty(0, np.int32), np.empty(0)
-    owner = np.asarray(source.category_node, np.int64)
-    category = np.asarray(source.category, np.float64)
-    if owner.shape != category.shape or ((owner < 0) | (owner >= len(source.left))).any():
-        raise ValueError("inconsistent model: the category lists do not match the nodes")
-    if np.isnan(category).any():
-        raise ValueError("inconsistent model: a listed category is NaN")
-    position = np.full(len(source.left), -1, np.int32)
-    position[old] = new
-    keep = (position[owner] >= 0) & (source.keeps_float64 | (to_float32(category) == category))
-    return position[owner[keep]], category[keep]

@@ -1,7 +1,5 @@
 """Links: how a margin becomes a mean or a probability."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

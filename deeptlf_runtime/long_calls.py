@@ -1,7 +1,5 @@
 """What a call that may be long or large owes its user: progress, and an early refusal."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

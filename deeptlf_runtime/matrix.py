@@ -3,8 +3,6 @@
 Everything here follows from a model's `InputRules`, so no tree library is needed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

@@ -5,8 +5,6 @@ that it counts. Those that count one set of several are one more player, whose g
 equally.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

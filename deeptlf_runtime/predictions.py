@@ -1,7 +1,5 @@
 """What `TreeModel` and `HardForest` do with raw rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ import numpy as np
 from . import _native
 from .engine import Engine
 from .ensemble import Margin
+from .imported import Imported
 from .matrix import at_hand, matrices
 from .reading.table import Sparse, as_array, read_table
 from .rules import InputRules
@@ -34,13 +33,9 @@ class Served(NamedTuple):
 Step = Callable[[_native.Forest, np.ndarray, int], np.ndarray]
 
 
-class Predictions:
+class Predictions(Imported):
     def _served(self) -> Served:
         raise NotImplementedError
-
-    def _recorded(self) -> Served | None:
-        """None for a model of bare trees. An attribute that raised would break `hasattr`."""
-        return self._served()
 
     def predict(self, X: Any, base_margin: Any = None) -> np.ndarray | list[np.ndarray]:
         """The prediction with the objective's link applied, as a booster's own `predict` gives it.
@@ -142,34 +137,33 @@ class Predictions:
         features, forest = None, model.engine.forest
         if isinstance(table, Sparse) and not model.rules.derived:
             features, forest = model.engine.narrow
-        result, done = None, 0
+        done = 0
         for x in matrices(model.rules, table, type(self).__name__, model.threads, features, width):
             part = step(forest, x, done)
             if len(x) == table.n_rows:
                 return part
-            if result is None:
+            if not done:
                 result = np.empty((table.n_rows, *part.shape[1:]), part.dtype)
             result[done : done + len(x)] = part
             done += len(x)
             del x  # so that the next run can have its memory
-        assert result is not None
         return result
 
     @property
     def feature_names_in_(self) -> np.ndarray | None:
         """The names of X's columns, as the model stores them."""
-        names = model.rules.names if (model := self._recorded()) else None
+        names = model.rules.names if (model := self._known_source()) else None
         return None if names is None else np.array(names, object)
 
     @property
     def n_features_in_(self) -> int | None:
         """The number of X's columns."""
-        return model.rules.n_features if (model := self._recorded()) else None
+        return model.rules.n_features if (model := self._known_source()) else None
 
     @property
     def categories_(self) -> dict[str | int, list[Any]] | None:
         """Each column's labels in training order, by its name, or by position if it has none."""
-        if not (model := self._recorded()):
+        if not (model := self._known_source()):
             return None
         rules = model.rules
         labels = {**rules.known, **rules.labels}
@@ -180,12 +174,12 @@ class Predictions:
     @property
     def classes_(self) -> np.ndarray | list[np.ndarray] | None:
         """A classifier's classes, in the order of its probabilities; a list for several targets."""
-        return model.classes if (model := self._recorded()) else None
+        return model.classes if (model := self._known_source()) else None
 
     @property
     def objective_(self) -> str | None:
         """The objective, by its library's name."""
-        return (model.margin.link.objective or None) if (model := self._recorded()) else None
+        return (model.margin.link.objective or None) if (model := self._known_source()) else None
 
 
 def _bias(model: Served, base_margin: Any, n_rows: int) -> Callable[[int, int | None], np.ndarray]:

@@ -1,7 +1,5 @@
 """What earlier releases stored of a model's input rules, converted as it is read."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What a model knows of its columns, and how its library reads a table."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -107,6 +105,9 @@ class InputRules:
 
     def column_name(self, j: int) -> str:
         return f"column {self.key(j)!r}"
+
+    def shown_names(self) -> list[str]:
+        return [name or f"x{j}" for j, name in enumerate(self.names or [""] * self.n_features)]
 
     def tensor_names(self, names: Sequence[str]) -> list[str]:
         """The names of the matrix's columns, from those of X's."""

@@ -1,7 +1,7 @@
 """The stored part of a forest, as NumPy arrays, and the checks that it must pass."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -34,18 +34,18 @@ class Trees(NamedTuple):
     Float64 values travel as their bits in int64, since some devices have no float64.
     """
 
-    feature: np.ndarray  # [N]
-    threshold: np.ndarray  # [N]: left when x < threshold
-    default_left: np.ndarray  # [N]
-    columns: np.ndarray  # [n_features, 0]
-    roots: np.ndarray  # [T]: a node, or ~leaf; leaves are numbered breadth first too
-    links: np.ndarray  # [N, 2]: the children, likewise; or [0, 2] without tree structure
-    missing: np.ndarray  # [1]: a value that counts as NaN
-    rule: np.ndarray  # [N]: a Kind and flags
-    bound64: np.ndarray  # [N]: float64 input is not rounded, and goes left when x <= this
-    category_node: np.ndarray  # [K]
-    category32: np.ndarray  # [K]: NaN where float32 cannot hold the value
-    category64: np.ndarray  # [K]: present with bound64
+    feature: Annotated[np.ndarray, "i4"]  # [N]
+    threshold: Annotated[np.ndarray, "f4"]  # [N]: left when x < threshold
+    default_left: Annotated[np.ndarray, "?"]  # [N]
+    columns: Annotated[np.ndarray, "u1"]  # [n_features, 0]
+    roots: Annotated[np.ndarray, "i4"]  # [T]: a node, or ~leaf; leaves are breadth first too
+    links: Annotated[np.ndarray, "i4"]  # [N, 2]: the children, likewise; [0, 2] without trees
+    missing: Annotated[np.ndarray, "f4"]  # [1]: a value that counts as NaN
+    rule: Annotated[np.ndarray, "u1"]  # [N]: a Kind and flags
+    bound64: Annotated[np.ndarray, "i8"]  # [N]: float64 is not rounded, and goes left if x <= this
+    category_node: Annotated[np.ndarray, "i4"]  # [K]
+    category32: Annotated[np.ndarray, "f4"]  # [K]: NaN where float32 cannot hold the value
+    category64: Annotated[np.ndarray, "i8"]  # [K]: present with bound64
 
     def rules(self) -> np.ndarray:
         return self.rule if len(self.rule) else np.zeros(len(self.feature), np.uint8)
@@ -60,17 +60,11 @@ class Trees(NamedTuple):
         return self.category64.view(np.float64) if wide else self.category32.astype(np.float64)
 
 
-DTYPES = dict(
-    zip(
-        Trees._fields,
-        map(np.dtype, ["i4", "f4", "?", "u1", "i4", "i4", "f4", "u1", "i8", "i4", "f4", "i8"]),
-        strict=True,
-    )
-)
+DTYPES = {name: np.dtype(*hint.__metadata__) for name, hint in Trees.__annotations__.items()}
 
 
 def to_float32(values: np.ndarray | float) -> np.ndarray:
-    with np.errstate(over="ignore", under="ignore"):
+    with np.errstate(all="ignore"):
         return np.asarray(values).astype(np.float32)
 
 
@@ -84,6 +78,14 @@ def least_above(bound: np.ndarray) -> np.ndarray:
     rounded = to_float32(bound)
     with np.errstate(over="ignore", under="ignore"):
         return np.where(rounded > bound, rounded, np.nextafter(rounded, np.float32(np.inf)))
+
+
+def last_below(threshold: np.ndarray) -> np.ndarray:
+    """The greatest float64 that rounds to a float32 below each threshold."""
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        below = np.nextafter(threshold, np.float32(-np.inf)).astype(np.float64)
+        middle = (np.maximum(below, -(2.0**128)) + threshold) / 2
+        return np.where(to_float32(middle) < threshold, middle, np.nextafter(middle, -np.inf))
 
 
 def _require(ok: np.ndarray | np.bool_ | bool, problem: str) -> None:

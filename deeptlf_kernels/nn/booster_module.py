@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deeptlf_runtime.categories import Categories, with_categories
 from deeptlf_runtime.ensemble import Ensemble, Margin
+from deeptlf_runtime.imported import Imported
 from deeptlf_runtime.matrix import to_matrix
-from deeptlf_runtime.rules import InputRules, Unseen
+from deeptlf_runtime.rules import InputRules
 
 from ..forest import Forest
 from ..ops.checks import NO_TREES
@@ -33,10 +33,10 @@ class Source(NamedTuple):
     classes: np.ndarray | None = None
 
 
-class BoosterModule(ForestModule):
+class BoosterModule(Imported, ForestModule):
     """A module that reads tables as its booster's library does, without that library.
 
-    Its constructor takes `forest, leaves, base`, and `tree_output` and `dtype` by name.
+    Its constructor takes `forest, leaves, base`, and `tree_output` by name.
     """
 
     # The names of the `ForestBuffers` child, and of the buffer that keeps those `leaves`.
@@ -44,6 +44,7 @@ class BoosterModule(ForestModule):
     _LEAVES: ClassVar[str]
 
     _source: Source | None = None
+    base: Tensor
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> Self:
@@ -75,22 +76,15 @@ class BoosterModule(ForestModule):
             )
         trees = _under(f"{cls._TREES}.", own)
         forest = Forest.from_state(trees).to(own["base"].device)
-        module = cls._shaped_for(forest, own[cls._LEAVES], own["base"], trees.get("tree_output"))
-        module.load_state_dict(own)
+        module = cls(forest, own[cls._LEAVES], own["base"], tree_output=trees.get("tree_output"))
+        # By assignment, so that each tensor keeps its dtype.
+        module.load_state_dict({key: value.clone() for key, value in own.items()}, assign=True)
         return module
-
-    @classmethod
-    def _shaped_for(
-        cls, forest: Forest, leaves: Tensor, base: Tensor, tree_output: Tensor | None
-    ) -> Self:
-        return cls(forest, leaves, base, tree_output=tree_output)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         trees = _under(f"{prefix}{self._TREES}.", state_dict)
         if "tree_output" in trees and "roots" in trees:
-            _check_tree_output(
-                trees["tree_output"], trees["roots"].numel(), len(self.get_buffer("base"))
-            )
+            _check_tree_output(trees["tree_output"], trees["roots"].numel(), len(self.base))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _trees(self) -> ForestBuffers:
@@ -104,38 +98,15 @@ class BoosterModule(ForestModule):
             self._source = Source(booster.rules, bare, self._trees()._signs, *rest)
         return self
 
-    def _known_source(self) -> Source | None:
-        current = self._source is not None and tuple(self._source.signs) == self._trees()._signs
-        return self._source if current else None
-
-    def _require_source(self) -> Source:
-        if (source := self._known_source()) is None:
+    def _known_source(self, required: bool = False) -> Any:
+        if self._source is not None and tuple(self._source.signs) == self._trees()._signs:
+            return self._source
+        if required:
             raise ValueError(
                 f"this {type(self).__name__} was built from tensors or loaded from another "
                 "model's state_dict, so it does not know its booster's columns, labels and "
                 "objective: call it on a tensor, or make it with from_model or from_file"
             )
-        return source
-
-    def set_categories(self, categories: Categories | None, unseen: Unseen | None = None) -> Self:
-        """Give a module that is already loaded its labels, and return it.
-
-        Parameters
-        ----------
-        categories, unseen
-            As for `TreeModel.from_model`.
-
-        Examples
-        --------
-        >>> import pandas as pd, xgboost, deeptlf_kernels as dk
-        >>> codes = pd.DataFrame({"size": [0, 1, 2] * 10})
-        >>> model = dk.HardForest.from_model(xgboost.XGBRegressor().fit(codes, codes["size"]))
-        >>> model.set_categories({"size": ["S", "M", "L"]}).to_tensor({"size": "L"})
-        tensor([[2.]])
-        """
-        source = self._require_source()
-        self._source = source._replace(rules=with_categories(source.rules, categories, unseen))
-        return self
 
     def to_tensor(self, X: Any) -> Tensor:
         """X as the module's input, on the module's device.
@@ -154,8 +125,11 @@ class BoosterModule(ForestModule):
         >>> dk.HardForest.from_model(booster).to_tensor(X).tolist()
         [[1.0, 30.0], [0.0, nan]]
         """
-        x = torch.from_numpy(to_matrix(self._require_source().rules, X, type(self).__name__))
-        return x.to(self._trees().mark.device)
+        x = to_matrix(self._known_source(required=True).rules, X, type(self).__name__)
+        return torch.from_numpy(x).to(self._trees().mark.device)
+
+    def extra_repr(self) -> str:
+        return f"out_features={len(self.base)}"
 
 
 def _under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

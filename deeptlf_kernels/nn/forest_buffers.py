@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -203,21 +204,9 @@ class ForestBuffers(torch.nn.Module):
             return
         try:
             forest = Forest.from_state(state)
+            _check_replacement(forest, self._source.forest)
         except ValueError as error:
             error_msgs.append(f"{prefix.rstrip('.')}: {error}")
-            return
-        if forest.n_nodes != self._here.forest.n_nodes:
-            error_msgs.append(
-                f"{prefix.rstrip('.')}: the stored forest has {forest.n_nodes} nodes, "
-                f"but the module was built for {self._here.forest.n_nodes}"
-            )
-            return
-        if _differ_by_rounding(forest, self.with_contents()):
-            error_msgs.append(
-                f"{prefix.rstrip('.')}: the stored thresholds differ from the module's only by "
-                "rounding, which would reroute tied rows. Leave a forest's entries out of any "
-                "average of state_dicts"
-            )
             return
         assign = local_metadata.get("assign_to_params_buffers", False)
         device = (state["feature"] if assign else self.mark).device
@@ -243,14 +232,18 @@ def require_forest(forest: Any) -> Forest:
     return forest
 
 
-def _differ_by_rounding(new: Forest, held: Forest | None) -> bool:
-    if held is None or not new.feature.equal(held.feature.cpu()):
-        return False
-    near, same = (
-        new.threshold.allclose(held.threshold.cpu(), rtol, atol=0, equal_nan=True)
-        for rtol in (1e-6, 0.0)
-    )
-    return near and not same
+def _check_replacement(new: Forest, held: Forest) -> None:
+    if new.n_nodes != held.n_nodes:
+        raise ValueError(
+            f"the stored forest has {new.n_nodes} nodes, and the module was made for {held.n_nodes}"
+        )
+    if not held.feature.is_meta and new.feature.equal(held.feature.cpu()):
+        within = partial(new.threshold.allclose, held.threshold.cpu(), atol=0, equal_nan=True)
+        if within(rtol=1e-6) and not within(rtol=0):
+            raise ValueError(
+                "the stored thresholds differ from the module's only by rounding, which would "
+                "reroute tied rows. Leave a forest's entries out of any average of state_dicts"
+            )
 
 
 def _signs(held: _Held) -> tuple[int, ...]:

@@ -1,4 +1,3 @@
-import os
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,13 +7,10 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from deeptlf_runtime import _native
-from deeptlf_runtime.categories import Categories
 from deeptlf_runtime.ensemble import Ensemble
 from deeptlf_runtime.explanations import Explanations, Game
-from deeptlf_runtime.importers import import_file, import_model
 from deeptlf_runtime.players import Players
 from deeptlf_runtime.predictions import Served
-from deeptlf_runtime.rules import Unseen
 
 from ..forest import Forest, from_trees, leaf_tensors
 from ..ops.hard_forest import hard_forest
@@ -62,7 +58,6 @@ class HardForest(Explanations, BoosterModule):
     """
 
     leaves: Tensor
-    base: Tensor
     _TREES, _LEAVES = "trees", "leaves"
 
     def __init__(
@@ -85,66 +80,10 @@ class HardForest(Explanations, BoosterModule):
         self.to(initial_device(device, forest.feature))
 
     @classmethod
-    def from_model(
-        cls,
-        model: Any,
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-        categories: Categories | None = None,
-        unseen: Unseen | None = None,
-    ) -> Self:
-        """A fitted XGBoost, LightGBM, CatBoost or scikit-learn ensemble with constant leaves.
-
-        Parameters
-        ----------
-        model, n_rounds, missing, categories, unseen
-            As for `TreeModel.from_model`.
-
-        Examples
-        --------
-        >>> import torch, xgboost, deeptlf_kernels as dk
-        >>> x = torch.randn(100, 4)
-        >>> booster = xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0])
-        >>> dk.HardForest.from_model(booster, n_rounds=3).forest.n_trees
-        3
-        """
-        ensemble = import_model(model, n_rounds=n_rounds, missing=missing)
-        return cls._of(ensemble).set_categories(categories, unseen)
-
-    @classmethod
-    def from_file(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-        categories: Categories | None = None,
-        unseen: Unseen | None = None,
-    ) -> Self:
-        """A file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
-
-        Parameters
-        ----------
-        path, n_rounds, missing, categories, unseen
-            As for `TreeModel.from_file`.
-
-        Examples
-        --------
-        >>> import torch, xgboost, deeptlf_kernels as dk
-        >>> x = torch.randn(100, 4)
-        >>> xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0]).save_model("model.ubj")
-        >>> dk.HardForest.from_file("model.ubj")(x).shape
-        torch.Size([100, 1])
-        """
-        ensemble = import_file(path, n_rounds=n_rounds, missing=missing)
-        return cls._of(ensemble).set_categories(categories, unseen)
-
-    @classmethod
-    def _of(cls, ensemble: Ensemble) -> Self:
+    def _of(cls, ensemble: Ensemble, **options: Any) -> Self:
         margin = ensemble.require_margin()
         tensors = leaf_tensors(margin, np.float32 if margin.in_float32 else np.float64)
-        return cls(from_trees(ensemble.trees), *tensors)._standing_for(ensemble)
+        return cls(from_trees(ensemble.trees), *tensors, **options)._standing_for(ensemble)
 
     @property
     def forest(self) -> Forest:
@@ -171,12 +110,9 @@ class HardForest(Explanations, BoosterModule):
         margin = hard_forest(rows, forest, *self._values(), trees.outputs(rows.device))
         return shaped_like(margin if margin.dtype == self.dtype else margin.to(self.dtype), x)
 
-    def _recorded(self) -> Served | None:
-        return self._served() if self._known_source() else None
-
     def _served(self) -> Served:
-        source, trees, (leaves, base) = self._require_source(), self._trees(), self._values()
-        output = trees.outputs(_CPU)
+        source, trees = self._known_source(required=True), self._trees()
+        (leaves, base), output = self._values(), trees.outputs(_CPU)
         return Served(
             trees.engine(),
             source.rules,
@@ -231,9 +167,6 @@ class HardForest(Explanations, BoosterModule):
 
         self.dtype = like.dtype
         return super()._apply(uncast, recurse)
-
-    def extra_repr(self) -> str:
-        return f"out_features={len(self.base)}"
 
 
 def _array(tensor: Tensor) -> np.ndarray:

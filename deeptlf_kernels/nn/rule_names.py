@@ -1,7 +1,5 @@
 """A readable name for each bit: the condition under which it is 1."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
@@ -10,7 +8,7 @@ import numpy as np
 from deeptlf_runtime.rules import InputRules
 from deeptlf_runtime.trees import KIND_MASK, LISTED_RIGHT, ZERO_BAND, Kind, Trees
 
-from ..forest import Forest
+from ..forest import Forest, trees_of
 
 MAX_LISTED = 8
 _LARGEST = float(np.finfo(np.float32).max)
@@ -40,8 +38,7 @@ def show_labels(rules: InputRules) -> Show:
 
 def rule_names(forest: Forest, inclusive: bool, names: Sequence[str], show: Show) -> list[str]:
     """Distinct names. They avoid brackets, commas and `<`, which tree libraries refuse in names."""
-    trees = Trees(*(getattr(forest, field).numpy() for field in Trees._fields))
-    return _distinct(rule_texts(trees, inclusive, names, show))
+    return _distinct(rule_texts(trees_of(forest), inclusive, names, show))
 
 
 def rule_texts(trees: Trees, inclusive: bool, names: Sequence[str], show: Show) -> list[str]:

@@ -1,5 +1,3 @@
-import os
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -7,13 +5,11 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from deeptlf_runtime.categories import Categories, with_categories
 from deeptlf_runtime.ensemble import Ensemble
-from deeptlf_runtime.importers import import_file, import_model
 from deeptlf_runtime.matrix import to_matrix
-from deeptlf_runtime.rules import Unseen
 
-from ..forest import Forest, from_trees, leaf_tensors
+from ..forest import Forest, from_trees, leaf_tensors, trees_of
+from ..ops.blocks import summed_in
 from ..ops.hard_forest import hard_forest
 from ..ops.soft_forest import soft_forest
 from ..reference.soft_forest import leaf_matrix
@@ -22,9 +18,9 @@ from .booster_module import BoosterModule, check_leaf_table
 from .forest_buffers import ForestBuffers
 from .forest_module import initial_device
 from .hard_forest import HardForest
-from .hardening import moved_forest, rule_table
+from .hardening import moved_trees, rule_table
 from .rows import shaped_like
-from .softening import SHARES, gate_geometry
+from .softening import gate_geometry
 
 # Adam moves a parameter by about its learning rate. A step of 1 moves a threshold by this many
 # widths of its gate, and the log of a sharpness by this much; and, if all trees agree, the output
@@ -73,7 +69,6 @@ class SoftForest(BoosterModule):
     offset: Tensor
     initial_leaves: Tensor
     leaf_unit: Tensor
-    base: Tensor
     _TREES, _LEAVES = "forest", "initial_leaves"
 
     def __init__(
@@ -92,10 +87,8 @@ class SoftForest(BoosterModule):
         self.forest = ForestBuffers(forest, tree_output=tree_output)
         # The scales are worked out where the forest is, and in float32 or wider.
         device, dtype = initial_device(device, forest.feature), dtype or torch.get_default_dtype()
-        wide = torch.promote_types(dtype, torch.float32)
-        leaves = leaves.detach().to(
-            leaves.device if leaves.is_meta else forest.feature.device, wide, copy=True
-        )
+        home = leaves.device if leaves.is_meta else forest.feature.device
+        leaves = leaves.detach().to(home, summed_in(dtype), copy=True)
         self.register_buffer("log_width", leaves.new_zeros(forest.n_nodes))
         self.register_buffer("offset", leaves.new_zeros(forest.n_nodes))
         self.register_buffer("initial_leaves", leaves)
@@ -116,22 +109,14 @@ class SoftForest(BoosterModule):
             torch.nn.init.zeros_(parameter)
 
     @classmethod
-    def from_model(
-        cls,
-        model: Any,
-        X: Any,
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-        categories: Categories | None = None,
-        unseen: Unseen | None = None,
-    ) -> Self:
+    def from_model(cls, model: Any, X: Any, **options: Any) -> Self:  # type: ignore[override]
         """Soften a fitted ensemble with constant leaves.
 
         Parameters
         ----------
-        model, n_rounds, missing, categories, unseen
-            As for `TreeModel.from_model`.
+        model, **options
+            As for `TreeModel.from_model`: `n_rounds`, `missing`, `categories` and `unseen`, and
+            the constructor's `device` and `dtype`.
         X : array, sparse matrix, data frame or Tensor
             A sample of rows, which sets each gate's width: the widest that leaves the output near
             the booster's. It is what the model itself takes, or what `to_tensor` makes of that.
@@ -144,59 +129,15 @@ class SoftForest(BoosterModule):
         >>> dk.SoftForest.from_model(booster, x)(x).shape
         torch.Size([100, 3])
         """
-        ensemble = import_model(model, n_rounds=n_rounds, missing=missing)
-        return cls._of(ensemble, X, categories, unseen)
+        return super().from_model(model, X=X, **options)
 
     @classmethod
-    def from_file(
-        cls,
-        path: str | os.PathLike[str],
-        X: Any,
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-        categories: Categories | None = None,
-        unseen: Unseen | None = None,
-    ) -> Self:
-        """Soften a file that XGBoost, LightGBM or CatBoost saved. None of them need be installed.
-
-        Parameters
-        ----------
-        path, n_rounds, missing, categories, unseen
-            As for `TreeModel.from_file`.
-        X
-            As for `from_model`.
-
-        Examples
-        --------
-        >>> import torch, xgboost, deeptlf_kernels as dk
-        >>> x = torch.randn(100, 4)
-        >>> xgboost.XGBRegressor(n_estimators=5).fit(x, x[:, 0]).save_model("model.ubj")
-        >>> dk.SoftForest.from_file("model.ubj", x)(x).shape
-        torch.Size([100, 1])
-        """
-        ensemble = import_file(path, n_rounds=n_rounds, missing=missing)
-        return cls._of(ensemble, X, categories, unseen)
-
-    @classmethod
-    def _of(
-        cls, ensemble: Ensemble, X: Any, categories: Categories | None, unseen: Unseen | None
-    ) -> Self:
-        ensemble = replace(ensemble, rules=with_categories(ensemble.rules, categories, unseen))
-        leaves, base, tree_output = leaf_tensors(ensemble.require_margin(), float)
-        x = (
-            X
-            if isinstance(X, Tensor)
-            else torch.from_numpy(to_matrix(ensemble.rules, X, cls.__name__))
-        )
-        module = cls(from_trees(ensemble.trees), leaves, base, x, tree_output=tree_output)
+    def _of(cls, ensemble: Ensemble, X: Any = None, **options: Any) -> Self:
+        leaves, base, output = leaf_tensors(ensemble.require_margin(), float)
+        if not isinstance(X, Tensor):
+            X = torch.from_numpy(to_matrix(ensemble.rules, X, cls.__name__))
+        module = cls(from_trees(ensemble.trees), leaves, base, X, tree_output=output, **options)
         return module._standing_for(ensemble)
-
-    @classmethod
-    def _shaped_for(
-        cls, forest: Forest, leaves: Tensor, base: Tensor, tree_output: Tensor | None
-    ) -> Self:
-        return cls(forest, leaves, base, tree_output=tree_output, dtype=base.dtype)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         widen_soft_forest(self, state_dict, prefix)
@@ -221,18 +162,14 @@ class SoftForest(BoosterModule):
         else:
             by_tree = unit[output] / output.bincount()[output]
             self.leaf_unit.copy_(by_tree.repeat_interleave(forest.tree_start.diff() + 1)[:, None])
-        for width, offset in gate_geometry(x, forest, SHARES):
+        for width, offset in gate_geometry(x, forest):
             self.log_width.copy_(width.log())
             self.offset.copy_(offset / width)
             if (self(check) - hard).square().mean() <= TOLERANCE * spread.square().mean():
                 break
 
-    def _widened(self, tensor: Tensor) -> Tensor:
-        """A module cast to half precision still places its gates in float32."""
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
     def _movement(self) -> Tensor:
-        return self._widened(self.log_width).exp() * (THRESHOLD_GAIN * self.threshold_shift)
+        return _widened(self.log_width).exp() * (THRESHOLD_GAIN * self.threshold_shift)
 
     @property
     def threshold(self) -> Tensor:
@@ -240,7 +177,7 @@ class SoftForest(BoosterModule):
         return self._threshold(self.forest.get())
 
     def _threshold(self, forest: Forest) -> Tensor:
-        start = forest.threshold + self._widened(self.log_width).exp() * self.offset
+        start = forest.threshold + _widened(self.log_width).exp() * self.offset
         return start + self._movement()
 
     def _moved(self, forest: Forest) -> Tensor:
@@ -256,7 +193,7 @@ class SoftForest(BoosterModule):
     @property
     def sharpness(self) -> Tensor:
         """Each gate's logits for one unit of its feature."""
-        return (SHARPNESS_GAIN * self.sharpness_shift - self._widened(self.log_width)).exp()
+        return (SHARPNESS_GAIN * self.sharpness_shift - _widened(self.log_width)).exp()
 
     @property
     def leaves(self) -> Tensor:
@@ -264,14 +201,14 @@ class SoftForest(BoosterModule):
         return leaf_matrix(self.forest.get(), self._leaves(), self.forest.outputs(), len(self.base))
 
     def _leaves(self) -> Tensor:
-        return self._widened(self.initial_leaves) + LEAF_GAIN * self.leaf_unit * self.leaf_shift
+        return _widened(self.initial_leaves) + LEAF_GAIN * self.leaf_unit * self.leaf_shift
 
     def forward(self, x: Tensor, hard: bool = False) -> Tensor:
         """With `hard`, a row reaches one leaf of each tree, and only leaves have gradients."""
         if isinstance(x, Proxy):
             return self._as_leaf(x, hard=hard)
         rows, forest = self.forest.rows_and_forest(x)
-        values = self._leaves(), self._widened(self.base), self.forest.outputs(rows.device)
+        values = self._leaves(), _widened(self.base), self.forest.outputs(rows.device)
         if hard:
             out = hard_forest(rows, forest, *values, self._moved(forest))
         else:
@@ -294,7 +231,8 @@ class SoftForest(BoosterModule):
         (100,)
         """
         forest = self.forest.get()
-        forest = moved_forest(forest, self._moved(forest).numpy(force=True))
+        trees = moved_trees(trees_of(forest), self._moved(forest).numpy(force=True))
+        forest = from_trees(trees).to(self.base.device)
         values = self._leaves(), self.base, self.forest.outputs()
         module = HardForest(forest, *values, device=self.base.device, dtype=self.base.dtype)
         source = self._known_source()
@@ -334,5 +272,7 @@ class SoftForest(BoosterModule):
             for name, values in numbers.items()
         }
 
-    def extra_repr(self) -> str:
-        return f"out_features={len(self.base)}"
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A module cast to half precision still places its gates in float32."""
+    return tensor.to(summed_in(tensor.dtype))

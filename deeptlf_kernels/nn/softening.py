@@ -5,8 +5,7 @@ a row each way. So a gate is centred between the values on either side. Its widt
 which suits any units and any skew, and keeps the gates of a flag or a count sharp.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,24 +15,22 @@ from deeptlf_runtime.trees import ZERO_BAND
 from ..forest import Forest
 
 # From soft to sharp: the share of the rows that lie within a gate's reach, on each side of it.
-SHARES = (0.24, 0.16, 0.11, 0.075, 0.05, 0.03, 0.018, 0.01, 0.005, 0.002, 0.0)
+_SHARES = (0.24, 0.16, 0.11, 0.075, 0.05, 0.03, 0.018, 0.01, 0.005, 0.002, 0.0)
 # A gate's reach, in widths. It is 98% open there.
 _REACH = 4.0
 
 
-class _Surroundings(NamedTuple):
-    """Each node's place in a sample. `distance` is `[2 sides, shares, nodes]`."""
+def gate_geometry(x: Tensor, forest: Forest) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each share, every node's width, and the offset from its threshold to its centre.
 
-    centre: Tensor
-    inside: Tensor  # whether there are values on both sides
-    distance: Tensor  # to the value that lies a share of the rows away; 0 if nothing is known
-
-
-def _surroundings(x: Tensor, forest: Forest, shares: Sequence[float]) -> _Surroundings:
-    forest, x = forest.to("cpu"), x.cpu()
-    centre = forest.threshold.double()
-    inside = torch.zeros_like(centre, dtype=torch.bool)
-    distance = centre.new_zeros(2, len(shares), forest.n_nodes)
+    These gates are to be trained, so none is wholly hard.
+    """
+    device, forest, x = x.device, forest.to("cpu"), x.cpu()
+    threshold = forest.threshold.double()
+    centre = threshold.clone()
+    inside = torch.zeros_like(centre, dtype=torch.bool)  # whether there are values on both sides
+    # On each side, to the value that lies a share of the rows away; 0 if nothing is known.
+    distance = centre.new_zeros(2, len(_SHARES), forest.n_nodes)
     nodes = centre.isfinite().nonzero()[:, 0]
     nodes = nodes[forest.feature[nodes].argsort()]
     features, counts = forest.feature[nodes].unique_consecutive(return_counts=True)
@@ -48,21 +45,10 @@ def _surroundings(x: Tensor, forest: Forest, shares: Sequence[float]) -> _Surrou
         midpoint = (values[(below - 1).clamp(min=0)] + values[below.clamp(max=n - 1)]) / 2
         centre[own] = midpoint.where(inside[own], centre[own])
 
-        steps = (torch.tensor(shares)[:, None] * n).long()
+        steps = (torch.tensor(_SHARES)[:, None] * n).long()
         ends = values[torch.stack([below - 1 - steps, below + steps]).clamp(0, n - 1)]
         distance[:, :, own] = torch.stack([centre[own] - ends[0], ends[1] - centre[own]])
-    return _Surroundings(centre, inside, distance)
 
-
-def gate_geometry(
-    x: Tensor, forest: Forest, shares: Sequence[float]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each share, every node's width, and the offset from its threshold to its centre.
-
-    These gates are to be trained, so none is wholly hard.
-    """
-    centre, inside, distance = _surroundings(x, forest, shares)
-    threshold = forest.threshold.cpu().double()
     # Beyond the sample, only the side that has values counts.
     reach = torch.where(inside, distance.amin(0), distance.amax(0))
     # Where the sample says nothing of a cut's surroundings, its own size must do.
@@ -70,4 +56,4 @@ def gate_geometry(
     reach = reach.where(reach > 0, guess.where(threshold.isfinite(), 1))
     offset = (centre - threshold).where(inside, 0)
     for width in (reach / _REACH).clamp(1e-30, 1e30):
-        yield width.float().to(x.device), offset.float().to(x.device)
+        yield width.float().to(device), offset.float().to(device)

@@ -1,16 +1,16 @@
 """`encode` and `unpack`. Their schemas and kernels are wholly in C++, to keep one row cheap."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import reference
 from ..forest import Forest
-from .backend import has_cuda_kernels
 from .blocks import forest_cells, in_blocks
 from .checks import FLOATS, check_rows
-from .register import LIBRARY, register_batching
+from .register import register_native
 
 _BIT_TYPES = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -67,13 +67,11 @@ def unpack(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None) -> Ten
     return torch.ops.deeptlf.unpack.default(words, n_nodes, dtype)
 
 
-@torch.library.register_fake("deeptlf::encode", lib=LIBRARY)
 def _encode_shape(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
     n_words = (check_rows(x, fields).n_nodes + 31) // 32
     return x.new_empty((x.shape[0], n_words), dtype=torch.int32)
 
 
-@torch.library.register_fake("deeptlf::unpack", lib=LIBRARY)
 def _unpack_shape(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None) -> Tensor:
     if words.dim() != 2 or words.dtype != torch.int32:
         raise RuntimeError(
@@ -87,20 +85,12 @@ def _unpack_shape(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None)
 
 
 def _encode_twin(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
-    if x.is_cuda:
-        has_cuda_kernels()
-    forest = check_rows(x, fields)
-    return in_blocks(reference.encode, forest_cells(forest), x, forest)
+    return in_blocks(reference.encode, forest_cells(fields), x, fields)
 
 
-def _unpack_twin(words: Tensor, n_nodes: int, dtype: torch.dtype | None = None) -> Tensor:
-    if words.is_cuda:
-        has_cuda_kernels()
-    _unpack_shape(words, n_nodes, dtype)
-    return in_blocks(reference.unpack, 32 * words.shape[1], words, n_nodes, dtype)
+def _unpack_twin(words: Tensor, *options: Any) -> Tensor:
+    return in_blocks(reference.unpack, 32 * words.shape[1], words, *options)
 
 
-for _name, _twin in (("encode", _encode_twin), ("unpack", _unpack_twin)):
-    LIBRARY.impl(_name, _twin, "CompositeExplicitAutograd")
-    LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    register_batching(_name, _twin)
+register_native("encode", _encode_shape, _encode_twin)
+register_native("unpack", _unpack_shape, _unpack_twin)

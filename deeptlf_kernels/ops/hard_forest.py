@@ -13,7 +13,7 @@ from ..torch_private import in_forward_mode, in_transform, n_dispatch_modes
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, in_blocks, row_blocks, summed_in
 from .checks import check_leaves, check_outputs, check_rows, check_trees, check_vector
-from .register import LIBRARY, register, register_batching, widened
+from .register import LIBRARY, register, register_native, widened
 
 _ops = torch.ops.deeptlf
 
@@ -174,22 +174,16 @@ def _backward(grad: Tensor, x: Tensor, forest: Any, *options: Tensor | None) -> 
     return widened(op, grad, x, forest, *options, dtype=grad.dtype)
 
 
-@torch.library.register_fake("deeptlf::leaf_index", lib=LIBRARY)
 def _index_shape(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
     return x.new_empty((x.shape[0], check_trees(x, fields).n_trees), dtype=torch.int32)
 
 
 def _index_twin(x: Tensor, fields: Sequence[Tensor]) -> Tensor:
-    if x.is_cuda:
-        has_cuda_kernels()
-    forest = check_trees(x, fields)
-    return in_blocks(reference.leaf_index, forest_cells(forest), x, forest)
+    return in_blocks(reference.leaf_index, forest_cells(fields), x, fields)
 
 
-LIBRARY.impl("leaf_index", _index_twin, "CompositeExplicitAutograd")
-LIBRARY.impl("leaf_index", torch.library.fallthrough_kernel, "Autograd")
+register_native("leaf_index", _index_shape, _index_twin)
 LIBRARY.impl("_hard_forest_fused", torch.library.fallthrough_kernel, "Autograd")
-register_batching("leaf_index", _index_twin)
 register(
     "hard_forest(Tensor x, Tensor[] forest, Tensor leaves, Tensor? bias=None, "
     "Tensor? tree_output=None, Tensor? threshold=None) -> Tensor",

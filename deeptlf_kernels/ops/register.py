@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..torch_private import AFTER_AUTOGRAD, below_autograd, in_forward_mode
+from .backend import has_cuda_kernels
 from .batching import batching_kernel
 from .derivatives import derived_by_twin, recorder
 
@@ -71,6 +72,21 @@ def register(
     if with_grad is not None:
         for device in ("cpu", "cuda"):
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
+
+
+def register_native(name: str, shape_rule: Callable[..., Any], twin: Callable[..., Any]) -> None:
+    """The rest of an operator that has no gradient, and whose schema and kernels are in C++."""
+
+    def checked_twin(*args: Any) -> Any:
+        shape_rule(*args)
+        if args[0].is_cuda:
+            has_cuda_kernels()  # warns that it has none
+        return twin(*args)
+
+    torch.library.register_fake(f"deeptlf::{name}", shape_rule, lib=LIBRARY)
+    LIBRARY.impl(name, checked_twin, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    register_batching(name, checked_twin)
 
 
 def _any_requires_grad(args: Sequence[Any]) -> bool:

@@ -1,25 +1,22 @@
 """Fitted models and model files to `Ensemble`. No tree library is imported to read a file."""
 
-from __future__ import annotations
-
 import json
 import numbers
 import os
 import re
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..ensemble import Ensemble
 from ..plan import set_bytes
-from . import catboost, lightgbm, sklearn, xgboost  # noqa: F401 (each enters itself in the registry)
-from .common import Options
+from . import catboost, lightgbm, sklearn, xgboost  # noqa: F401 (each says what it reads)
+from .common import DOCUMENTS, FILES, MODELS, Options
 from .probing import verified
-from .registry import DOCUMENTS, FILES, MODELS, FileReader
 
 MAX_FILE_BYTES = 1 << 32
 _HEAD = 1024  # bytes that tell the formats apart
@@ -40,7 +37,7 @@ class ModelFile:
     data: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> ModelFile:
+    def read(cls, path: str | os.PathLike[str]) -> Self:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(
                 f"from_file takes the path of a model file, got a {type(path).__name__}. For a "
@@ -60,8 +57,12 @@ class ModelFile:
 def import_model(
     model: Any, *, n_rounds: int | None = None, missing: float | None = None
 ) -> Ensemble:
-    """Read a fitted XGBoost, LightGBM, CatBoost or scikit-learn model."""
-    options = _options(n_rounds, missing)
+    """Read a fitted XGBoost, LightGBM, CatBoost or scikit-learn model, or a `ModelFile`."""
+    if isinstance(n_rounds, bool) or not isinstance(n_rounds, numbers.Integral | None):
+        raise TypeError(f"n_rounds must be an integer or None, got {n_rounds!r}")
+    if not isinstance(missing, numbers.Real | None):
+        raise TypeError(f"missing must be a number or None, got {missing!r}")
+    options = Options(n_rounds and int(n_rounds), None if missing is None else float(missing))
     if isinstance(model, ModelFile):
         with _blamed_on(model.path):
             return _from_bytes(model.data, options._replace(file_size=len(model.data)))
@@ -92,14 +93,6 @@ def import_model(
     )
 
 
-def import_file(
-    path: str | os.PathLike[str], *, n_rounds: int | None = None, missing: float | None = None
-) -> Ensemble:
-    """Read a model file. Its content, not its name, says which format it is."""
-    _options(n_rounds, missing)
-    return import_model(ModelFile.read(path), n_rounds=n_rounds, missing=missing)
-
-
 @contextmanager
 def _blamed_on(path: str) -> Iterator[None]:
     failure = f"cannot read the model file {path}"
@@ -126,9 +119,9 @@ def _from_bytes(data: bytes, options: Options) -> Ensemble:
     return ensemble
 
 
-def _reader(head: bytes) -> FileReader:
+def _reader(head: bytes) -> Callable[[bytes, Options], Ensemble]:
     for start, read in FILES.items():
-        if start.match(head):
+        if re.match(start, head):
             return read
     if not head.strip():
         raise ValueError("it is empty")
@@ -148,13 +141,3 @@ def _from_json(data: bytes, options: Options) -> Ensemble:
         if key in document:
             return read(document, options)
     raise ValueError(_UNKNOWN)
-
-
-def _options(n_rounds: Any, missing: Any) -> Options:
-    if isinstance(n_rounds, bool) or not isinstance(n_rounds, numbers.Integral | None):
-        raise TypeError(f"n_rounds must be an integer or None, got {n_rounds!r}")
-    if not isinstance(missing, numbers.Real | None):
-        raise TypeError(f"missing must be a number or None, got {missing!r}")
-    return Options(
-        None if n_rounds is None else int(n_rounds), None if missing is None else float(missing)
-    )

@@ -1,7 +1,5 @@
 """CatBoost's trees, read from its binary model or its JSON export."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from dataclasses import replace
@@ -11,14 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..ensemble import Ensemble, Margin
-from ..flatten import SourceTrees
 from ..links import Link
-from ..trees import to_float32
+from ..plan import starts
 from . import catboost_features, cbm, common
 from .catboost_features import TEXT, Features
-from .common import Options, integers, reals
+from .common import DOCUMENTS, FILES, MODELS, Nodes, Options, integers, reads, reals
 from .probing import Reference, own_prediction
-from .registry import reads_files, reads_json, reads_models
 
 _MAX_SYMMETRIC_DEPTH = 16
 _MAX_PADDING = 1 << 22
@@ -47,12 +43,12 @@ _INFO = {"params", "loss_function", "class_params", "multiclass_params"}
 _SPLIT_KEYS = """split_type split_index border float_feature_index cat_feature_index value
     ctr_target_border_idx"""
 
-# Per node: "left", "right", "split" (an index into the model's tests) and "leaf_number";
+# Per node: "left", "right", "split" (an index into the model's tests) and a leaf's "number";
 # and per leaf number, a row of "values" and the "cover", which is NaN where none is stored.
 Tree = dict[str, np.ndarray]
 
 
-@reads_models("catboost.CatBoost")
+@reads(MODELS, "catboost.CatBoost")
 def from_model(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     from catboost import CatBoost, CatBoostClassifier, CatBoostRegressor
 
@@ -75,7 +71,7 @@ def from_model(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     )
 
 
-@reads_files(cbm.MAGIC)
+@reads(FILES, cbm.MAGIC)
 def from_binary(data: bytes, options: Options) -> Ensemble:
     core = cbm.root(data).known(4, "the model", options)
     if options.file_size and (version := core.text(0)) != "FlabuffersModel_v1":
@@ -86,7 +82,7 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
     n_outputs = common.output_count(model.integer(_DIMENSION, 0))
     splits = integers(model.vector(_SPLITS, "<i4"), "tree splits")
     sizes = integers(model.vector(_SIZES, "<i4"), "tree sizes")
-    first = common.starts(sizes)
+    first = starts(sizes)
     stated = [*model.vector(_STARTS, "<i4"), len(splits)]
     if (sizes < 0).any() or not np.array_equal(first, stated):
         raise ValueError("the model is inconsistent: its tree sizes do not match its splits")
@@ -117,7 +113,7 @@ def from_binary(data: bytes, options: Options) -> Ensemble:
     return _assemble(trees, features, model.scalar(_SCALE, "<f8", 1.0), bias, info, options)
 
 
-@reads_json("features_info")
+@reads(DOCUMENTS, "features_info")
 def from_document(document: Any, options: Options) -> Ensemble:
     parts = "model_info features_info ctr_data oblivious_trees trees scale_and_bias"
     options.check_keys(document, "the model", parts)
@@ -181,7 +177,7 @@ def _symmetric(splits: np.ndarray) -> Tree:
         "left": np.where(node < n_inner, 2 * node + 1, -1),
         "right": np.where(node < n_inner, 2 * node + 2, -1),
         "split": np.append(by_level, np.zeros(n_inner + 1, dtype=int)),
-        "leaf_number": node - n_inner,
+        "number": node - n_inner,
     }
 
 
@@ -201,7 +197,7 @@ def _stepped(splits: np.ndarray, steps: np.ndarray, leaf_number: np.ndarray) -> 
         "left": np.append(child[0], added),
         "right": np.append(child[1], added),
         "split": np.append(splits, added),
-        "leaf_number": np.append(leaf_number, leaf_number[parent]),
+        "number": np.append(leaf_number, leaf_number[parent]),
     }
 
 
@@ -227,7 +223,7 @@ def _nested(root: Any, split_index: Any, options: Options) -> Tree:
             values.append(_one_or_more(node["value"], "a leaf value"))
             weights.append(node.get("weight", np.nan))
     table = np.array([found[at] for at in range(len(nodes))]).T
-    tree = dict(zip(("left", "right", "split", "leaf_number"), table, strict=True))
+    tree = dict(zip(("left", "right", "split", "number"), table, strict=True))
     return tree | {"values": np.stack(values), "cover": reals(weights, "the leaves' weights")}
 
 
@@ -239,58 +235,40 @@ def _assemble(
     info: dict[str, Any],
     options: Options,
 ) -> Ensemble:
-    for tree in trees:
-        numbers = np.sort(tree["leaf_number"][tree["left"] == -1])
-        if not np.array_equal(numbers, np.arange(len(tree["values"]))):
+    feature, border, default_left = features.tests(options.missing)
+
+    def by_node(tree: Tree) -> Nodes:
+        is_leaf = tree["left"] == -1
+        split, number = np.where(is_leaf, -1, tree["split"]), tree["number"] * is_leaf
+        if not np.array_equal(np.sort(number[is_leaf]), np.arange(len(tree["values"]))):
             raise ValueError("a tree is inconsistent: its leaf values do not match its leaves")
-    nodes, tests, rules = common.joined(trees), features.tests(), features.rules(options.missing)
-    inner = nodes["left"] != -1
-    split = nodes["split"][inner]
-    if ((split < 0) | (split >= len(tests.feature))).any():
-        raise ValueError("a split's feature is out of range")
-    if (tests.feature[split] == TEXT).any():
-        raise ValueError(_REFUSAL)
+        if (((split < 0) | (split >= len(feature) - 1)) & ~is_leaf).any():
+            raise ValueError("a split's feature is out of range")
+        if TEXT in feature[split]:
+            raise ValueError(_REFUSAL)
+        return {
+            "left": tree["left"],
+            "right": tree["right"],
+            "feature": feature[split],
+            "threshold": border[split],
+            "default_left": default_left[split],
+            "values": scale * tree["values"][number],
+            "cover": tree["cover"][number],
+            "number": number,
+        }
 
-    def per_node(values: np.ndarray) -> np.ndarray:
-        spread = np.zeros(len(inner), values.dtype)
-        spread[inner] = values[split]
-        return spread
-
-    # A derived value that happens to equal `missing` must still go where its size sends it.
-    above = to_float32(np.array(options.missing)) > tests.border
-    nan_right = np.where(tests.feature < rules.n_features, tests.nan_right, above)
-    source = SourceTrees(
-        tree_start=nodes["tree_start"],
-        left=nodes["left"],
-        right=nodes["right"],
-        feature=per_node(tests.feature),
-        threshold=per_node(tests.border),
-        default_left=per_node(~nan_right),
-        n_features=rules.width,
-        inclusive=True,
-        missing=options.missing,
-    )
-    forest, leaf_node = common.flatten_all(source)
-    first_value = common.starts(len(tree["values"]) for tree in trees)[:-1]
-    row = nodes["leaf_number"] + np.repeat(first_value, np.diff(source.tree_start))
-    n_outputs = common.output_count(nodes["values"].shape[1])
+    with np.errstate(all="ignore"):
+        nodes, rules = list(map(by_node, trees)), features.rules(options.missing)
+    n_outputs = common.output_count(trees[0]["values"].shape[1])
     if len(bias) not in (1, n_outputs):
         raise ValueError(f"the bias has {len(bias)} values for {n_outputs} outputs")
-    with np.errstate(all="ignore"):
-        values = scale * nodes["values"][row[leaf_node]]
-    margin = Margin(np.resize(bias, n_outputs), values, np.zeros(len(trees), int), link=_link(info))
     classes = _entry(info, "class_params") or _entry(info, "multiclass_params")
     known = "class_label_type class_names class_to_label classes_count"
     options.check_keys(classes, "class_params", known)
-    return Ensemble(
-        trees=forest,
-        rules=rules,
-        leaf_number=nodes["leaf_number"][leaf_node],
-        margin=_all_classes(margin, classes),
-        inclusive=True,
-        cover=nodes["cover"][row[leaf_node]],
-        classes=_classes(classes),
-    )
+    margin = {"base": np.resize(bias, n_outputs), "link": _link(info)}
+    found = common.assembled(nodes, rules, margin, inclusive=True, missing=options.missing)
+    margins = _all_classes(found.require_margin(), classes)
+    return replace(found, margin=margins, classes=_classes(classes))
 
 
 def _entry(info: dict[str, Any], key: str) -> Any:

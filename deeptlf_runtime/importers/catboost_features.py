@@ -1,7 +1,5 @@
 """A CatBoost model's columns, and the tests that its trees choose from, in either format."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ import numpy as np
 from .. import derived
 from ..derived import KINDS, Derived, Part, Reads
 from ..rules import Conventions, InputRules
+from ..trees import to_float32
 from . import cbm
 from .common import Options, integers, reals, unknown
 
@@ -38,14 +37,6 @@ _TEXT_FEATURES, _ESTIMATED, _EMBEDDING_FEATURES = 12, 13, 18
 _BUCKET = np.dtype([("hash", "<u8"), ("row", "<u4")])
 _MEAN = np.dtype([("sum", "<f4"), ("count", "<i4")])
 _EMPTY_BUCKET = np.uint64(2**64 - 1)
-
-
-class Tests(NamedTuple):
-    """Each sends a row right where `x[feature] > border`."""
-
-    feature: np.ndarray
-    border: np.ndarray
-    nan_right: np.ndarray
 
 
 class Features:
@@ -89,11 +80,13 @@ class Features:
         (part,) = self.parts([index], [], [])
         for label in labels.tolist():
             self.tables.append(derived.one_hot(part.column, label))
-            self.add_derived(derived.Column(len(self.tables) - 1), np.array([0.5]))
+            self.add_derived(len(self.tables) - 1, 0, (0, 1, 0, 1), np.array([0.5]))
 
-    def add_derived(self, column: derived.Column, borders: np.ndarray) -> None:
+    def add_derived(self, table: int, slot: int, formula: Any, borders: np.ndarray) -> None:
         self.borders.append((self.width + len(self.columns), borders, False))
-        self.columns.append(column)
+        # Where a table has one count, CatBoost reads it whatever class is asked for.
+        has_choice = self.tables[table].counts.shape[1] > 2
+        self.columns.append(derived.Column(table, slot if has_choice else 0, formula))
 
     def parts(
         self,
@@ -104,7 +97,7 @@ class Features:
         def split(index: int, border: float) -> Part:
             position, nan_right = self.numeric[index]
             reads = Reads.ABOVE_OR_MISSING if nan_right else Reads.ABOVE
-            return Part(position, reads, _float32(reals([border], "a border")).item())
+            return Part(position, reads, to_float32(reals([border], "a border")).item())
 
         try:
             return (
@@ -115,11 +108,14 @@ class Features:
         except KeyError as error:
             raise ValueError(f"a categorical split's feature {error} is out of range") from None
 
-    def tests(self) -> Tests:
-        feature, borders, nan_right = zip((0, np.zeros(0), False), *self.borders, strict=True)
-        sizes = list(map(len, borders))
-        border = _float32(np.concatenate(borders))
-        return Tests(np.repeat(feature, sizes), border, np.repeat(nan_right, sizes))
+    def tests(self, missing: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each test's feature, border and `default_left`, and then a blank test for the leaves."""
+        columns, borders, nan_right = zip(*self.borders, (0, np.zeros(1), False), strict=True)
+        sizes, border = list(map(len, borders)), to_float32(np.concatenate(borders))
+        feature = np.repeat(columns, sizes)
+        # A derived value that happens to equal `missing` must still go where its size sends it.
+        above = to_float32(missing) > border
+        return feature, border, ~np.where(feature < self.width, np.repeat(nan_right, sizes), above)
 
     def rules(self, missing: float) -> InputRules:
         columns = Derived.of(self.tables, self.columns) if self.columns else None
@@ -185,8 +181,7 @@ def from_binary(model: cbm.Table, after: Iterable[cbm.Table], options: Options) 
                 _packed_table(what.kind, features.parts(*what.key), stored[what])
             )
         formula = tuple(ctr.scalar(2 + k, "<f4", value) for k, value in enumerate((0, 1, 0, 1)))
-        column = _column(features, number[what], ctr.integer(1, 0), formula)
-        features.add_derived(column, f.vector(1, "<f4"))
+        features.add_derived(number[what], ctr.integer(1, 0), formula, f.vector(1, "<f4"))
     return features
 
 
@@ -245,8 +240,7 @@ def from_document(document: Any, several_targets: bool, options: Options) -> Fea
             features.tables.append(
                 _listed_table(features, name, document["ctr_data"][name], options)
             )
-        column = _column(features, number[name], slot, formula)
-        features.add_derived(column, reals(f["borders"] or [], "borders"))
+        features.add_derived(number[name], slot, formula, reals(f["borders"] or [], "borders"))
     return features
 
 
@@ -293,16 +287,3 @@ def _table(
     else:
         counts = np.column_stack([np.full(len(rows), everything), rows])
     return derived.Table(kind, parts, hashes, counts)
-
-
-def _column(
-    features: Features, table: int, slot: int, formula: tuple[float, ...]
-) -> derived.Column:
-    """Where a table has one count, CatBoost reads it whatever class is asked for."""
-    has_choice = features.tables[table].counts.shape[1] > 2
-    return derived.Column(table, slot if has_choice else 0, formula)
-
-
-def _float32(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(np.float32).astype(np.float64)

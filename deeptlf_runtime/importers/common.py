@@ -1,16 +1,34 @@
-"""What the importers share: their options, and checked conversions of a file's fields."""
+"""What the importers share: options, checked conversions of a file's fields, and the last step."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..ensemble import Ensemble, Margin
 from ..flatten import SourceTrees, flatten
-from ..trees import Trees
+from ..plan import starts
+from ..rules import InputRules
 
 MAX_OUTPUTS = 1 << 20
+
+# One tree's part of each array of `SourceTrees`, and by node, the leaves' "values" (a row each),
+# their "cover" and, unless it is the node's place in the tree, the library's "number" for them.
+Nodes = dict[str, np.ndarray]
+Reader = TypeVar("Reader", bound=Callable[..., Any])
+
+# Each reader takes one of these things, and `Options`.
+MODELS: dict[str, Any] = {}  # a fitted instance of "package.Class", which need not be installed
+FILES: dict[bytes, Any] = {}  # the bytes of a file whose start matches this regular expression
+DOCUMENTS: dict[str, Any] = {}  # the content of a JSON file that has this key at its top
+
+
+def reads(table: dict[Any, Any], *keys: Any) -> Callable[[Reader], Reader]:
+    def enter(reader: Reader) -> Reader:
+        table.update(dict.fromkeys(keys, reader))
+        return reader
+
+    return enter
 
 
 class Options(NamedTuple):
@@ -97,28 +115,34 @@ def output_count(count: int) -> int:
     return count
 
 
-def starts(sizes: Iterable[int]) -> np.ndarray:
-    return np.cumsum([0, *sizes], dtype=np.int64)
+def assembled(
+    trees: list[Nodes],
+    rules: InputRules,
+    margin: dict[str, Any] | str,
+    classes: Any = None,
+    n_pruned: int | None = 0,
+    **routing: Any,
+) -> Ensemble:
+    """`routing` has the other fields of `SourceTrees`, and `margin` those of `Margin`, if any.
 
-
-def joined(trees: list[dict[str, np.ndarray]]) -> dict[str, Any]:
-    """The trees' arrays end to end. `category_node` comes to count from the first tree."""
-    nodes = {key: np.concatenate([tree[key] for tree in trees]) for key in trees[0]}
-    nodes["tree_start"] = starts(len(tree["left"]) for tree in trees)
+    Trees with a part cut off would still route rows, so only `n_pruned` nodes may be out of reach.
+    By default a sum starts at 0, and trees of one output take the outputs in turn.
+    """
+    nodes: dict[str, Any] = {key: np.concatenate([t[key] for t in trees]) for key in trees[0]}
+    start = starts([len(tree["left"]) for tree in trees])
+    own_place = np.arange(start[-1]) - np.repeat(start[:-1], np.diff(start))
+    values, cover, number = *map(nodes.pop, ("values", "cover")), nodes.pop("number", own_place)
     if "category_node" in nodes:
-        listed = [len(tree["category_node"]) for tree in trees]
-        nodes["category_node"] += np.repeat(nodes["tree_start"][:-1], listed)
-    return nodes
-
-
-def flatten_all(source: SourceTrees, n_pruned: int = 0) -> tuple[Trees, np.ndarray]:
-    """`flatten`, refusing trees with a part cut off, which would still route rows."""
-    forest, leaf_node = flatten(source)
-    reached, stored = len(forest.feature) + len(leaf_node), len(source.left) - n_pruned
-    if reached != stored:
+        nodes["category_node"] += np.repeat(start[:-1], [len(t["category_node"]) for t in trees])
+    wide = rules.conventions.keeps_float64
+    source = SourceTrees(start, **nodes, **routing, n_features=rules.width, keeps_float64=wide)
+    forest, leaf = flatten(source)
+    reached, stored = len(forest.feature) + len(leaf), start[-1] - (n_pruned or 0)
+    if n_pruned is not None and reached != stored:
         raise ValueError(f"the trees are inconsistent: the roots reach {reached} of {stored} nodes")
-    return forest, leaf_node
-
-
-def number_in_tree(node: np.ndarray, tree_start: np.ndarray) -> np.ndarray:
-    return node - tree_start[np.searchsorted(tree_start, node, side="right") - 1]
+    if not isinstance(margin, str):
+        base = margin.get("base", np.zeros(values.shape[1]))
+        in_turn = np.arange(len(trees)) % (len(base) // values.shape[1])
+        margin = {"base": base, "leaf_values": values[leaf], "tree_output": in_turn} | margin
+    total = margin if isinstance(margin, str) else Margin(**margin)
+    return Ensemble(forest, rules, number[leaf], total, source.inclusive, cover[leaf], classes)

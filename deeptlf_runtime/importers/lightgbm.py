@@ -1,7 +1,5 @@
 """LightGBM, read from its text model: the JSON dump misstates infinite thresholds."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import replace
@@ -9,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ..ensemble import Ensemble, Margin
-from ..flatten import SourceTrees
+from ..ensemble import Ensemble
 from ..links import Link
 from ..reading.labels import may_be_codes
-from ..rules import Conventions, InputRules, Label
+from ..rules import Conventions, InputRules, Labels
 from ..trees import ZERO_BAND
 from . import common
-from .common import Options
+from .common import FILES, MODELS, Nodes, Options, reads
 from .probing import Reference, own_prediction
-from .registry import reads_files, reads_models
 
 CONVENTIONS = Conventions(keeps_float64=True, underscores=True, zeroes_dense_only=True)
 WRAPPER_CONVENTIONS = CONVENTIONS._replace(widens="O")
@@ -43,7 +39,7 @@ _TREE_KEYS = """num_leaves num_cat split_feature split_gain threshold decision_t
     shrinkage"""
 
 
-@reads_models("lightgbm.LGBMModel")
+@reads(MODELS, "lightgbm.LGBMModel")
 def from_wrapper(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     if not model.__sklearn_is_fitted__():
         raise common.not_fitted(model)
@@ -58,7 +54,7 @@ def from_wrapper(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     return ensemble, reference._replace(prediction=own_prediction(model))
 
 
-@reads_models("lightgbm.Booster")
+@reads(MODELS, "lightgbm.Booster")
 def from_booster(booster: Any, options: Options) -> tuple[Ensemble, Reference]:
     import lightgbm
 
@@ -70,13 +66,13 @@ def from_booster(booster: Any, options: Options) -> tuple[Ensemble, Reference]:
     )
 
 
-@reads_files(rb"(\xef\xbb\xbf)?\s*tree\s")
+@reads(FILES, rb"(\xef\xbb\xbf)?\s*tree\s")
 def from_file(data: bytes, options: Options) -> Ensemble:
     return from_text(data.decode("utf-8-sig"), options)
 
 
 def from_text(text: str, options: Options) -> Ensemble:
-    body, last_line = _sections(text)
+    body, lists = _sections(text)
     header, *blocks = map(_fields, re.split(r"\nTree=\d+\s", body))
     options.check_keys(header, "the header", _HEADER_KEYS)
     options.check_keys(set().union(*blocks), "a tree", _TREE_KEYS)
@@ -93,62 +89,49 @@ def from_text(text: str, options: Options) -> Ensemble:
     # A numeric feature is described by its range, "[low:high]"; a categorical one by its codes.
     infos = header["feature_infos"].split(" ")
     most_listed = max(info.count(":") for info in infos) + _EARLIER_CATEGORIES
-    nodes = common.joined([_read_tree(block, most_listed) for block in blocks])
-    values, cover, leaf_number = map(nodes.pop, ("values", "cover", "leaf_number"))
-    source = SourceTrees(
-        **nodes,
-        n_features=int(header["max_feature_idx"]) + 1,
-        inclusive=True,
-        keeps_float64=True,
-        missing=options.missing,
-        listed_right=np.zeros(len(values), dtype=bool),
-        category_rule="trunc",
-    )
-    forest, leaf_node = common.flatten_all(source)
-    margin: Margin | str = Margin(
-        base=np.zeros(n_outputs),
-        leaf_values=values[leaf_node, None],
-        tree_output=np.arange(len(blocks)) % n_outputs,
-        link=_link(header, len(blocks) // n_outputs),
-    )
+    trees = [_read_tree(block, most_listed) for block in blocks]
+    link = _link(header, len(blocks) // n_outputs)
+    margin: dict[str, Any] | str = {"base": np.zeros(n_outputs), "link": link}
     if any(block.get("is_linear", "0") != "0" for block in blocks):
         margin = "the model has linear leaves (linear_tree=True), whose values depend on the row"
 
     names = tuple(header["feature_names"].split(" "))
-    if len(names) != source.n_features:
+    if len(names) != int(header["max_feature_idx"]) + 1:
         raise ValueError("the model is inconsistent: feature_names does not fit max_feature_idx")
     categorical = tuple(j for j, info in enumerate(infos) if not info.startswith(("[", "none")))
-    lists = _labels(last_line) or ()
     settled = len(lists) == len(categorical) and all(
         _is_of(labels, infos[j], infos) for j, labels in zip(categorical, lists, strict=True)
     )
+    zero_missing = np.unique(np.concatenate([t["feature"][t["zero_missing"]] for t in trees]))
     rules = InputRules(
         CONVENTIONS,
-        n_features=source.n_features,
+        n_features=len(names),
         names=None if names == tuple(f"Column_{j}" for j in range(len(names))) else names,
         categorical=categorical,
         labels=dict(zip(categorical, lists, strict=True)) if settled else {},
         lists=lists,
-        zero_missing=tuple(np.unique(nodes["feature"][nodes["zero_missing"]]).tolist()),
+        zero_missing=tuple(zero_missing.tolist()),
     )
-    return Ensemble(
-        forest, rules, leaf_number[leaf_node], margin, inclusive=True, cover=cover[leaf_node]
+    return common.assembled(
+        trees, rules, margin, inclusive=True, missing=options.missing, category_rule="trunc"
     )
 
 
-def _sections(text: str) -> tuple[str, str]:
-    """The header with the trees, and the line of labels if there is one."""
+def _sections(text: str) -> tuple[str, tuple[Labels, ...]]:
+    """The header with the trees, and the lists of labels on the last line."""
     # Before 2.2 nothing marks the end of the trees, and no parameters follow.
     body, *footer = re.split(r"\n(?=end of trees|feature importances:)", text, maxsplit=1)
     if not footer:
         raise ValueError("it is truncated or damaged: no line reads 'end of trees'")
-    _, has_parameters, after = footer[0].partition("\nend of parameters")
-    if has_parameters:
-        return body, after.strip()
-    before, has_labels, after = footer[0].partition("\n" + _LABELS)
-    if not has_labels and ("\nparameters:" in before or not before.endswith("\n")):
-        raise ValueError("it is truncated: 'end of parameters' is missing")
-    return body, (has_labels + after).strip()
+    _, has_parameters, line = footer[0].partition("\nend of parameters")
+    if not has_parameters:
+        before, has_labels, after = footer[0].partition("\n" + _LABELS)
+        if not has_labels and ("\nparameters:" in before or not before.endswith("\n")):
+            raise ValueError("it is truncated: 'end of parameters' is missing")
+        line = has_labels + after
+    if not (line := line.strip() or f"{_LABELS}null").startswith(_LABELS):
+        raise ValueError(f"it is truncated or damaged: its last line is not {_LABELS}")
+    return body, tuple(map(tuple, json.loads(line.removeprefix(_LABELS)) or ()))
 
 
 def _link(header: dict[str, str], n_rounds: int) -> Link:
@@ -178,7 +161,7 @@ def _numbers(block: dict[str, str], key: str, dtype: type, length: int) -> np.nd
         raise ValueError(f"{key} is damaged: {error}") from None
 
 
-def _read_tree(block: dict[str, str], most_listed: int) -> dict[str, np.ndarray]:
+def _read_tree(block: dict[str, str], most_listed: int) -> Nodes:
     """Inner nodes keep their numbers, and the leaves follow them."""
     n_leaves = int(block["num_leaves"])
     n_inner = n_leaves - 1
@@ -216,9 +199,9 @@ def _read_tree(block: dict[str, str], most_listed: int) -> dict[str, np.ndarray]
     return tree | {
         "category_node": category_node,
         "category": category,
-        "values": np.append(np.zeros(n_inner), values),
+        "values": np.append(np.zeros(n_inner), values)[:, None],
         "cover": np.append(np.zeros(n_inner), cover),
-        "leaf_number": np.arange(-n_inner, n_leaves),
+        "number": np.arange(-n_inner, n_leaves),
     }
 
 
@@ -244,14 +227,7 @@ def _category_sets(
     return node_of_set[which], (bit - 32 * bounds[which]).astype(np.float64)
 
 
-def _labels(line: str) -> tuple[tuple[Label, ...], ...] | None:
-    if line and not line.startswith(_LABELS):
-        raise ValueError(f"it is truncated or damaged: its last line is not {_LABELS}")
-    stored = json.loads(line.removeprefix(_LABELS)) if line else None
-    return None if stored is None else tuple(map(tuple, stored))
-
-
-def _is_of(labels: tuple[Label, ...], info: str, infos: list[str]) -> bool:
+def _is_of(labels: Labels, info: str, infos: list[str]) -> bool:
     """Whether a list of labels can be that of the categorical feature with this `info`.
 
     Counts can agree by chance: an ordered category has a list and is split as a number, and a

@@ -1,7 +1,5 @@
 """The check of an import against the live model, on rows that sit on its splits."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,22 +1,17 @@
 """scikit-learn's decision trees, and its forests, bags and boosters of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..ensemble import Ensemble, Margin
-from ..flatten import SourceTrees, flatten
+from ..ensemble import Ensemble
 from ..links import Link
 from ..rules import Conventions, InputRules
-from ..trees import least_above, to_float32
+from ..trees import last_below, least_above
 from . import common, sklearn_labels
-from .common import Options
+from .common import MODELS, Nodes, Options, reads
 from .probing import Answers, Reference, own_prediction
-from .registry import reads_models
 from .sklearn_labels import Coding, Encoded
 
 CONVENTIONS = Conventions(finite=True, holds_values=True, sums_repeats="unless float32")
@@ -33,51 +28,39 @@ _LINKS = {
 }
 _NUMERIC, _BIT_SET, _HASH = range(3)  # a node's `split_kind`
 
-Nodes = dict[str, np.ndarray]  # a tree's part of `SourceTrees`, and its nodes' "values" and "cover"
 
-
-class _Read(NamedTuple):
-    """A model's trees, before their leaves' values are made a margin."""
-
-    bare: Ensemble
-    values: np.ndarray
-    reference: Reference
-
-    def adding_up(self, margin: Margin | str) -> tuple[Ensemble, Reference]:
-        return replace(self.bare, margin=margin), self.reference
-
-
-@reads_models("sklearn.BaseDecisionTree", "sklearn.BaseForest")
+@reads(MODELS, "sklearn.BaseDecisionTree", "sklearn.BaseForest")
 def from_forest(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     """A forest's raw prediction, or a single tree's, is its `predict` or `predict_proba`."""
     members = [model] * options.rounds(1) if hasattr(model, "tree_") else _members(model, options)
-    read = _read_trees(model, members, [m.tree_.value for m in members], options)
-    if not hasattr(model, "predict"):
-        return read.adding_up(f"{type(model).__name__} makes no prediction")
     counts, classifies = members[0].tree_.n_classes, hasattr(model, "classes_")
-    values = read.values[:, np.arange(read.values.shape[2]) < counts[:, None]] / len(members)
+    stored = np.arange(counts.max()) < counts[:, None]
+    values = [member.tree_.value[:, stored] / len(members) for member in members]
+    if not hasattr(model, "predict"):
+        return _read(model, members, values, f"{type(model).__name__} makes no prediction", options)
     groups = tuple(counts.tolist()) if classifies and len(counts) > 1 else ()
     link = Link("identity", objective=_name(members[0].criterion))
-    return read.adding_up(_summed(values, members, link, keeps_axis=classifies, groups=groups))
+    margin = {"link": link, "keeps_axis": classifies, "groups": groups}
+    return _read(model, members, values, margin, options)
 
 
-@reads_models("sklearn.BaggingClassifier", "sklearn.BaggingRegressor")
+@reads(MODELS, "sklearn.BaggingClassifier", "sklearn.BaggingRegressor")
 def from_bagging(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     """Each tree knows only the columns and the classes that it drew."""
     members = _members(model, options)
     values = [_predictions(model, member) / len(members) for member in members]
-    read = _read_trees(model, members, values, options, model.estimators_features_)
-    link, classifies = Link("identity", 1, _name(members[0].criterion)), hasattr(model, "classes_")
-    return read.adding_up(_summed(read.values, members, link, keeps_axis=classifies))
+    link = Link("identity", objective=_name(members[0].criterion))
+    margin = {"link": link, "keeps_axis": hasattr(model, "classes_")}
+    return _read(model, members, values, margin, options, model.estimators_features_)
 
 
-@reads_models("sklearn.BaseWeightBoosting")
+@reads(MODELS, "sklearn.BaseWeightBoosting")
 def from_adaboost(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     """A classifier's raw prediction is its `decision_function`: a weighted vote."""
     members = _members(model, options)
     if not hasattr(model, "classes_"):
-        read = _read_trees(model, members, [m.tree_.value for m in members], options)
-        return read.adding_up("AdaBoostRegressor predicts a weighted median of its trees")
+        why = "AdaBoostRegressor predicts a weighted median of its trees"
+        return _read(model, members, [m.tree_.value for m in members], why, options)
     weights, n_classes = model.estimator_weights_[: options.n_rounds], model.n_classes_
     others = max(n_classes - 1, 1)
     ballots = np.where(np.eye(n_classes), 1, -1 / others) * (n_classes > 1)
@@ -86,27 +69,25 @@ def from_adaboost(model: Any, options: Options) -> tuple[Ensemble, Reference]:
         ballots[member.tree_.value[:, 0].argmax(axis=1)] * weight / weights.sum()
         for member, weight in zip(members, weights, strict=False)
     ]
-    read = _read_trees(model, members, values, options)
     link = Link("logit") if n_classes == 2 else Link("softmax", 1 / others)
-    return read.adding_up(_summed(read.values, members, link, keeps_axis=n_classes == 1))
+    return _read(model, members, values, {"link": link, "keeps_axis": n_classes == 1}, options)
 
 
-@reads_models("sklearn.BaseGradientBoosting")
+@reads(MODELS, "sklearn.BaseGradientBoosting")
 def from_boosting(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     from sklearn.dummy import DummyClassifier, DummyRegressor
 
-    rounds = _rounds(model, "estimators_", options)
-    members = list(rounds.flat)
-    read = _read_trees(model, members, [m.tree_.value[:, 0] for m in members], options)
-    init = model.init_
+    members, init = list(_rounds(model, "estimators_", options).flat), model.init_
+    values = [model.learning_rate * member.tree_.value[:, 0] for member in members]
     dummy = isinstance(init, DummyClassifier | DummyRegressor) and init.strategy != "stratified"
     if not dummy and init != "zero":
-        return read.adding_up(f"its init estimator, {type(init).__name__}, depends on the row")
+        why = f"its init estimator, {type(init).__name__}, depends on the row"
+        return _read(model, members, values, why, options)
     base = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
-    return read.adding_up(_boosted(model, base, model.learning_rate * read.values, len(members)))
+    return _read(model, members, values, _boosted(model, base), options)
 
 
-@reads_models("sklearn.BaseHistGradientBoosting")
+@reads(MODELS, "sklearn.BaseHistGradientBoosting")
 def from_histogram(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     predictors = [tree for trees in _rounds(model, "_predictors", options) for tree in trees]
     column, labels = np.arange(model.n_features_in_), {}
@@ -118,9 +99,8 @@ def from_histogram(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     values = {j: coding.values(j, own) for j, own in labels.items()}
     trees = [_predictor_nodes(predictor, column, values) for predictor in predictors]
     reference = Reference(margin=model._raw_predict)
-    read = _assembled(model, trees, HISTOGRAM_CONVENTIONS, coding, reference, options)
-    base = np.ravel(model._baseline_prediction).astype(np.float64)
-    return read.adding_up(_boosted(model, base, read.values[:, None], len(trees)))
+    margin = _boosted(model, np.ravel(model._baseline_prediction).astype(np.float64))
+    return _assembled(model, trees, margin, HISTOGRAM_CONVENTIONS, coding, reference, options)
 
 
 def _rounds(model: Any, attribute: str, options: Options) -> Any:
@@ -152,28 +132,23 @@ def _name(loss: Any) -> str:
     return loss if isinstance(loss, str) else type(loss).__name__
 
 
-def _summed(leaves: np.ndarray, members: list[Any], link: Link, **shape: Any) -> Margin:
-    base, tree_output = np.zeros(leaves.shape[1]), np.zeros(len(members), int)
-    return Margin(base, leaves, tree_output, link=link, **shape)
-
-
-def _boosted(model: Any, base: np.ndarray, leaves: np.ndarray, n_trees: int) -> Margin:
+def _boosted(model: Any, base: np.ndarray) -> dict[str, Any]:
     link = _LINKS.get(type(model._loss.link).__name__, Link("unknown"))
-    link = link._replace(objective=_name(model.loss))
-    return Margin(base, leaves, np.arange(n_trees) % len(base), link=link)
+    return {"base": base, "link": link._replace(objective=_name(model.loss))}
 
 
-def _read_trees(
+def _read(
     model: Any,
     members: list[Any],
     values: list[np.ndarray],
+    margin: dict[str, Any] | str,
     options: Options,
     drawn: Sequence[np.ndarray] | None = None,
-) -> _Read:
+) -> tuple[Ensemble, Reference]:
     """`values` has those of each member's nodes, and `drawn` the columns that each was given."""
     columns = list(drawn or [np.arange(model.n_features_in_)] * len(members))[: len(members)]
     # A forest has one encoder. The members of a bag or of AdaBoost each have their own.
-    encoders = [_encoded(model)] if _is_categorical(model) else list(map(_encoded, members))
+    encoders = [shared] if (shared := _encoded(model)) else list(map(_encoded, members))
     pairs = list(zip(columns, encoders, strict=False))
     coding = Coding((int(own[k]), labels) for own, e in pairs for k, labels in e.items())
     numbers = [{k: coding.values(int(own[k]), e[k]) for k in e} for own, e in pairs]
@@ -191,7 +166,7 @@ def _read_trees(
         return np.transpose([_inherited(m, "apply")(m, rows[:, own]) for m, own in parts])
 
     conventions = HISTOGRAM_CONVENTIONS._replace(finite=True) if coding.cells else CONVENTIONS
-    return _assembled(model, trees, conventions, coding, Reference(leaves), options)
+    return _assembled(model, trees, margin, conventions, coding, Reference(leaves), options)
 
 
 def _inherited(model: Any, method: str) -> Any:
@@ -200,12 +175,8 @@ def _inherited(model: Any, method: str) -> Any:
     return next(vars(cls)[method] for cls in own if method in vars(cls))
 
 
-def _is_categorical(model: Any) -> bool:
-    return getattr(model, "is_categorical_", None) is not None
-
-
 def _encoded(model: Any) -> Encoded:
-    if not _is_categorical(model):
+    if getattr(model, "is_categorical_", None) is None:
         return {}
     return sklearn_labels.encoded(model._categorical_encoder, np.flatnonzero(model.is_categorical_))
 
@@ -233,28 +204,18 @@ def _tree_nodes(tree: Any, column: np.ndarray, values: dict[int, np.ndarray], ex
         hashed = sklearn_labels.hashed_bits(words[:, 0], count)
         return np.where(kind[nodes, None] == _HASH, hashed, sklearn_labels.bits(words, count))
 
+    threshold = tree.threshold
+    if exact:  # Labels are matched before rounding, so a model that has any is given float64.
+        threshold = np.where(threshold == np.inf, threshold, last_below(least_above(threshold)))
     nodes = {
         "left": tree.children_left,
         "right": tree.children_right,
         "feature": column[tree.feature.clip(0)],
-        "threshold": _unrounded(tree.threshold) if exact else tree.threshold,
-        "default_left": default_left,
+        "threshold": threshold,
         "cover": tree.weighted_n_node_samples,
     }
     feature = np.where(kind == _NUMERIC, -1, tree.feature)
     return nodes | sklearn_labels.listed(feature, default_left, values, goes_left)
-
-
-def _unrounded(threshold: np.ndarray) -> np.ndarray:
-    """The greatest float64 that goes left once it is rounded to float32.
-
-    Labels are matched before that rounding, so a model that has any must be given float64.
-    """
-    right = least_above(threshold)
-    with np.errstate(over="ignore", under="ignore"):
-        middle = (right.astype(np.float64) + np.nextafter(right, -np.inf)) / 2
-        bound = np.where(to_float32(middle) < right, middle, np.nextafter(middle, -np.inf))
-    return np.where(threshold == np.inf, threshold, bound)
 
 
 def _predictor_nodes(predictor: Any, column: np.ndarray, values: dict[int, np.ndarray]) -> Nodes:
@@ -271,8 +232,7 @@ def _predictor_nodes(predictor: Any, column: np.ndarray, values: dict[int, np.nd
         "right": np.where(is_leaf, -1, stored["right"].astype(np.int64)),
         "feature": column[stored["feature_idx"]],
         "threshold": stored["num_threshold"],
-        "default_left": default_left,
-        "values": stored["value"],
+        "values": stored["value"][:, None],
         "cover": stored["count"].astype(np.float64),
     }
     feature = np.where((stored["is_categorical"] != 0) & ~is_leaf, nodes["feature"], -1)
@@ -282,27 +242,15 @@ def _predictor_nodes(predictor: Any, column: np.ndarray, values: dict[int, np.nd
 def _assembled(
     model: Any,
     trees: list[Nodes],
+    margin: dict[str, Any] | str,
     conventions: Conventions,
     coding: Coding,
     reference: Reference,
     options: Options,
-) -> _Read:
+) -> tuple[Ensemble, Reference]:
     from joblib import parallel_config
     from sklearn.utils import get_tags
 
-    nodes = common.joined(trees)
-    values, cover = nodes.pop("values"), nodes.pop("cover")
-    source = SourceTrees(
-        **nodes,
-        n_features=model.n_features_in_,
-        inclusive=True,
-        keeps_float64=conventions.keeps_float64,
-        missing=options.missing,
-        listed_right=nodes["default_left"],
-        category_rule="exact",
-    )
-    # A tree that was pruned by hand keeps the nodes that were cut off.
-    forest, leaf_node = flatten(source)
     rules = InputRules(
         conventions,
         model.n_features_in_,
@@ -310,9 +258,10 @@ def _assembled(
         allows_nan=get_tags(model).input_tags.allow_nan,
         **coding.rules(),
     )
-    leaf_number = common.number_in_tree(leaf_node, source.tree_start)
     classes = getattr(model, "classes_", None)
-    bare = Ensemble(forest, rules, leaf_number, "", True, cover[leaf_node], classes)
+    routing = {"inclusive": True, "missing": options.missing, "category_rule": "exact"}
+    # A tree that was pruned by hand keeps the nodes that were cut off.
+    ensemble = common.assembled(trees, rules, margin, classes, n_pruned=None, **routing)
 
     def given_codes(answers: Answers) -> Answers:
         def answer(rows: np.ndarray) -> Any:
@@ -322,4 +271,4 @@ def _assembled(
         return answer
 
     answers = reference._replace(prediction=own_prediction(model))
-    return _Read(bare, values[leaf_node], Reference(*(a and given_codes(a) for a in answers)))
+    return ensemble, Reference(*(a and given_codes(a) for a in answers))

@@ -1,7 +1,5 @@
 """scikit-learn's categories. Its trees split on a label's place in an encoder's sorted list."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -67,7 +65,7 @@ def listed(
     values: dict[int, np.ndarray],
     goes_left: Callable[[np.ndarray, int], np.ndarray],
 ) -> dict[str, np.ndarray]:
-    """A tree's categories. `feature` is -1 at each node that is not a categorical split.
+    """A tree's routes for gaps and labels. `feature` is -1 wherever there is no categorical split.
 
     Unknown labels go the way of gaps, so only those that go the other way need listing.
     """
@@ -78,7 +76,9 @@ def listed(
         nodes.append(own[node])
         categories.append(values[j][place])
     return {
+        "default_left": default_left,
         "categorical": feature >= 0,
+        "listed_right": default_left,
         "category_node": np.concatenate(nodes),
         "category": np.concatenate(categories),
     }

@@ -3,8 +3,6 @@
 XGBoost's own loader trusts the lengths in a file, so a damaged one can take the process down.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -17,8 +15,7 @@ _CONSTANTS = {b"Z": None, b"T": True, b"F": False}
 
 
 def loads(data: bytes) -> Any:
-    reader = _Reader(data)
-    return reader.value(reader.take(1))
+    return _Reader(data).value()
 
 
 class _Reader:
@@ -49,8 +46,8 @@ class _Reader:
     def text(self) -> str:
         return self.take(self.length()).decode()
 
-    def value(self, marker: bytes) -> Any:
-        if marker == b"[":
+    def value(self) -> Any:
+        if (marker := self.take(1)) == b"[":
             return self.array()
         if marker == b"{":
             return self.mapping()
@@ -66,21 +63,15 @@ class _Reader:
         return np.frombuffer(self.take(count * _NUMBERS[marker].itemsize), _NUMBERS[marker])
 
     def array(self) -> Any:
-        if self.skip(b"$"):
-            marker = self.take(1)
-            if not self.skip(b"#"):
-                raise self.damaged("a count")
-            return self.numbers(marker, self.length())
-        if self.skip(b"#"):
-            return [self.value(self.take(1)) for _ in range(self.length())]
-        items = []
-        while not self.skip(b"]"):
-            items.append(self.value(self.take(1)))
-        return items
+        marker = self.take(1) if self.skip(b"$") else None
+        if not self.skip(b"#"):
+            raise self.damaged("a count")
+        count = self.length()
+        return self.numbers(marker, count) if marker else [self.value() for _ in range(count)]
 
     def mapping(self) -> dict[str, Any]:
         members = {}
         while not self.skip(b"}"):
             key = self.text()
-            members[key] = self.value(self.take(1))
+            members[key] = self.value()
         return members

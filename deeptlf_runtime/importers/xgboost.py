@@ -1,21 +1,19 @@
 """XGBoost, read from its structured model: JSON or UBJ, as releases 1.0 to 3.5 write it."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..ensemble import Ensemble, Margin
-from ..flatten import SourceTrees
+from ..ensemble import Ensemble
 from ..links import Link
+from ..plan import starts
 from ..rules import Conventions, InputRules, Labels
+from ..trees import to_float32
 from . import common, ubjson, xgboost_labels
-from .common import Options, integers, reals
+from .common import DOCUMENTS, FILES, MODELS, Nodes, Options, integers, reads, reals
 from .probing import Reference, own_prediction
-from .registry import reads_files, reads_json, reads_models
 
 CONVENTIONS = Conventions(absent="missing", cuts_labels=True)
 _LINKS = common.by_member(
@@ -39,7 +37,7 @@ _PRUNED = 2**31 - 1  # the feature of a node that pruning left behind
 _MISROUNDED, _MISROUNDED_VALUE = 7.038531e-26, 7.0385307e-26
 
 
-@reads_models("xgboost.XGBModel")
+@reads(MODELS, "xgboost.XGBModel")
 def from_wrapper(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     if not model.__sklearn_is_fitted__():
         raise common.not_fitted(model)
@@ -54,7 +52,7 @@ def from_wrapper(model: Any, options: Options) -> tuple[Ensemble, Reference]:
     return replace(ensemble, classes=getattr(model, "classes_", None)), reference
 
 
-@reads_models("xgboost.Booster")
+@reads(MODELS, "xgboost.Booster")
 def from_booster(booster: Any, options: Options) -> tuple[Ensemble, Reference]:
     import xgboost
 
@@ -76,13 +74,13 @@ def from_booster(booster: Any, options: Options) -> tuple[Ensemble, Reference]:
     )
 
 
-@reads_files(rb"\{[iUIlL#]")
+@reads(FILES, rb"\{[iUIlL#]")
 def from_binary(data: bytes, options: Options) -> Ensemble:
     return from_document(ubjson.loads(data), options)
 
 
 # 136 bytes of parameters, then the names of the objective and the booster after their lengths.
-@reads_files(rb"(?s)(binf)?.{137}\0{7}[\w:]+.\0{7}(gbtree|dart|gblinear)")
+@reads(FILES, rb"(?s)(binf)?.{137}\0{7}[\w:]+.\0{7}(gbtree|dart|gblinear)")
 def from_old_binary(data: bytes, options: Options) -> Ensemble:
     raise ValueError(
         "it is in XGBoost's old binary format. Convert it with XGBoost 3.0 or earlier: "
@@ -90,7 +88,7 @@ def from_old_binary(data: bytes, options: Options) -> Ensemble:
     )
 
 
-@reads_json("learner")
+@reads(DOCUMENTS, "learner")
 def from_document(document: Any, options: Options) -> Ensemble:
     learner = document["learner"]
     booster, shape = learner["gradient_booster"], learner["learner_model_param"]
@@ -106,49 +104,29 @@ def from_document(document: Any, options: Options) -> Ensemble:
         options = options._replace(given_missing=wrapper.get("missing"))
     round_start = _round_start(model, n_outputs, attributes)
     n_rounds = _rounds(attributes, len(round_start) - 1, options)
-    trees = model["trees"][: round_start[n_rounds]]
-    nodes = common.joined([_read_tree(tree, n_outputs) for tree in trees])
-    values, cover = nodes.pop("values"), nodes.pop("cover")
-    if n_outputs > n_stored * values.shape[1]:
+    trees = [_read_tree(tree, n_outputs) for tree in model["trees"][: round_start[n_rounds]]]
+    if n_outputs > n_stored * trees[0]["values"].shape[1]:
         raise ValueError(f"the model is inconsistent: {n_stored} trees give {n_outputs} outputs")
-    source = SourceTrees(
-        **nodes,
-        n_features=int(shape["num_feature"]),
-        missing=options.missing,
-        listed_right=nodes["categorical"],
-        category_rule="floor",
-    )
-    forest, leaf_node = common.flatten_all(source, int((source.feature == _PRUNED).sum()))
-
     # Dropout's weights sit beside the nested booster up to 3.2, and inside the model after it.
-    dropout = booster.get("weight_drop", model.get("weight_drop", []))
-    if len(dropout):
-        weight = reals(dropout, "weight_drop", n_stored)[: len(trees)]
-        values = values * np.repeat(weight, np.diff(source.tree_start))[:, None]
-    tree_output = integers(model["tree_info"], "tree_info", n_stored)[: len(trees)]
+    if len(dropout := booster.get("weight_drop", model.get("weight_drop", []))):
+        for tree, weight in zip(trees, reals(dropout, "weight_drop", n_stored), strict=False):
+            tree["values"] = tree["values"] * weight
+
     objective, version = learner["objective"]["name"], list(document["version"])
-    margin: Margin | str = f"the link of XGBoost's objective {objective!r} is not known"
+    margin: dict[str, Any] | str = f"the link of XGBoost's objective {objective!r} is not known"
     if link := _LINKS.get(objective):
-        base = _base_margin(shape["base_score"], objective, n_outputs, version)
-        if objective == "reg:quantileerror" and version >= [3, 4]:
-            link = "sorted"
-        margin = Margin(
-            base,
-            values[leaf_node],
-            tree_output,
-            link=Link(link, 1.0, objective),
-            in_float32=True,
-            offset_replaces_base=True,
-        )
-    return Ensemble(
-        trees=forest,
-        rules=_rules(learner, xgboost_labels.read(model, options), source, version),
-        leaf_number=common.number_in_tree(leaf_node, source.tree_start),
-        margin=margin,
-        inclusive=False,
-        cover=cover[leaf_node],
-        classes=_classes(objective, n_outputs, wrapper),
-    )
+        link = "sorted" if objective == "reg:quantileerror" and version >= [3, 4] else link
+        margin = {
+            "base": _base_margin(shape["base_score"], objective, n_outputs, version),
+            "tree_output": integers(model["tree_info"], "tree_info", n_stored)[: len(trees)],
+            "link": Link(link, 1.0, objective),
+            "in_float32": True,
+            "offset_replaces_base": True,
+        }
+    rules = _rules(learner, xgboost_labels.read(model, options), version)
+    classes = _classes(objective, n_outputs, wrapper)
+    n_pruned = sum(int((tree["feature"] == _PRUNED).sum()) for tree in trees)
+    return common.assembled(trees, rules, margin, classes, n_pruned, missing=options.missing)
 
 
 def _model(document: Any, options: Options) -> Any:
@@ -223,11 +201,10 @@ def _round_start(model: Any, n_outputs: int, attributes: Any) -> np.ndarray:
 def _float32(values: Any, name: str, length: int | None = None) -> np.ndarray:
     wide = reals(values, name, length)
     wide = np.where(abs(wide) == _MISROUNDED, np.copysign(_MISROUNDED_VALUE, wide), wide)
-    with np.errstate(over="ignore"):
-        return wide.astype(np.float32).astype(np.float64)
+    return to_float32(wide).astype(np.float64)
 
 
-def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
+def _read_tree(tree: Any, n_outputs: int) -> Nodes:
     n_nodes = int(tree["tree_param"]["num_nodes"])
     left, right, feature, default_left = (
         integers(tree[key], key, n_nodes)
@@ -244,7 +221,7 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
     if (
         not np.array_equal(owner, np.flatnonzero(categorical))
         or len(sizes) != len(owner)
-        or not np.array_equal(common.starts(sizes), [*first, len(category)])
+        or not np.array_equal(starts(sizes), [*first, len(category)])
         or (sizes < 0).any()
         or (category < 0).any()
     ):
@@ -269,6 +246,7 @@ def _read_tree(tree: Any, n_outputs: int) -> dict[str, np.ndarray]:
         "threshold": threshold,
         "default_left": common.check_values(default_left, "default_left", 2) == 1,
         "categorical": categorical,
+        "listed_right": categorical,
         "category_node": np.repeat(owner, sizes),
         "category": category.astype(np.float64),
         "values": values,
@@ -301,15 +279,13 @@ def _base_margin(base_score: str, objective: str, n_outputs: int, version: list[
     return score.astype(np.float64)
 
 
-def _rules(
-    learner: Any, labels: dict[int, Labels], source: SourceTrees, version: list[int]
-) -> InputRules:
+def _rules(learner: Any, labels: dict[int, Labels], version: list[int]) -> InputRules:
     types = learner.get("feature_types", [])
     if others := set(types) - _FEATURE_TYPES:
         raise common.unknown("feature_types", "value", min(others))
     return InputRules(
         CONVENTIONS,
-        n_features=source.n_features,
+        n_features=int(learner["learner_model_param"]["num_feature"]),
         names=tuple(learner.get("feature_names", [])) or None,
         categorical=tuple(j for j, kind in enumerate(types) if kind.startswith("c")),
         labels=labels,

@@ -1,7 +1,5 @@
 """The category labels that XGBoost stores from 3.1 on."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from itertools import pairwise

@@ -1,8 +1,6 @@
 """One typed form for a column of NumPy, pandas, Polars or Arrow. None of the last three is imported
 until one of its columns arrives."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A column's labels as the codes or hashes that a model takes. Each distinct label is read once."""
 
-from __future__ import annotations
-
 import numbers
 import re
 from collections.abc import Iterable

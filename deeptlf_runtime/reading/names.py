@@ -1,7 +1,5 @@
 """Which of a table's columns is which of a model's features."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

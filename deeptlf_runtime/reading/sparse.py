@@ -1,7 +1,5 @@
 """A run of a CSR matrix's rows, as its model's library reads them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

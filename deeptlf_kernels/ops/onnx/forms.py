@@ -15,6 +15,7 @@ from deeptlf_runtime.trees import Kind
 from ... import reference
 from ...forest import Forest
 from ...reference.soft_forest import leaf_matrix
+from ..blocks import summed_in
 from .routes import Groups, Routes, bits_of, children, reached, take
 
 
@@ -41,7 +42,7 @@ def tree_linear(
     if forest.n_nodes:
         groups = Groups(x, forest)
         rows = (groups.bins() + groups.first_bin[:, None]).T
-        table = _table(groups, weight).to(_wide(weight))
+        table = _table(groups, weight).to(summed_in(weight.dtype))
         total = torch.nn.functional.embedding(rows, table).sum(1).to(weight.dtype)
     else:
         total = weight.new_zeros(x.shape[0], weight.shape[1])
@@ -80,7 +81,7 @@ def hard_forest(
     tree_output: Tensor | None = None,
     threshold: Tensor | None = None,
 ) -> Tensor:
-    leaf, wide = reached(x, Forest(*fields), threshold).T, leaves.to(_wide(leaves))
+    leaf, wide = reached(x, Forest(*fields), threshold).T, leaves.to(summed_in(leaves.dtype))
     if bias is not None and tree_output is not None:
         start = bias.to(wide.dtype).expand(x.shape[0], -1)
         total = start.scatter_add(1, tree_output.long().expand_as(leaf), take(wide[:, 0], leaf))
@@ -97,7 +98,7 @@ def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor
     child times the difference between the last leaves of the two children."""
     n_trees, n_leaves, n_outputs = leaves.shape
     dtype, full = x.dtype, weight.shape[1] == n_leaves - 1
-    x, weight, bias, leaves = (t.to(_wide(x)) for t in (x, weight, bias, leaves))
+    x, weight, bias, leaves = (t.to(summed_in(x.dtype)) for t in (x, weight, bias, leaves))
     weight, bias, leaves = weight.transpose(0, 1), bias.T, leaves.transpose(0, 1) / n_trees
     total, reach, first = leaves[-1].sum(0)[:, None], None, None
     for level in range(int(n_leaves).bit_length() - 1):
@@ -123,7 +124,7 @@ def soft_forest(
     tree_output: Tensor | None = None,
 ) -> Tensor:
     """As `neurotree`, from each node's leftmost leaf and the share of the row that turns right."""
-    forest, dtype, leaves = Forest(*fields), leaves.dtype, leaves.to(_wide(leaves))
+    forest, dtype, leaves = Forest(*fields), leaves.dtype, leaves.to(summed_in(leaves.dtype))
     if bias is not None:
         leaves = leaf_matrix(forest, leaves, tree_output, bias.shape[0])
     link, child = children(forest)
@@ -202,10 +203,6 @@ def _goes_right(x: Tensor, forest: Forest) -> Tensor:
 def _sigmoid(logits: Tensor) -> Tensor:
     # In float64 the tangent takes ONNX Runtime half the time.
     return (logits * 0.5).tanh() * 0.5 + 0.5 if logits.dtype == torch.float64 else logits.sigmoid()
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 FORMS: dict[str, Callable[..., Tensor]] = {

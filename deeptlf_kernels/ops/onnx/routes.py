@@ -1,4 +1,4 @@
-"""The node rule in operators that ONNX has. Groups, slots and bins are those of forest/plan.py.
+"""The node rule in operators that ONNX has. Groups, slots and bins are those of plan.py.
 
 The exporter shows a forest's shapes and not its contents, so all that follows from the contents is
 computed in the graph, and a runtime folds it into constants when it loads the model. ONNX has no

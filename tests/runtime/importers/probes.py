@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from deeptlf_runtime import TreeModel
 from deeptlf_runtime.ensemble import Margin
-from deeptlf_runtime.importers import import_model
+from deeptlf_runtime.importers import ModelFile, import_model
 
 ROWS = 120
 BAND = float(np.float32(1e-35))
@@ -78,6 +78,10 @@ def routing(ensemble):
         margin = Margin(np.zeros(1), values, np.zeros(len(ensemble.trees.roots), int))
         ensemble = replace(ensemble, margin=margin)
     return TreeModel(ensemble)
+
+
+def import_file(path, **options):
+    return import_model(ModelFile.read(path), **options)
 
 
 def wrap(model, **options):

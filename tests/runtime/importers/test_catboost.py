@@ -4,10 +4,10 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deeptlf_runtime.importers import import_file, import_model
+from deeptlf_runtime.importers import import_model
 from deeptlf_runtime.importers.catboost_features import CONVENTIONS
 from tests.runtime.importers import probes
-from tests.runtime.importers.probes import assert_agrees, plain_table, wrap
+from tests.runtime.importers.probes import assert_agrees, import_file, plain_table, wrap
 
 cb = pytest.importorskip("catboost")
 pd = pytest.importorskip("pandas")

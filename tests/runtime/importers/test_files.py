@@ -13,8 +13,14 @@ import numpy as np
 import pytest
 
 from deeptlf_runtime import importers
-from deeptlf_runtime.importers import cbm, import_file
-from tests.runtime.importers.probes import assert_same_ensemble, classes, plain_table, routing
+from deeptlf_runtime.importers import cbm
+from tests.runtime.importers.probes import (
+    assert_same_ensemble,
+    classes,
+    import_file,
+    plain_table,
+    routing,
+)
 
 FORMATS = [
     *("xgboost.json", "xgboost.ubj", "lightgbm.txt"),
@@ -388,4 +394,4 @@ def test_files_need_no_tree_library(saved, tmp_path):
 @pytest.mark.parametrize("options", [{"n_rounds": 1.5}, {"n_rounds": True}, {"missing": "NA"}])
 def test_options_are_checked(options):
     with pytest.raises(TypeError, match=next(iter(options))):
-        import_file("model.json", **options)
+        importers.import_model(importers.ModelFile("model.json", b""), **options)

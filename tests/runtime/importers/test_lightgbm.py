@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deeptlf_runtime import TreeModel
-from deeptlf_runtime.importers import import_file, import_model
+from deeptlf_runtime.importers import import_model
 from tests.runtime.importers import probes
-from tests.runtime.importers.probes import assert_agrees, plain_table, wrap
+from tests.runtime.importers.probes import assert_agrees, import_file, plain_table, wrap
 
 lgb = pytest.importorskip("lightgbm")
 pd = pytest.importorskip("pandas")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn import ensemble
 
-from deeptlf_runtime.importers import import_file, import_model
-from tests.runtime.importers.probes import ROWS, classes, plain_table, wrap
+from deeptlf_runtime.importers import import_model
+from tests.runtime.importers.probes import ROWS, classes, import_file, plain_table, wrap
 
 X, Y = plain_table()
 TARGETS = {

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import ensemble, tree
 
 from deeptlf_runtime import TreeModel
-from deeptlf_runtime.importers import import_model, registry, ubjson
+from deeptlf_runtime.importers import common, import_model, ubjson
 from tests.runtime.importers.probes import plain_table, wrap
 
 X, Y = plain_table()
@@ -89,8 +89,8 @@ def test_trees_that_the_importer_misreads_are_refused(monkeypatch, base, setting
 
         return reader
 
-    for name, read in registry.MODELS.items():
-        monkeypatch.setitem(registry.MODELS, name, misread(read))
+    for name, read in common.MODELS.items():
+        monkeypatch.setitem(common.MODELS, name, misread(read))
     with pytest.raises(ValueError, match=r"cannot import this .* rows made from its splits"):
         import_model(base(**settings).fit(X, Y))
 

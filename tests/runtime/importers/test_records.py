@@ -8,7 +8,8 @@ import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import clone, ensemble
 
-from deeptlf_runtime.importers import import_file, import_model
+from deeptlf_runtime.importers import import_model
+from tests.runtime.importers.probes import import_file
 
 X = np.random.default_rng(0).normal(size=(120, 3))
 Y = X[:, 0] - X[:, 1] * X[:, 2]
