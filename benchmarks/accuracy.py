@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,7 +28,17 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import accuracy_report
 from benchmarks.accuracy_models import MODELS, VARIANTS
-from benchmarks.accuracy_rivals import OPTIONAL, RIVALS, Predictor, Problem, installed
+from benchmarks.accuracy_report import BLEND
+from benchmarks.accuracy_rivals import (
+    BOOSTERS,
+    OPTIONAL,
+    RIVALS,
+    Bag,
+    Predictor,
+    Problem,
+    blend,
+    installed,
+)
 from benchmarks.datasets import Dataset, catalogue, load
 from benchmarks.measure import hardware, peak_bytes
 
@@ -95,7 +106,10 @@ def evaluate(
     def scores(prediction: np.ndarray) -> dict[str, float]:
         truth = y[test]
         if classify:
-            return {"loss": metrics.log_loss(truth, prediction)}
+            loss = {"loss": metrics.log_loss(truth, prediction, labels=np.unique(y))}
+            if data.task == "binary":
+                loss["auc"] = metrics.roc_auc_score(truth, prediction[:, 1])
+            return loss
         if exposure is not None:
             expected = np.maximum(prediction * exposure[test], 1e-9)
             deviance = metrics.mean_poisson_deviance(truth, expected)
@@ -123,10 +137,29 @@ def _warm_up() -> None:
     MODELS["hybrid"](Problem(x[:, None], x, False, None), n_networks=1, max_epochs=1)
 
 
-def _run(directory: Path, job: Job) -> dict[str, Any]:
+def _run(directory: Path, job: Job) -> dict[Job, dict[str, Any]]:
     data = load(directory, job.table)
-    result = evaluate(FITS[job.model], data, *split(data, job.fold))
-    return result | {"machine": hardware("cpu")}
+    train, test = split(data, job.fold)
+    score = partial(evaluate, data=data, train=train, test=test)
+    results = (
+        _bagged(score, job.table) if job.model == BLEND else {job.model: score(FITS[job.model])}
+    )
+    machine = {"machine": f"{hardware('cpu')}, {torch.backends.cpu.get_cpu_capability()}"}
+    return {job._replace(model=model): result | machine for model, result in results.items()}
+
+
+def _bagged(score: Callable[..., dict[str, float]], table: str) -> dict[str, dict[str, float]]:
+    """Each booster's bag and their blend, from one fit of each."""
+    bags: list[Bag] = []
+
+    def fit(name: str, problem: Problem) -> Bag:
+        bags.append(Bag(BOOSTERS[name], problem))
+        return bags[-1]
+
+    results = {f"{n}_bagged": score(partial(fit, n)) for n in accuracy_report.boosters_for(table)}
+    blended = score(partial(blend, bags))
+    blended["fit_s"] += sum(result["fit_s"] for result in results.values())
+    return results | {BLEND: blended}
 
 
 def jobs(tables: Sequence[str], models: Sequence[str] | None, folds: int | None) -> Iterator[Job]:
@@ -144,9 +177,10 @@ def record(directory: Path, wanted: Sequence[Job], path: Path, processes: int) -
         }
         try:
             for future in as_completed(started):
-                result = results[str(started[future])] = future.result()
+                for job, result in future.result().items():
+                    results[str(job)] = result
+                    print(f"{job}: {result['loss']:.5g} in {result['fit_s']:.1f} s", flush=True)
                 _write(path, results)
-                print(f"{started[future]}: {result['loss']:.5g} in {result['fit_s']:.1f} s")
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -166,7 +200,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="the folder of tables; omit to only report")
     parser.add_argument("--tables", nargs="+")
-    parser.add_argument("--models", nargs="+", choices=list(FITS))
+    parser.add_argument("--models", nargs="+", choices=[*FITS, BLEND])
     parser.add_argument("--folds", type=int, choices=range(1, FOLDS + 1))
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--threads", type=int, choices=[1], help="of a fit; see --processes")

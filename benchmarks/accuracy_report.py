@@ -19,6 +19,7 @@ TABLES = [
 # Every model is run on these.
 COMMON = ["higgs", "credit_default", "california"]
 BOOSTERS = {"xgboost": "XGBoost", "lightgbm": "LightGBM", "catboost": "CatBoost"}
+BLEND = "bagged_blend"
 OURS = {"deeptlf": "DeepTLF", "neurotree": "NeuroTree", "hybrid": "Hybrid"}
 OTHERS = {
     "hybrid_single": "Hybrid, n_networks=1",
@@ -40,6 +41,11 @@ _PUBLISHED = [
     ("neurotree", "titanic", "0.445"),
     ("neurotree", "higgs", "0.453, on all 11 million rows"),
 ]
+
+
+def boosters_for(table: str) -> list[str]:
+    # One CatBoost had not finished there after 18 minutes.
+    return [name for name in BOOSTERS if (table, name) != ("fremtpl2", "catboost")]
 
 
 def models_for(table: str) -> list[str]:

@@ -5,17 +5,20 @@ Every rival reads the raw table through `Numbers`, and the time that this takes 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import minimize
+from scipy.special import softmax
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
-from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.metrics import log_loss, mean_poisson_deviance, mean_squared_error
 from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
@@ -57,9 +60,11 @@ class _Prepared:
             stratify=self.y if self.classify else None,
         )
 
-    def predictor(self, model: Any, convert: Callable[[np.ndarray], Any] = np.asarray) -> Predictor:
-        predict = model.predict_proba if self.classify else model.predict
-        return lambda X: predict(convert(self.reader.transform(X)))
+    def method(self, model: Any) -> Any:
+        return model.predict_proba if self.classify else model.predict
+
+    def predictor(self, model: Any, convert: Callable[[np.ndarray], Any]) -> Predictor:
+        return lambda X: self.method(model)(convert(self.reader.transform(X)))
 
     def xgboost(self, **settings: Any) -> Any:
         import xgboost as xgb
@@ -81,26 +86,11 @@ class _Prepared:
         return Ridge(alpha=strength)
 
 
-def xgboost(problem: Problem) -> Predictor:
-    data = _Prepared(problem)
-    return data.predictor(_stopped_xgboost(data, data.train, data.valid))
+# Fits a booster to some rows and stops it on others. The result takes numbers, as in `_Prepared.x`.
+_Booster = Callable[[_Prepared, np.ndarray, np.ndarray], Callable[[np.ndarray], np.ndarray]]
 
 
-def xgboost_bagged(problem: Problem) -> Predictor:
-    """Bagged as the estimators are: five models, each stopped on its own fifth of the rows."""
-    data = _Prepared(problem)
-    folds = (StratifiedKFold if data.classify else KFold)(5, shuffle=True, random_state=0)
-    splits = folds.split(data.x, data.y)
-    models = [_stopped_xgboost(data, train, valid) for train, valid in splits]
-
-    def predict(X: pd.DataFrame) -> np.ndarray:
-        x = data.reader.transform(X)
-        return np.mean([m.predict_proba(x) if data.classify else m.predict(x) for m in models], 0)
-
-    return predict
-
-
-def _stopped_xgboost(data: _Prepared, train: np.ndarray, valid: np.ndarray) -> Any:
+def _xgboost(data: _Prepared, train: np.ndarray, valid: np.ndarray) -> Any:
     model = data.xgboost(
         n_estimators=ROUNDS,
         early_stopping_rounds=PATIENCE,
@@ -109,7 +99,7 @@ def _stopped_xgboost(data: _Prepared, train: np.ndarray, valid: np.ndarray) -> A
         subsample=0.8,
         colsample_bytree=0.8,
     )
-    return model.fit(
+    model.fit(
         data.x[train],
         data.y[train],
         sample_weight=data.weight[train],
@@ -117,12 +107,12 @@ def _stopped_xgboost(data: _Prepared, train: np.ndarray, valid: np.ndarray) -> A
         sample_weight_eval_set=[data.weight[valid]],
         verbose=False,
     )
+    return data.method(model)
 
 
-def lightgbm(problem: Problem) -> Predictor:
+def _lightgbm(data: _Prepared, train: np.ndarray, valid: np.ndarray) -> Any:
     import lightgbm as lgb
 
-    data = _Prepared(problem)
     model = (lgb.LGBMClassifier if data.classify else lgb.LGBMRegressor)(
         objective="poisson" if data.counts else None,
         n_estimators=ROUNDS,
@@ -133,21 +123,19 @@ def lightgbm(problem: Problem) -> Predictor:
         verbose=-1,
     )
     model.fit(
-        data.x[data.train],
-        data.y[data.train],
-        sample_weight=data.weight[data.train],
-        eval_set=[(data.x[data.valid], data.y[data.valid])],
-        eval_sample_weight=[data.weight[data.valid]],
+        data.x[train],
+        data.y[train],
+        sample_weight=data.weight[train],
+        eval_set=[(data.x[valid], data.y[valid])],
+        eval_sample_weight=[data.weight[valid]],
         categorical_feature=data.categories,
         callbacks=[lgb.early_stopping(PATIENCE, verbose=False)],
     )
-    return data.predictor(model)
+    return data.method(model)
 
 
-def catboost(problem: Problem) -> Predictor:
+def _catboost(data: _Prepared, train: np.ndarray, valid: np.ndarray) -> Any:
     import catboost as cb
-
-    data = _Prepared(problem)
 
     def frame(x: np.ndarray) -> pd.DataFrame:
         codes = dict.fromkeys(data.categories, int)
@@ -171,8 +159,53 @@ def catboost(problem: Problem) -> Predictor:
         allow_writing_files=False,
         **({"loss_function": "Poisson"} if data.counts else {}),
     )
-    model.fit(pool(data.train), eval_set=pool(data.valid))
-    return data.predictor(model, frame)
+    predict = data.method(model.fit(pool(train), eval_set=pool(valid)))
+    return lambda x: predict(frame(x))
+
+
+BOOSTERS: dict[str, _Booster] = {"xgboost": _xgboost, "lightgbm": _lightgbm, "catboost": _catboost}
+
+
+def single(booster: _Booster, problem: Problem) -> Predictor:
+    data = _Prepared(problem)
+    predict = booster(data, data.train, data.valid)
+    return lambda X: predict(data.reader.transform(X))
+
+
+class Bag:
+    """Bagged as the estimators are: five models, each stopped on its own fifth of the rows."""
+
+    def __init__(self, booster: _Booster, problem: Problem) -> None:
+        self.data = data = _Prepared(problem)
+        folds = (StratifiedKFold if data.classify else KFold)(5, shuffle=True, random_state=0)
+        self.splits = list(folds.split(data.x, data.y))
+        self.models = [booster(data, train, valid) for train, valid in self.splits]
+
+    def __call__(self, X: pd.DataFrame) -> np.ndarray:
+        x = self.data.reader.transform(X)
+        return np.mean([model(x) for model in self.models], 0, dtype=float)
+
+    def out_of_fold(self) -> np.ndarray:
+        held = [valid for _, valid in self.splits]
+        parts = [model(self.data.x[rows]) for model, rows in zip(self.models, held, strict=True)]
+        return np.concatenate(parts, dtype=float)[np.concatenate(held).argsort()]
+
+
+def blend(bags: Sequence[Bag], problem: Problem) -> Predictor:
+    """The bags' weighted mean, with the weights of least loss out of fold."""
+    data, held = bags[0].data, np.stack([bag.out_of_fold() for bag in bags], -1)
+    if data.classify:
+        held = held[np.arange(len(held)), data.y]
+
+    def log_of_loss(scores: np.ndarray) -> float:
+        mean = held @ softmax(scores)
+        if data.classify:
+            return float(np.log(-np.log(mean).mean()))
+        loss = mean_poisson_deviance if data.counts else mean_squared_error
+        return float(np.log(loss(data.y, mean, sample_weight=data.weight)))
+
+    weights = softmax(minimize(log_of_loss, np.zeros(len(bags)), tol=1e-8).x)
+    return lambda X: np.stack([bag(X) for bag in bags], -1) @ weights
 
 
 def realmlp(problem: Problem) -> Predictor:
@@ -207,7 +240,7 @@ def random_forest(problem: Problem) -> Predictor:
         if data.classify
         else RandomForestRegressor(min_samples_leaf=2, max_features=1 / 3, **shared)
     )
-    return data.predictor(model.fit(data.x, data.y, sample_weight=data.weight))
+    return data.predictor(model.fit(data.x, data.y, sample_weight=data.weight), np.asarray)
 
 
 def linear(problem: Problem) -> Predictor:
@@ -251,10 +284,7 @@ def leaves_linear(problem: Problem) -> Predictor:
 RIVALS: dict[str, Callable[[Problem], Predictor]] = {
     "linear": linear,
     "random_forest": random_forest,
-    "xgboost": xgboost,
-    "lightgbm": lightgbm,
-    "catboost": catboost,
-    "xgboost_bagged": xgboost_bagged,
+    **{name: partial(single, booster) for name, booster in BOOSTERS.items()},
     "leaves_linear": leaves_linear,
 }
 OPTIONAL: dict[str, Callable[[Problem], Predictor]] = {"realmlp": realmlp}
