@@ -84,6 +84,8 @@ class DeepTLFModel(AroundEnsemble, StreamingModel):
         frozen = ensemble and ensemble.frozen
         if frozen and self.categorical_features is not None:
             raise ValueError("a frozen ensemble has its own categories: omit categorical_features")
+        if frozen and arguments.listed(self.text_features):
+            raise ValueError("a frozen ensemble reads the table its own way: omit text_features")
         if not frozen and self.categories is not None:
             raise ValueError("categories is for a frozen ensemble: use categorical_features")
         return super()._options(*given)._replace(ensemble=ensemble, use_columns=use_columns)

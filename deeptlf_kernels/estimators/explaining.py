@@ -49,10 +49,14 @@ def explain(fitted: Fitted, X: Any, background: Any, owner: str) -> shap.Explana
     else:
         others = _sample(_read(reader, background, "background", owner)[0])
     # Which column of X each of those in `rows` comes from.
-    sources = np.array(reader.sources if isinstance(reader, Schema) else range(rows.shape[1]))
+    sources = np.arange(rows.shape[1])
+    if isinstance(reader, Schema):  # those of several are worked out anew for each mix
+        sources = np.array([each[0] for each in reader.sources if len(each) == 1])
+        rows, others = rows[:, : len(sources)], others[:, : len(sources)]
 
     def margin(mixed: np.ndarray) -> np.ndarray:
         x = reader.transform(mixed, owner) if mixed.dtype == object else mixed
+        x = reader.with_combined(x) if isinstance(reader, Schema) else x
         found = np.concatenate([each for each, _ in fitted.margins([torch.from_numpy(x)], None)])
         return fitted.target.prediction(found) if fitted.target.loss.quantiles else found
 

@@ -33,6 +33,8 @@ class HybridModel(TableModel):
 
     members: Sequence[str] = FAMILIES
     """The families to try. One that adds nothing to the others trains on no further folds."""
+    combinations: bool = True
+    """Look for crosses of labels and for arithmetic on two numbers, and add those that help."""
     learning_rate: float = 3e-3
     weight_decay: float = 0.05
 
@@ -42,7 +44,8 @@ class HybridModel(TableModel):
         return self._fitted.family_weights
 
     def _options(self, *given: Any) -> FitOptions:
-        return super()._options(*given)._replace(blended=True)
+        combinations = arguments.flag("combinations", self.combinations)
+        return super()._options(*given)._replace(blended=True, combinations=combinations)
 
     def _families(self, options: FitOptions, task: Task) -> list[Family]:
         if not isinstance(self.members, list | tuple) or not self.members:

@@ -10,6 +10,7 @@ MAX_COLUMNS = 100_000
 MAX_CELLS = 2**34
 MAX_CLASSES = 10_000
 MAX_LABELS = 32_768
+MAX_CHARACTERS = 1_000_000  # in a cell of free text
 # For a setting that sizes the model: trees, networks, layers and their widths.
 MAX_SIZE = 100_000
 MAX_FILE_BYTES = 2**33

@@ -112,7 +112,7 @@ class StreamingModel(TableModel):
             )
             shuffling = np.random.default_rng([int(rng.integers(2**63)), ranks.rank])
             train = training.Streamed(Spill(file, data.batch, shuffling), ranks, checkpoints)
-            train.fill(rows, roles, sampled, design, outcome, options.owner)
+            train.fill(rows, roles, sampled, design, (x, outcome), options.owner)
             if checkpoints:
                 checkpoints.insist("data", training.facts(design, options, known, train.digest))
             every = train.all_rows(data)

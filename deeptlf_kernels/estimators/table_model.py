@@ -101,6 +101,9 @@ class TableModel(FittedModel):
     categorical_features: Sequence[str | int] | None = None
     """Names or positions of numeric columns that hold labels. Give a name that is a number as
     text."""
+    text_features: Sequence[str | int] | None = None
+    """Names or positions of the columns of free text, which are read as words. By default they are
+    told from labels by their cells; `[]` says that there are none."""
     monotonic_cst: Mapping[Any, int] | Sequence[int] | None = None
     """`{column: 1 or -1}`, or an entry for each column, with 0 for none. For every input, the
     prediction never falls (1) or never rises (-1) as that column rises. For a classifier, it is
@@ -177,7 +180,8 @@ class TableModel(FittedModel):
             None,
         )
         with options.conditions():
-            design, x = fit_design(features, task, outcome, options, rng)
+            splitting = read_splitting(self.cv, X, y, groups, outcome.weight, options.n_folds)
+            design, x = fit_design(features, task, outcome, options, rng, splitting.blocks)
             if eval_pair:
                 rows, eval_offset = split_offset(columns, eval_pair[0], eval_offset, "eval_offset")
                 known = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
@@ -185,7 +189,6 @@ class TableModel(FittedModel):
                     readers.matrix(design.reader, rows, options.owner, known, "eval_set's X"),
                     known,
                 )
-            splitting = read_splitting(self.cv, X, y, groups, outcome.weight, options.n_folds)
             data = TrainingSet(design, x, outcome, held, splitting, clock, [X, *eval_pair[:1]])
             fitted, interrupt = fit_committee(data, families, options, rng)
             return self._adopt(fitted, options.device, interrupt)
@@ -237,6 +240,7 @@ class TableModel(FittedModel):
             clock=clock,
             callback=settings.callback(self.callback),
             categorical_features=self.categorical_features,
+            text_features=self.text_features,
             monotonic_cst=self.monotonic_cst,
         )
 

@@ -44,11 +44,11 @@ class Streamed:
         roles: Roles,
         sampled: np.ndarray,
         design: Design,
-        sample: Outcome,
+        sample: tuple[Tensor, Outcome],
         owner: str,
     ) -> None:
         """Spill this rank's rows of any weight. A row's tag is its place in `sampled`, or -1."""
-        weight_unit = sample.weight[sample.weight > 0].mean()
+        weight_unit = sample[1].weight[sample[1].weight > 0].mean()
 
         def share() -> tuple[int, int]:
             total = 0
@@ -59,6 +59,8 @@ class Streamed:
                     total += digest(first, x.numpy(), *outcome)
                 tags, inside = np.full(len(x), -1), within(sampled, first, len(x))
                 tags[sampled[inside] - first] = np.arange(inside.start, inside.stop)
+                # Only in the sample are these rows' learned columns free of their own y.
+                x[sampled[inside] - first] = sample[0][inside]
                 self.spill.add(design.prepare(x, outcome, weight_unit), tags, outcome.weight > 0)
             self.spill.flush()
             return sum(self.spill.blocks), total
@@ -119,9 +121,10 @@ def _tensors(network: torch.nn.Module) -> dict[str, Tensor]:
 def agreed(design: Design, ranks: Ranks) -> Design:
     """Sums may round differently on other machines, so the first rank's results hold."""
     own = {name: tensor.cpu() for name, tensor in design.normalizer.state_dict().items()}
-    center, scale, normal = ranks.lead(lambda: (design.target.center, design.target.scale, own))
+    shared = design.reader, design.target.center, design.target.scale, own
+    reader, center, scale, normal = ranks.lead(lambda: shared)
     design.normalizer.load_state_dict(normal)
-    return replace(design, target=replace(design.target, center=center, scale=scale))
+    return replace(design, reader=reader, target=replace(design.target, center=center, scale=scale))
 
 
 def facts(

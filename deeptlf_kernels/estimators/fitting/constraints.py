@@ -14,7 +14,7 @@ from ...forest import Forest
 from ..networks.deeptlf import Bits
 from ..networks.monotone import Steps
 from ..tables.readers import Reader, SourceReader
-from ..tables.schema import column_position
+from ..tables.schema import Schema, column_position
 from ..training.target import Target
 
 # A column's steps lie at so many even ranks, and at as many even normal scores, for its tails.
@@ -52,7 +52,8 @@ def read_signs(value: Any, reader: Reader) -> dict[int, int]:
 
 def _check_column(j: int, reader: Reader) -> None:
     name, rules = reader.names[j], reader.rules if isinstance(reader, SourceReader) else None
-    if reader.n_labels[j] or (rules and j in rules.categorical):
+    is_text = isinstance(reader, Schema) and reader.columns[j].kind == "text"
+    if is_text or reader.n_labels[j] or (rules and j in rules.categorical):
         raise ValueError(
             f"monotonic_cst names column {name!r}, which holds labels, and those have no order. "
             "Give it as numbers."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,8 @@ from ..training.target import Target
 from . import ensembles, priors
 from .booster import Grown
 from .constraints import make_steps, read_signs
+from .cross_fitting import Learned
+from .derived import derive
 from .options import FitOptions
 from .splitting import Splitting
 from .task import Task
@@ -45,6 +48,7 @@ class Design:
     signs: dict[int, int]
     steps: Steps | None
     bits: Bits  # of the user's own ensemble, if any
+    learned: Learned | None = None
 
     @property
     def network_outputs(self) -> int:
@@ -62,17 +66,24 @@ class Design:
         scaled = self.target.scaled(outcome, weight_unit, whose)
         y, weight, offset = (torch.from_numpy(a).to(self.device) for a in scaled)
         x = x.to(self.device)
-        normal = zip(*map(self.normalizer, x.split(chunk_rows())), strict=True)
-        dense, codes = map(torch.cat, normal)
+        dense, codes = self.normalized(x)
         given = None if blocks is None else torch.from_numpy(blocks).to(self.device)
         codes = grouped_codes(codes, self.normalizer.n_codes, x, given)
         return Batch((x, dense, codes), y, weight[:, None], offset)
 
+    def normalized(self, x: Tensor) -> list[Tensor]:
+        return [*map(torch.cat, zip(*map(self.normalizer, x.split(chunk_rows())), strict=True))]
+
 
 def fit_design(
-    X: Any, task: Task, outcome: Outcome, options: FitOptions, rng: np.random.Generator
+    X: Any,
+    task: Task,
+    outcome: Outcome,
+    options: FitOptions,
+    rng: np.random.Generator,
+    blocks: np.ndarray | None = None,
 ) -> tuple[Design, Tensor]:
-    """The design, and X as a tensor."""
+    """The design, and X as a tensor. `blocks` are those of a `Splitting`."""
     given, forest, leaking = options.ensemble, None, list[int]()
     reader: Reader
     if given and given.frozen:
@@ -80,7 +91,7 @@ def fit_design(
     else:
         # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
         missing = ensembles.missing_of(given.estimator) if given else None
-        reader = Schema.fit(X, options.categorical_features, min_count=2, missing=missing)
+        reader = Schema.fit(X, options.categorical_features, 2, missing, options.text_features)
     signs = read_signs(options.monotonic_cst, reader)
     # An ensemble's own settings may have an entry for each column of X, and no more. And through
     # its weekday, a constrained date could move the prediction either way.
@@ -93,13 +104,14 @@ def fit_design(
             forest = ensembles.fit_clone(given.estimator, x.numpy(), task, outcome, seed)
         bits = priors.bits(Grown(forest), x, given.unique, given.normalize)
 
-    target, n_labels = (
-        task.target(outcome, options.has_offset),
-        reader.n_labels if options.use_columns else [],
-    )
+    target, learned = task.target(outcome, options.has_offset), None
+    if isinstance(reader, Schema) and options.use_columns:
+        reader, x, learned = derive(reader, X, x, outcome, target, blocks, signs, options)
+    n_labels = reader.n_labels if options.use_columns else []
     steps, device = make_steps(signs, x, target), options.device
     normalizer = Normalizer.fit(x, n_labels, options.embedding_size, unread={*signs, *leaking})
-    return Design(task, reader, normalizer.to(device), target, device, signs, steps, bits), x
+    normalizer.to(device)
+    return Design(task, reader, normalizer, target, device, signs, steps, bits, learned), x
 
 
 class TrainingSet:
@@ -131,6 +143,16 @@ class TrainingSet:
             self.eval_rows = len(x) + np.flatnonzero(held[1].weight)
             self.batch = Batch.join([self.batch, design.prepare(*held, whose="eval_set's ")])
         self.trial = self.take(self.rows[: min(_TRIAL_ROWS, chunk_rows(design.target.n_outputs))])
+
+    def learned_from(self, rows: np.ndarray) -> TrainingSet:
+        """The same, with the columns that were learned from y now learned from `rows` alone."""
+        learned, (x, _, codes) = self.design.learned, self.batch.inputs
+        if learned is None or len(rows) == len(self.rows):
+            return self
+        own, x, values = copy.copy(self), x.clone(), torch.from_numpy(learned.values(rows))
+        x[: len(values), learned.columns] = values.to(x)
+        own.batch = self.batch._replace(inputs=(x, self.design.normalized(x)[0], codes))
+        return own
 
     def book_losses(self, n_rows: int) -> None:
         """Set aside the time to work out the loss of so many rows, in float64."""

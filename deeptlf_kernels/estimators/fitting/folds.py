@@ -54,7 +54,7 @@ class Fold:
         rng: np.random.Generator,
         number: int = 0,
     ) -> None:
-        self.data, self.design, self.number = data, data.design, number
+        self.data, self.design, self.number = data.learned_from(rows), data.design, number
         self.rows, self.validation_rows, self.rng = rows, validation, rng
         # Those of `validation_sample`, and the `eval_metric` of outputs for them.
         self.sampled_rows = self._sample(validation, _VALIDATED_OUTPUTS)

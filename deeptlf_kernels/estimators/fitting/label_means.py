@@ -2,55 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..networks.features import MEAN_GROUPS, Means
-from ..training.batches import Batch, chunk_rows
-from ..training.loss import Objective
+from .cross_fitting import MAX_OUTPUTS, residuals
 from .design import TrainingSet
-
-# Of many classes or targets, only this many get means.
-_MAX_OUTPUTS = 8
 
 
 def label_means(data: TrainingSet, training_rows: np.ndarray) -> Means:
     """From a fold's training rows, on the CPU."""
     sizes = (data.design.normalizer.embedded_sizes + 1).tolist()
     n_outputs = data.design.target.n_outputs
-    tables = [torch.zeros(MEAN_GROUPS + 1, 0, min(n_outputs, _MAX_OUTPUTS))]
+    tables = [torch.zeros(MEAN_GROUPS + 1, 0, min(n_outputs, MAX_OUTPUTS))]
     if sizes:
         rows = data.take(training_rows)
         grouped = rows.inputs[2].cpu()
-        residual = _residuals(rows, data.objective, n_outputs)
+        residual = residuals(rows, data.objective)
         groups, codes = grouped[:, 0] // sum(sizes), grouped % sum(sizes)
         weight = rows.weight.cpu().double()
         for j, size in enumerate(sizes):
             tables.append(_column(codes[:, j] - sum(sizes[:j]), size, groups, residual, weight))
     table = torch.cat(tables, dim=1)
     return Means(table[0].clone(), table[1:].clone())
-
-
-def _residuals(rows: Batch, objective: Objective, n_outputs: int) -> Tensor:
-    """The loss's slope at the start, centred, in the outputs where it varies most.
-
-    It stands for the target under every link and offset.
-    """
-
-    def chunks() -> Iterator[tuple[Tensor, Tensor]]:
-        for chunk in rows.split(chunk_rows(n_outputs)):
-            start = chunk.weight.new_zeros(len(chunk.weight), n_outputs).requires_grad_()
-            (slope,) = torch.autograd.grad(objective(start, chunk).sum(), start)
-            yield chunk.weight.cpu().double(), -slope.cpu().double()
-
-    total = rows.weight.cpu().double().sum()
-    mean = sum((weight * residual).sum(0) for weight, residual in chunks()) / total
-    spread = sum((weight * (residual - mean).square()).sum(0) for weight, residual in chunks())
-    widest = torch.as_tensor(spread).argsort(descending=True, stable=True)[:_MAX_OUTPUTS]
-    return torch.cat([(residual - mean)[:, widest] for _, residual in chunks()])
 
 
 def _column(code: Tensor, size: int, groups: Tensor, residual: Tensor, weight: Tensor) -> Tensor:

@@ -43,11 +43,13 @@ class FitOptions(NamedTuple):
     callback: Callable[[dict[str, Any]], bool] | None
     # As they were given, since only the table can check them.
     categorical_features: Any
+    text_features: Any
     monotonic_cst: Any
     has_offset: bool = False
     offset_columns: OffsetColumns | None = None
     # The Hybrid's: whether families are weighted out of fold, or all count equally.
     blended: bool = False
+    combinations: bool = False  # whether to look for crosses and arithmetic
     # DeepTLF's.
     ensemble: GivenEnsemble | None = None
     use_columns: bool = True
@@ -56,11 +58,15 @@ class FitOptions(NamedTuple):
         """For the offset as it was given, and an X from which its `columns` are dropped."""
         if columns is None:
             return self._replace(has_offset=offset is not None and not np.array_equal(offset, 0))
-        labelled = listed(self.categorical_features)
+
+        def renumbered(name: str) -> list[Any]:
+            return [columns.renumbered(name, column) for column in listed(getattr(self, name))]
+
         return self._replace(
             has_offset=True,
             offset_columns=columns,
-            categorical_features=[columns.renumbered("categorical_features", c) for c in labelled],
+            categorical_features=renumbered("categorical_features"),
+            text_features=None if self.text_features is None else renumbered("text_features"),
             monotonic_cst=columns.signs(self.monotonic_cst),
         )
 

@@ -44,6 +44,11 @@ def _checked_model(fitted: Fitted) -> bytes:
     classifies = fitted.target.loss.classifies
     given = _probe_rows(fitted)
     schema = fitted.reader if isinstance(fitted.reader, Schema) else None
+    if schema and (texts := [column.name for column in schema.columns if column.kind == "text"]):
+        raise ValueError(
+            f"cannot export to ONNX: the columns {texts} are read as words. Fit without them, or "
+            "with text_features=[], which reads them as labels."
+        )
     x = given[:, : len(schema.columns)] if schema else given
     with torch.no_grad():
         exact, fast = (_Exported(fitted, schema, t) for t in (torch.float64, torch.float32))
@@ -82,6 +87,8 @@ class _Exported(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.schema and (parts := list(self.schema.calendar_parts(x, torch))):
             x = torch.cat([x, torch.stack(parts, 1).float()], 1)
+        if self.schema and self.schema.combined:
+            x = torch.cat([x, *self.schema.combined.columns(x, torch)], 1)
         margin = self.rescale(self.module(x).double())[:, : len(self.target.center)]
         return self.target.prediction(margin).reshape(-1, *self.row_shape)
 

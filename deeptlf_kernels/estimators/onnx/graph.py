@@ -118,6 +118,8 @@ class _Traced(torch.nn.Module):
 
 def searchsorted(edges: Tensor, values: Tensor) -> Tensor:
     """How many of `edges[G, K]` lie below each of `values[G, B]`. ONNX has no such operator."""
+    if edges.dim() == 1:
+        return searchsorted(edges[None], values.reshape(1, -1)).view_as(values)
     n_lines, length = edges.shape
     if not n_lines:
         return values.long()

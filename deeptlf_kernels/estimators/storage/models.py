@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -51,19 +52,31 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def split_columns(columns: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A reader's description without CatBoost's tables, which may be far larger than a document."""
-    if not (arrays := columns.get("source", {}).get("derived")):
-        return columns, {}
-    arrays = arrays | {"keys": arrays["keys"].view(np.int64)}  # not every reader has uint64
-    tensors = {f"derived.{name}": torch.tensor(array) for name, array in arrays.items()}
-    return columns | {"source": columns["source"] | {"derived": True}}, tensors
+    """A reader's description without its arrays, which may be far larger than a document."""
+    if arrays := columns.get("source", {}).get("derived"):
+        arrays = arrays | {"keys": arrays["keys"].view(np.int64)}  # not every reader has uint64
+        tensors = {f"derived.{name}": torch.tensor(array) for name, array in arrays.items()}
+        return columns | {"source": columns["source"] | {"derived": True}}, tensors
+    parts = _with_arrays(columns)
+    return columns, {name: torch.tensor(part.pop(key)) for name, part, key, _ in parts}
 
 
 def _joined_columns(columns: Any, tensors: dict[str, Tensor]) -> Any:
+    for name, part, key, dtype in _with_arrays(columns):
+        part[key] = tensors.pop(name).numpy().astype(dtype)
     if not columns.get("source", {}).get("derived"):
         return columns
     arrays = {n: tensors.pop(f"derived.{n}").numpy().view(kind) for n, (kind, _) in LAYOUT.items()}
     return columns | {"source": columns["source"] | {"derived": arrays}}
+
+
+def _with_arrays(columns: Any) -> Iterator[tuple[str, dict[str, Any], str, str]]:
+    """For each array of a schema: its tensor's name, where it belongs, and its type."""
+    for k, words in enumerate(columns.get("words", ())):
+        yield from ((f"words.{k}.{key}", words, key, "f4") for key in ("idf", "directions"))
+    if combined := columns.get("combined"):
+        yield "combined.keys", combined, "keys", "f8"
+        yield "combined.table", combined, "table", "f4"
 
 
 def rebuild(

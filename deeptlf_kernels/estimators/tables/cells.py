@@ -14,7 +14,7 @@ from deeptlf_runtime.reading.columns import Column, is_gap
 
 from . import notation
 
-Kind = Literal["number", "date", "duration", "category", "empty"]
+Kind = Literal["number", "date", "duration", "category", "text", "empty"]
 
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 

@@ -16,6 +16,7 @@ import numpy as np
 from deeptlf_runtime.reading.columns import Column
 from deeptlf_runtime.trees import to_float32
 
+from .. import limits
 from . import cells, notation
 from .cells import Kind
 
@@ -23,12 +24,12 @@ from .cells import Kind
 LARGEST = 1e37
 # Of a column's distinct cells, this share must be numbers or dates for the rest to be strays.
 MOSTLY = 0.8
-_HOLDS = {"number": "numbers", "date": "dates", "duration": "durations", "category": "text"}
+_HOLDS = {"number": "numbers", "date": "dates", "duration": "durations"}
 
 
 @dataclass(frozen=True)
 class FittedColumn:
-    """A category is stored as its position in `labels`.
+    """A category is stored as its position in `labels`, and free text as its length.
 
     Anything else is stored as `(value - origin) / scale`, dates and durations in seconds, so that
     float32 neither merges values with a large offset nor overflows. An "empty" column is NaN.
@@ -87,7 +88,12 @@ class FittedColumn:
         return cells.show(self.kind, value * self.scale + self.origin)
 
     def _sizes(self, found: list[Any]) -> list[float]:
-        sizes, strays = [], []
+        sizes, strays = list[float](), []
+        if self.kind == "text":
+            sizes = [len(cells.label(cell).strip()) for cell in found]
+            longest = max(sizes, default=0)
+            limits.check(f"a text of {self.name!r}", longest, "characters", limits.MAX_CHARACTERS)
+            return [size or math.nan for size in sizes]
         for cell in found:
             if is_text := cells.is_text(cell):
                 text = cells.label(cell).strip()
@@ -193,7 +199,8 @@ class FittedColumn:
 
     def _mismatch(self, cell: Any) -> ValueError:
         how = [" or ".join(self.notations), self.unit and f"in {self.unit}"]
-        held = _HOLDS[self.kind] + (f" ({', '.join(filter(None, how))})" if self.notations else "")
+        held = _HOLDS.get(self.kind, "text")
+        held += f" ({', '.join(filter(None, how))})" if self.notations else ""
         return ValueError(
             f"column {self.name!r} held {held} at fit, but now holds {cells.label(cell)[:60]!r}"
         )

@@ -1,4 +1,4 @@
-"""What a column is, decided from its values: numbers, dates, durations or labels."""
+"""What a column is, decided from its values: numbers, dates, durations, labels or text."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ..limits import MAX_LABELS
 from . import cells, notation
 from .cells import Kind
 from .column import MOSTLY, FittedColumn, most_strays, tidy, unmarked, warn_of_strays
+from .words import is_free_text
 
 # What a gap becomes as text, and what a CSV reader turns into a gap.
 _WRITTEN_GAPS = {"nan", "NaN", "None", "<NA>", "NaT", "null", "NULL", "NA", "N/A", "n/a"}
@@ -32,20 +33,30 @@ class _Reading(NamedTuple):
     values: dict[str, Any]  # without the strays
 
 
-def fit_column(column: Column, forced: bool, min_count: int, missing: float | None) -> FittedColumn:
-    """`forced` declares it as labels. A label in fewer than `min_count` rows is left out."""
+def fit_column(
+    column: Column, forced: bool, min_count: int, missing: float | None, text: bool | None
+) -> FittedColumn:
+    """`forced` declares it as labels. A label in fewer than `min_count` rows is left out.
+
+    `text` says whether it is free text, or is None to go by its cells.
+    """
     name, declared = column.name, forced or column.is_category
+    if text and (forced or (column.cells is None and not column.is_gap().all())):
+        reason = "is in categorical_features too" if forced else "holds no text"
+        raise ValueError(f"text_features lists column {name!r}, which {reason}")
     if column.cells is None and not declared:
         kind, sizes = cells.measure_column(column)
         return _measured_column(name, kind, sizes, missing, column.zone is not None)
     found, rows = column.distinct()
-    if not declared and (fitted := _parsed_column(name, found, rows, missing)):
+    if not (declared or text) and (fitted := _parsed_column(name, found, rows, missing)):
         return fitted
     counts: Counter[str] = Counter()
     for cell, count in zip(found, np.bincount(rows[rows >= 0]).tolist(), strict=True):
         # One reader gives an empty cell as a gap, and another as blank text.
         if (label := cells.label(cell)).strip():
             counts[label] += count
+    if counts and (text or (text is None and not declared and is_free_text(counts))):
+        return FittedColumn(name, "text", known=round(counts.total() / len(rows), 3))
     if missing is not None:
         counts.pop(cells.label(missing), None)
     spellings: dict[str, str] = {}

@@ -2,7 +2,8 @@
 
 `Schema.fit(X)` decides what each column is from its values, unless it is declared as
 categories. `schema.transform(X)` then gives float32 with categories as codes, and NaN for gaps and
-unseen labels. The calendar parts of dates, if the schema has any, follow X's own columns.
+unseen labels. X's own columns are followed by any that are derived from them: the calendar parts of
+dates, the words of free text, and combinations.
 """
 
 from __future__ import annotations
@@ -26,7 +27,9 @@ from ..arguments import listed
 from . import calendar, notation
 from .cells import Kind
 from .column import LARGEST, FittedColumn, unmarked, without_caches
+from .combined import Combined
 from .kinds import fit_column
+from .words import Words
 
 _FEW_ROWS, _CELLS_OF_A_BLOCK, CELLS_AT_ONCE = 64, 2**16, 2**22
 # A column that has no value where the fit would have had this many is reported.
@@ -51,6 +54,8 @@ class Schema:
     named: bool
     missing: float | None = None  # a number that stands for a gap
     calendar: tuple[tuple[int, str], ...] = ()  # a date column's position, and one of its parts
+    words: tuple[Words, ...] = ()
+    combined: Combined | None = None
 
     @classmethod
     def fit(
@@ -59,11 +64,12 @@ class Schema:
         categorical: Iterable[str | int] | None = None,
         min_count: int = 1,
         missing: float | None = None,
+        text: Iterable[str | int] | None = (),
     ) -> Schema:
         """Learn the columns of X.
 
         `categorical` lists further categories, by name or position. A label in fewer than
-        `min_count` rows counts as unseen.
+        `min_count` rows counts as unseen. `text` lists the free text, or is None to find it.
         """
         table = _dense_table(X)
         if table.n_rows == 0:
@@ -75,8 +81,11 @@ class Schema:
         if isinstance(table, Records) and any(len(row) > table.width for row in table.source):
             raise ValueError("X's first record lacks a key that another has: give None for a gap")
         forced = {column_position("categorical_features", c, names) for c in listed(categorical)}
+        texts = {column_position("text_features", c, names) for c in listed(text)}
+        is_text = [None if text is None else j in texts for j in range(table.width)]
         columns = tuple(
-            fit_column(table.column(j), j in forced, min_count, missing) for j in range(table.width)
+            fit_column(table.column(j), j in forced, min_count, missing, is_text[j])
+            for j in range(table.width)
         )
         if dropped := [column.name for column in columns if column.kind == "empty"]:
             more = f" and {len(dropped) - 10:,} more" if len(dropped) > 10 else ""
@@ -107,15 +116,18 @@ class Schema:
         """Those of X's columns."""
         return [column.name for column in self.columns]
 
-    @property
-    def sources(self) -> list[int]:
-        """For each column of the matrix, the column of X that it comes from."""
-        return [*range(len(self.columns)), *(j for j, _ in self.calendar)]
+    @cached_property
+    def sources(self) -> list[tuple[int, ...]]:
+        """For each column of the matrix, the columns of X that it comes from."""
+        single = [*range(len(self.columns)), *(j for j, _ in self.calendar)]
+        single += [words.column for words in self.words for _ in words.directions.T]
+        return [(j,) for j in single] + (self.combined.sources if self.combined else [])
 
     @property
     def n_labels(self) -> list[int]:
         """For each column of the matrix, how many codes it has: 0 unless it is a category."""
-        return [len(column.labels) for column in self.columns] + [0] * len(self.calendar)
+        own = [len(column.labels) for column in self.columns]
+        return own + [0] * (len(self.sources) - len(own))
 
     def transform(
         self, X: Any, owner: str = "the model", missing: float | None = None
@@ -126,7 +138,7 @@ class Schema:
         missing = self.missing if missing is None else missing
         at_once = isinstance(places, range) and table.n_rows * width <= CELLS_AT_ONCE
         if at_once and self._units.all_numbers and (numbers := table.numbers(True)) is not None:
-            return self._stored(numbers, slice(None), missing)
+            return self.with_combined(self._stored(numbers, slice(None), missing))
 
         matrix = np.empty((table.n_rows, width + len(self.calendar)), np.float32)
         step = max(_CELLS_OF_A_BLOCK // max(table.n_rows, 1), 1)
@@ -137,7 +149,12 @@ class Schema:
             matrix[:, taken] = self._stored(values.T, taken, missing)
         for k, part in enumerate(self.calendar_parts(matrix, np)):
             matrix[:, width + k] = part
-        return matrix
+        texts = [w.weighed(table.column(places[w.column])) @ w.directions for w in self.words]
+        return self.with_combined(np.hstack([matrix, *texts]) if texts else matrix)
+
+    def with_combined(self, matrix: np.ndarray) -> np.ndarray:
+        """The whole matrix, from its columns that each have one source."""
+        return np.hstack([matrix, *self.combined.columns(matrix)]) if self.combined else matrix
 
     def watched(self, runs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """The runs of one batch's matrix, and then a warning of each column that it has lost."""
@@ -230,7 +247,10 @@ class Schema:
         return without_caches(self)
 
     def to_json(self) -> dict[str, Any]:
-        return _without_defaults(self) | {"columns": [*map(_without_defaults, self.columns)]}
+        """With arrays, which `storage` takes out."""
+        data = _without_defaults(self) | {"columns": [*map(_without_defaults, self.columns)]}
+        data |= {"words": [words.to_json() for words in self.words]} if self.words else {}
+        return data | ({"combined": without_caches(self.combined)} if self.combined else {})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Schema:
@@ -240,7 +260,12 @@ class Schema:
         if not all(j in dates and part in calendar.PARTS for j, part in parts):
             raise ValueError("it lists a calendar part that none of its dates has")
         missing = float(data["missing"]) if "missing" in data else None
-        return cls(columns, bool(data["named"]), missing, parts)
+        words = tuple(map(Words.from_json, data.get("words", ())))
+        combined = Combined.from_json(data["combined"]) if "combined" in data else None
+        schema = cls(columns, bool(data["named"]), missing, parts, words, combined)
+        if not all(0 <= j < len(columns) for sources in schema.sources for j in sources):
+            raise ValueError("it derives a column from one that it does not have")
+        return schema
 
 
 def _dense_table(X: Any) -> Table:
