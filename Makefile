@@ -9,7 +9,7 @@ NATIVE := $(shell find csrc -type f)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo quick test lint docs wheel compile-check triton-check triton-oldest triton-newest \
-	lowest-check newest-check package-check runtime-check gpu-check same-python
+	arm-check lowest-check newest-check package-check runtime-check gpu-check same-python
 
 demo: $(VENV)/demo
 	$(BIN)/python -m benchmarks.demo
@@ -32,6 +32,11 @@ docs: $(VENV)/dev
 
 compile-check: $(VENV)/test
 	$(BIN)/python -m tools.compile_check
+
+arm-check: $(VENV)/test
+	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || \
+		{ echo "This target needs Debian's g++-aarch64-linux-gnu and qemu-user, or the like"; false; }
+	$(BIN)/python -m pytest -q -s -p no:cacheprovider tests/kernels/arm/check.py
 
 # A sample, with the two ends of the supported range in place of the Triton that PyTorch brought.
 triton-check: triton-oldest triton-newest

@@ -1,7 +1,8 @@
 """Compile the GPU kernels for sm_75, sm_80 and sm_90, with no GPU, and check the code.
 
 Every kernel must fit in shared memory, and leave the operands of a running product alone. The CUDA
-kernels, and the Triton kernels at the benchmark shapes, must not spill registers.
+kernels, and the Triton kernels at the benchmark shapes, must not spill registers. For sm_90, a
+level of a numeric tree must take `hard_forest` and `leaf_index` at most 12 instructions.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from .offline import Kernel
 
 # Bytes for a block. Code for sm_80 also serves sm_86 and sm_89, which have less than its 163 KiB.
 SHARED_LIMIT = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
+MOST_A_LEVEL = 12
 PRECISIONS = ["float32", "tf32", "float64", "float16", "bfloat16"]
 # Features and outputs. Triton compiles apart for a size of 1 and for a multiple of 16.
 WIDTHS = [(28, 1), (90, 1), (16, 3), (64, 40), (1, 16), (1, 17)]
@@ -149,6 +151,11 @@ def faults(case: Case, architecture: int, kernel: Kernel) -> Iterator[str]:
         yield f"spills {kernel.stack} bytes"
     if kernel.overwrites:
         yield f"overwrites an operand of a running product, first at {kernel.overwrites[0]}"
+    if architecture == 90 and kernel.name.startswith("route_rows"):
+        if kernel.level is None:
+            yield "has no loop over a numeric tree's levels that this check can find"
+        elif kernel.level > MOST_A_LEVEL:
+            yield f"takes {kernel.level:g} instructions a level, over {MOST_A_LEVEL}"
 
 
 def _compile(job: tuple[Case, int]) -> list[Kernel]:
@@ -179,7 +186,8 @@ def main() -> int:
             kernels = next(results)
             for k in kernels:
                 usage = f"{k.registers:3} registers {k.shared:6} B shared {k.stack:4} B stack"
-                print(f"    {k.name:40} {usage}")
+                level = f" {k.level:g} instructions a level" if k.level else ""
+                print(f"    {k.name:40} {usage}{level}")
                 found = faults(case, architecture, k)
                 failures += [f"sm_{architecture} {case}: {k.name} {fault}" for fault in found]
             count += len(kernels)

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from deeptlf_kernels.ops.triton import runtime
 
-from . import wgmma
+from . import loops, wgmma
 
 CSRC = Path(__file__).parents[1] / "csrc"
 
@@ -26,6 +26,8 @@ class Kernel(NamedTuple):
     stack: int
     # Instructions that write to an operand of a product in flight.
     overwrites: list[str]
+    # The instructions that take a row down one level of a numeric tree, if it has such a loop.
+    level: float | None = None
 
 
 class _AbsentGpu:
@@ -85,12 +87,33 @@ def compile_cuda(source: Path, architecture: int) -> list[Kernel]:
             "-Werror=all-warnings",
         ]
         subprocess.run(["nvcc", *options, f"-I{CSRC}", source, "-o", file.name], check=True)
-        kernels = _read(Path(file.name).read_bytes())
+        cubin = Path(file.name).read_bytes()
+    kernels = _read(cubin)
+    sass = _dump(cubin, "-sass") if source.stem == "hard_forest" else ""
+    code = {text.split()[0]: text for text in sass.split("Function : ")[1:]}
     names = _output(["c++filt", "-p", *(kernel.name for kernel in kernels)]).splitlines()
     return [
-        kernel._replace(name=name.removeprefix("deeptlf::cuda::"), shared=0)
+        kernel._replace(
+            name=name.replace("deeptlf::cuda::", ""),
+            shared=0,
+            level=level(code.get(kernel.name, "")),
+        )
         for kernel, name in zip(kernels, names, strict=True)
     ]
+
+
+def level(sass: str) -> float | None:
+    """The instructions for each edge in the numeric loop of `walk_packed`, branch included.
+
+    Only `read_if` loads through the read-only path. The loop for categories also loads from sets.
+    """
+    levels = [
+        len(loop) / edges
+        for loop in loops.innermost(sass, loops.SASS)
+        if (edges := loops.count(loop, r"LDG\S*\.64\S*\.CONSTANT"))
+        and edges == loops.count(loop, "LDG")
+    ]
+    return max(levels, default=None)
 
 
 def _dump(cubin: bytes, option: str) -> str:

@@ -16,6 +16,8 @@ DEEPTLF_INLINE Ints with_bit_if_above(Ints word, Ints bit, Ints key, Ints limit)
 #ifdef __AVX512F__
   const __mmask16 above = _mm512_cmplt_epi32_mask(__m512i(limit), __m512i(key));
   return Ints(_mm512_mask_or_epi32(__m512i(word), above, __m512i(word), __m512i(bit)));
+#elif defined(__aarch64__)
+  return vbslq_s32(uint32x4_t(bit), key > limit, word);
 #else
   return word | ((key > limit) & bit);
 #endif

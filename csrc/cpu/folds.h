@@ -138,7 +138,13 @@ class Folds {
 
     const Step *step = steps_.data() + top.first_step, *end = step + top.n_steps;
     auto column_of = [&](const Step* s) DEEPTLF_INLINE_LAMBDA {
+#ifdef __aarch64__
+      char* column = reinterpret_cast<char*>(tile) + int64_t(s->column) * V;
+      asm("" : "+r"(column));  // or each vector gets an address of its own, and none load in pairs
+      return reinterpret_cast<const Bytes*>(column);
+#else
       return reinterpret_cast<const Bytes*>(reinterpret_cast<char*>(tile) + int64_t(s->column) * V);
+#endif
     };
     Bytes name[V];
     DEEPTLF_UNROLL
@@ -173,6 +179,8 @@ class Folds {
 #elif defined(__AVX2__)
     const __m256i all = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
     return Bytes(_mm256_shuffle_epi8(all, __m256i(index)));
+#elif defined(__aarch64__)
+    return vqtbl1q_s8(vld1q_s8(table), uint8x16_t(index));
 #else
     for (int i = 0; i < kVectorBytes; ++i) index[i] = table[index[i] & 15];
     return index;
@@ -190,6 +198,8 @@ class Folds {
     const __mmask64 moves = _mm512_mask_cmpeq_epi8_mask(right, __m512i(name), __m512i(from));
     asm("" : "+v"(to));  // or each move becomes a broadcast, which competes with the compares
     return Bytes(_mm512_mask_mov_epi8(__m512i(name), moves, __m512i(to)));
+#elif defined(__aarch64__)
+    return vbslq_s8(vcltq_s8(column, limit) & vceqq_s8(name, from), to, name);
 #else
     return name ^ ((column < limit) & (from ^ to) & (name == from));
 #endif
@@ -209,9 +219,14 @@ class Folds {
       }
     };
     if constexpr (kMostPicked<int32_t> > 0) {
-      if (forest_.group(forest_.slots[slot] >> 1).n_bins() <= 32 * W) {
-        const Ints set = ~load(forest_.sets + start, forest_.n_set_words - start);
-        return fill([&](auto bin) { return pick<int32_t, 1>(&set, bin >> 5) >> (bin & 31) & 1; });
+      constexpr int N = W < 8 ? 4 : 1;  // the vectors that NEON and x86 look into at once
+      if (forest_.group(forest_.slots[slot] >> 1).n_bins() <= 32 * N * W) {
+        const int32_t words = forest_.n_set_words - start;
+        Ints set[N];
+        for (int i = 0; i < N; ++i) {
+          set[i] = ~load(forest_.sets + start + (i ? lesser(i * W, words) : 0), words - i * W);
+        }
+        return fill([&](auto bin) { return pick<int32_t, N>(set, bin >> 5) >> (bin & 31) & 1; });
       }
     }
     fill([&](Ints bin) { return 1 + in_set(forest_, start, bin); });

@@ -43,10 +43,44 @@ void each_run(const Router& router, Range trees, const F& body) {
   }
 }
 
+#ifdef __aarch64__
+// add_named for up to 64 floats. Each of their four bytes has a table of its own, so that the names
+// index it as they are, and one lookup serves 16 rows.
+__attribute__((noinline)) void add_by_bytes(const Bytes* names, const float* values,
+                                            int32_t n_values, int64_t rows, float* sums) {
+  float padded[64];
+  if (n_values < 64) {
+    std::fill_n(padded, 64, 0);
+    values = static_cast<float*>(memcpy(padded, values, n_values * sizeof(float)));
+  }
+  uint8x16x4_t a, b, c, d;
+  for (int i = 0; i < 4; ++i) {
+    uint8x16x4_t bytes = vld4q_u8(reinterpret_cast<const uint8_t*>(values + 16 * i));
+    a.val[i] = bytes.val[0], b.val[i] = bytes.val[1];
+    c.val[i] = bytes.val[2], d.val[i] = bytes.val[3];
+  }
+  for (int64_t r = 0; r < rows; r += 4 * W, ++names, sums += 4 * W) {
+    const uint8x16_t name = uint8x16_t(*names);
+    const uint8x16x2_t low = vtrnq_u8(vqtbl4q_u8(a, name), vqtbl4q_u8(b, name)),
+                       high = vtrnq_u8(vqtbl4q_u8(c, name), vqtbl4q_u8(d, name));
+    const uint16x8x2_t even = vtrnq_u16(uint16x8_t(low.val[0]), uint16x8_t(high.val[0])),
+                       odd = vtrnq_u16(uint16x8_t(low.val[1]), uint16x8_t(high.val[1]));
+    const uint16x8_t found[] = {even.val[0], odd.val[0], even.val[1], odd.val[1]};
+    DEEPTLF_UNROLL
+    for (int j = 0; j < 4; ++j) store(sums + j * W, load(sums + j * W) + Vec<float>(found[j]));
+  }
+}
+#endif
+
 // sums[r] += values[name of row r], with the values in N vectors or, if they need more, in memory.
 template <class T, int N = 1>
 void add_named(const Bytes* names, const T* values, int32_t n_values, int64_t rows, T* sums) {
   constexpr int L = kLanes<T>;
+#ifdef __aarch64__
+  if constexpr (sizeof(T) == 4) {
+    if (n_values <= 64) return add_by_bytes(names, values, n_values, rows, sums);
+  }
+#endif
   if constexpr (N * L <= kMostPicked<T>) {
     if (n_values > N * L) return add_named<T, 2 * N>(names, values, n_values, rows, sums);
     Vec<T> table[N];

@@ -10,6 +10,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define DEEPTLF_UNROLL _Pragma("GCC unroll 32")
@@ -73,6 +75,13 @@ DEEPTLF_INLINE Vec<T> load(const T* from, int64_t n) {
   return Vec<T>(_mm512_maskz_loadu_ps((1 << parts) - 1, from));
 #elif defined(__AVX2__)
   return Vec<T>(_mm256_maskload_ps((const float*)from, __m256i(lane_numbers<float>() < parts)));
+#elif defined(__aarch64__)
+  // NEON has no masked load, and a call to memcpy would cost every vector that is in a register.
+  uint64_t pair = 0;
+  uint32_t last = 0;
+  if (parts & 2) memcpy(&pair, from, 8);
+  if (parts & 1) memcpy(&last, from + parts - 1, 4);
+  return Vec<T>(parts & 2 ? uint64x2_t{pair, last} : uint64x2_t{last, 0});
 #else
   Vec<T> value{};
   memcpy(&value, from, 4 * parts);
@@ -88,6 +97,11 @@ DEEPTLF_INLINE void store(T* to, Vec<T> value, int64_t n) {
   _mm512_mask_storeu_ps(to, (1 << parts) - 1, __m512(value));
 #elif defined(__AVX2__)
   _mm256_maskstore_ps((float*)to, __m256i(lane_numbers<float>() < parts), __m256(value));
+#elif defined(__aarch64__)
+  const uint64_t pair = uint64x2_t(value)[0];
+  const uint32_t last = parts & 2 ? uint32x4_t(value)[2] : uint32_t(pair);
+  if (parts & 2) memcpy(to, &pair, 8);
+  if (parts & 1) memcpy(to + parts - 1, &last, 4);
 #else
   memcpy(to, &value, 4 * parts);
 #endif
@@ -107,9 +121,13 @@ DEEPTLF_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
 
 // The longest table in which `pick` beats a load for each lane.
 template <class T>
+#ifdef __aarch64__
+constexpr int kMostPicked = sizeof(T) == 4 ? 8 * kLanes<T> : 0;
+#else
 constexpr int kMostPicked = kVectorBytes == 64                     ? 8 * kLanes<T>
                             : kVectorBytes == 32 && sizeof(T) == 4 ? 4 * kLanes<T>
                                                                    : 0;
+#endif
 
 // table[index], in a table of N vectors. N is a power of two, and higher bits are ignored.
 template <class T, int N>
@@ -124,6 +142,18 @@ DEEPTLF_INLINE Vec<T> pick(const Vec<T>* table, Vec<IntOf<T>> index) {
   if constexpr (N == 1) {
     static_assert(sizeof(T) == 4);
     return Vec<T>(_mm256_permutevar8x32_epi32(__m256i(table[0]), __m256i(index)));
+  } else
+#elif defined(__aarch64__)
+  if constexpr (N <= 8) {
+    static_assert(sizeof(T) == 4);
+    const auto bytes = uint8x16_t((Vec<uint32_t>(index) & (4 * N - 1)) * 0x04040404 + 0x03020100);
+    auto at = [&](int i) DEEPTLF_INLINE_LAMBDA { return uint8x16_t(table[i]); };
+    if constexpr (N == 1) return Vec<T>(vqtbl1q_u8(at(0), bytes));
+    if constexpr (N == 2) return Vec<T>(vqtbl2q_u8(uint8x16x2_t{at(0), at(1)}, bytes));
+    uint8x16_t found = vqtbl4q_u8(uint8x16x4_t{at(0), at(1), at(2), at(3)}, bytes);
+    if constexpr (N == 8)
+      found = vqtbx4q_u8(found, uint8x16x4_t{at(4), at(5), at(6), at(7)}, bytes - 64);
+    return Vec<T>(found);
   } else
 #endif
   {

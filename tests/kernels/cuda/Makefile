@@ -1,4 +1,5 @@
-# Builds driver.cpp for the host, under sanitizers. host.py runs this, in the folder it builds in.
+# Builds driver.cpp for the host under sanitizers, or for Arm. host.py runs this, in the folder that
+# it builds in.
 HERE := $(dir $(lastword $(MAKEFILE_LIST)))
 CSRC := $(HERE)../../../csrc
 FLAGS := -std=c++20 -Og -g1 -MMD -MP -Wno-psabi -I$(HERE)shim -I$(CSRC)
@@ -10,6 +11,8 @@ cuda-thread := -fsanitize=thread -DTHREAD_SANITIZER
 baseline := $(CPU) -DDEEPTLF_ISA=baseline
 avx2 := $(CPU) -DDEEPTLF_ISA=avx2 -mavx2 -mfma
 avx512 := $(CPU) -DDEEPTLF_ISA=avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+# Without -fexpensive-optimizations, -O1 would not fuse multiply-adds as a user's build does.
+arm := -static -O1 -fexpensive-optimizations -Wall -Werror -ffp-contract=fast -DDEEPTLF_ISA=baseline
 
 OBJECTS := driver.o encode.o hard_forest.o soft_forest.o tree_linear.o tree_shap.o unpack.o
 ifneq ($(filter cuda-%,$(TARGET)),)
@@ -18,6 +21,14 @@ vpath %.cu $(CSRC)/cuda $(HERE)
 else
 OBJECTS += program.o
 vpath %.cpp $(CSRC)/cpu
+endif
+ifeq ($(TARGET),arm)
+CXX := aarch64-linux-gnu-g++
+# Every kernel must compile, and the link needs each one that kernels.cpp lists.
+OBJECTS := driver.o $(notdir $(patsubst %.cpp,%.o,$(wildcard $(CSRC)/cpu/*.cpp)))
+# Those whose instructions are counted are built as for a user. The driver calls none of the others.
+encode.o hard_forest.o: arm += -O3
+driver.o dense.o dispatch.o features.o gates.o kernels.o: arm += -O0
 endif
 
 driver: $(OBJECTS)

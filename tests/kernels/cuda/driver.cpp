@@ -4,6 +4,8 @@
 // followed by those bytes; and "run KERNEL 0". The answer is a line for each launch (the kernel and
 // its blocks), an empty line, and the bytes of the results. Every array is its own allocation, with
 // no byte to spare.
+#include <sys/mman.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -37,9 +39,29 @@ struct Array {
 std::map<std::string, int64_t> numbers;
 std::map<std::string, Array> arrays;
 
+#ifdef __aarch64__
+// The emulated build has no sanitizer, so each array ends at a page that cannot be touched.
+constexpr int64_t kPage = 1 << 16;
+
+void* reserve(int64_t bytes) {
+  const int64_t size = round_up(bytes, kPage);
+  void* pages = mmap(nullptr, size + kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  mprotect(pages, size, PROT_READ | PROT_WRITE);
+  return static_cast<char*>(pages) + size - bytes;
+}
+
+void release(const Array& array) {
+  const int64_t size = round_up(array.bytes, kPage);
+  if (array.data) munmap(static_cast<char*>(array.data) + array.bytes - size, size + kPage);
+}
+#else
+void* reserve(int64_t bytes) { return malloc(bytes); }
+void release(const Array& array) { free(array.data); }
+#endif
+
 // Full of NaN, and of indices that are out of range.
 Array& allocate(const std::string& name, int64_t bytes) {
-  return arrays[name] = {bytes ? memset(malloc(bytes), 0xff, bytes) : nullptr, bytes};
+  return arrays[name] = {bytes ? memset(reserve(bytes), 0xff, bytes) : nullptr, bytes};
 }
 
 Matrix matrix(const std::string& name) {
@@ -108,6 +130,30 @@ void run_program() {
                     numbers["outputs"], arrays["out"]},
                    context());
 }
+
+#ifdef __aarch64__
+void run_soft_trees(const std::string& kernel, bool backward) {
+  const int depth = int(numbers["depth"]);
+  if (kernel.starts_with("leaf_weights")) {
+    const LeafWeightsParams p{matrix("x"), matrix("grad"), depth, arrays["out"]};
+    return (backward ? backend::leaf_weights_backward : backend::leaf_weights)(p, context());
+  }
+  const NeuroTreeParams p{.x = matrix("x"),
+                          .grad = matrix("grad"),
+                          .weight = arrays["weight"],
+                          .bias = arrays["bias"],
+                          .leaves = arrays["leaves"],
+                          .trees = numbers["trees"],
+                          .gates = numbers["gates"],
+                          .outputs = numbers["outputs"],
+                          .depth = depth,
+                          .out = arrays["out"],
+                          .grad_weight = arrays["grad_weight"],
+                          .grad_bias = arrays["grad_bias"],
+                          .grad_leaves = arrays["grad_leaves"]};
+  (backward ? backend::neurotree_backward : backend::neurotree)(p, context());
+}
+#endif
 #else
 namespace backend = cuda;
 using cuda::hard_forest_workspace, cuda::soft_forest_workspace, cuda::tree_shap_workspace;
@@ -193,6 +239,9 @@ void run(const std::string& kernel) {
     p.workspace = allocate("workspace", tree_shap_workspace(p));
     backend::tree_shap(p, where);
   } else {
+#ifdef __aarch64__
+    if (kernel != "program") return run_soft_trees(kernel, backward);
+#endif
 #ifdef DEEPTLF_ISA
     run_program();
 #else
@@ -218,7 +267,7 @@ int main() {
       putchar('\n');
       for (const Array& result : results) fwrite(result.data, 1, result.bytes, stdout);
       fflush(stdout);
-      for (const auto& entry : arrays) free(entry.second.data);
+      for (const auto& entry : arrays) release(entry.second);
       arrays.clear(), numbers.clear(), results.clear();
     }
   }

@@ -38,10 +38,10 @@ def unwritten(*shape, dtype):
 
 
 class Host:
-    """`target` is cuda-address, cuda-thread or an instruction set."""
+    """`target` is cuda-address, cuda-thread, an instruction set of this machine, or arm."""
 
     def __init__(self, target):
-        self.driver, self.process = build(target), None
+        self.command, self.process = ["qemu-aarch64"] * (target == "arm") + [build(target)], None
         self.reset()
 
     def reset(self):
@@ -76,7 +76,7 @@ class Host:
             self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
             options = {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0"}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
-            self.process = subprocess.Popen([self.driver], env=os.environ | options, **pipes)
+            self.process = subprocess.Popen(self.command, env=os.environ | options, **pipes)
         self.process.stdin.write(b"".join([*request, f"run {kernel} 0\n".encode()]))
         self.process.stdin.flush()
         while (line := self.process.stdout.readline()) != b"\n":
@@ -166,6 +166,25 @@ class Host:
         numbers = _columns(out) | {"pairs": pairs}
         self.on_forest("tree_shap", forest, {"out": out}, matrices, arrays, **numbers)
         return out
+
+    def leaf_weights(self, nodes, grad):
+        """Both passes, on Arm alone. So is the next."""
+        out, grad_nodes = (unwritten(*t.shape, dtype=t.dtype) for t in (grad, nodes))
+        matrices = {"x": nodes.flatten(0, 1), "grad": grad.flatten(0, 1)}
+        depth = nodes.shape[2].bit_length()
+        self.call("leaf_weights", {"out": out}, matrices, depth=depth)
+        self.call("leaf_weights_backward", {"out": grad_nodes}, matrices, depth=depth)
+        return [out, grad_nodes]
+
+    def neurotree(self, x, weight, bias, leaves, grad):
+        out, *grads = (unwritten(*t.shape, dtype=t.dtype) for t in (grad, x, weight, bias, leaves))
+        inputs = {"x": x, "grad": grad}, {"weight": weight, "bias": bias, "leaves": leaves}
+        numbers = {"trees": len(bias), "gates": bias.shape[1], **_columns(out)}
+        numbers["depth"] = leaves.shape[1].bit_length() - 1
+        self.call("neurotree", {"out": out}, *inputs, **numbers)
+        names = ("out", "grad_weight", "grad_bias", "grad_leaves")
+        self.call("neurotree_backward", dict(zip(names, grads, strict=True)), *inputs, **numbers)
+        return [out, *grads]
 
     def program(self, x, builder):
         """The steps of an `inference.builder.Builder`, on the CPU alone."""
