@@ -53,35 +53,36 @@ def clock(limit: Any) -> Clock:
 
 
 def callback(value: Any) -> Callable[[dict[str, Any]], bool] | None:
-    """Networks train on several threads, and a user's function need not be ready for that."""
     if value is None:
         return None
     if not callable(value):
         raise ValueError(f"callback must be a function of an entry of history_, got {value!r}")
+    return _one_at_a_time(lambda entry: bool(value(dict(entry))))
+
+
+def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Networks train on several threads, and a user's function need not be ready for that."""
     lock = threading.Lock()
 
-    def stops(entry: dict[str, Any]) -> bool:
+    def locked(*given: Any, **named: Any) -> Any:
         with lock:
-            return bool(value(dict(entry)))
+            return function(*given, **named)
 
-    return stops
+    return locked
 
 
 def metric(value: Any, stand_in: Callable[..., Any]) -> Metric | None:
     if value is None:
         return None
-    by_name = isinstance(value, str)
+    by_name = isinstance(value, str) and value in get_scorer_names()
     # A metric such as `roc_auc_score` takes y first, and does not say which way is better.
-    is_scorer = callable(value) and not {"y_true", "y_pred"} & {
-        *list(signature(value).parameters)[:2]
-    }
-    if not (value in get_scorer_names() if by_name else is_scorer):
+    if not (by_name or (callable(value) and "y_true" not in [*signature(value).parameters][:1])):
         raise ValueError(
             "eval_metric must be one of sklearn.metrics.get_scorer_names(), such as 'roc_auc' or "
             "'neg_mean_absolute_error', or a scorer(estimator, X, y), such as make_scorer makes "
             f"of a metric; got {value!r}. A loaded model keeps only the name of such a function."
         )
-    return Metric(name_of_metric(value), get_scorer(value), by_name, stand_in)
+    return Metric(name_of_metric(value), _one_at_a_time(get_scorer(value)), by_name, stand_in)
 
 
 def name_of_metric(value: Any) -> str:

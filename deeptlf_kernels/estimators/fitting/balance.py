@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from ..training.batches import Batch
 from ..training.margins import Margins
 from .fitted import Fitted
 from .members import Member
+from .review import averaged
 
 
 def balanced(
@@ -29,7 +29,9 @@ def balanced(
         if target.loss.balanced_on == "training":
             margins.ranks.gather(lambda: _add_training(margins, fitted, rows))
         elif target.loss.balanced_on == "validation" and held:
-            _add_validation(margins, held)
+            (numbers, output), data = averaged(held), next(iter(held)).fold.data
+            known = data.take(numbers).outcome_on_cpu()
+            margins.add(output + data.objective.offset(known), known.target, known.weight)
         else:
             return fitted
         return replace(fitted, target=target.shifted(target.loss.balance(margins)))
@@ -41,13 +43,3 @@ def _add_training(margins: Margins, fitted: Fitted, rows: Iterable[Batch]) -> No
         outputs = [torch.from_numpy(out) for _, out in fitted.margins([batch.inputs[0]], None)]
         margin = torch.cat(outputs)[:, :width] + objective.offset(batch).cpu()
         margins.add(margin, batch.target, batch.weight)
-
-
-def _add_validation(margins: Margins, weights: Mapping[Member, float]) -> None:
-    for fold in dict.fromkeys(member.fold for member in weights):
-        rows = fold.validation_sample()
-        assert rows
-        own = {member: weight for member, weight in weights.items() if member.fold is fold}
-        output: Any = sum(weight * fold.data.outputs(m.network, rows) for m, weight in own.items())
-        output *= sum(weights.values()) / sum(own.values())
-        margins.add(output + fold.data.objective.offset(rows), rows.target, rows.weight)

@@ -24,9 +24,9 @@ from .families import Family
 from .fitted import Fitted
 from .folds import Fold, branch, make_folds
 from .members import Member, as_long_as, train_in_memory
-from .metric import Score, scoring
-from .options import FitOptions, Metric
-from .review import averaged, reviewed
+from .metric import scoring
+from .options import FitOptions
+from .review import reviewed
 
 # Of the time that is left, what the folds leave for a refit, whose every epoch has more rows.
 _REFIT_SHARE = 0.6
@@ -71,9 +71,8 @@ def fit_committee(
             raise
         if refit:  # and so would one that saw less of the past
             kept = [m for m in kept if len(m.fold.rows) == max(len(k.fold.rows) for k in kept)]
-        return _result(
-            data, options, members, _equal([m for m in kept if not m.given_up])
-        ), interrupt
+        weights = _equal([m for m in kept if not m.given_up])
+        return _result(data, options, members, weights), interrupt
     try:
         options.progress.stage("scores and importances")
         return reviewed(fitted, data, options.metric, members, validated), None
@@ -84,7 +83,7 @@ def fit_committee(
 def _set_scores(data: TrainingSet, folds: Sequence[Fold], options: FitOptions) -> None:
     target, held = data.design.target, [fold for fold in folds if len(fold.sampled_rows)]
     if options.metric and held:
-        rows = np.unique(np.concatenate([fold.sampled_rows for fold in held]))
+        rows = np.concatenate([fold.sampled_rows for fold in held])
         score = scoring(options.metric, data, rows, target, strict=True)
         trial = torch.randn(len(rows), target.n_outputs, generator=torch.Generator()) / 100
         options.clock.book(lambda: score(trial), 12 if options.blended else 4)
@@ -118,9 +117,10 @@ def _train_folds(
         if any(member.fold.hurried for member in group):
             return
         if folds and len(families) > 1 and (held := _out_of_fold(members[first:])):
-            kept = contenders(data.objective, *held)
+            outputs, rows = held
+            kept = contenders(data.objective, outputs, data.take(rows).outcome_on_cpu())
             if options.metric:  # whose best may have a poor loss
-                outputs, score = _scored(data, members[first:], options.metric)
+                score = scoring(options.metric, data, rows, data.design.target)
                 kept[np.argmax([*map(score, outputs.unbind(2))])] = True
             families = list(itertools.compress(families, kept))
             for member in members:
@@ -165,7 +165,7 @@ def _in_time(members: Sequence[Member], clock: Clock) -> list[Member]:
     return [member for member in finished if not member.fold.hurried] or finished
 
 
-def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, Batch] | None:
+def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, np.ndarray] | None:
     """The outputs of the families still in the running, and the rows that they are for."""
     outputs: dict[Fold, list[Tensor]] = {}
     for member in members:
@@ -173,17 +173,8 @@ def _out_of_fold(members: Sequence[Member]) -> tuple[Tensor, Batch] | None:
             outputs.setdefault(member.fold, []).append(member.outputs)
     if not outputs:
         return None
-    samples = filter(None, (fold.validation_sample() for fold in outputs))
-    rows = Batch.join(sample.outcome_on_cpu() for sample in samples)
-    return torch.cat([torch.stack(each, dim=2) for each in outputs.values()]).cpu(), rows
-
-
-def _scored(data: TrainingSet, members: Sequence[Member], metric: Metric) -> tuple[Tensor, Score]:
-    """As `_out_of_fold`, but with each row once, as a prediction has it, and the rows' metric."""
-    kept = [m for m in members if m.outputs is not None and not m.given_up]
-    own = ([m for m in kept if m.family is f] for f in dict.fromkeys(m.family for m in kept))
-    rows, outputs = zip(*(averaged(_equal(each)) for each in own), strict=True)
-    return torch.stack(outputs, dim=2), scoring(metric, data, rows[0], data.design.target)
+    rows = np.concatenate([fold.sampled_rows for fold in outputs])
+    return torch.cat([torch.stack(each, dim=2) for each in outputs.values()]).cpu().double(), rows
 
 
 def _weights(data: TrainingSet, members: Sequence[Member], options: FitOptions) -> Weights:
@@ -191,9 +182,10 @@ def _weights(data: TrainingSet, members: Sequence[Member], options: FitOptions) 
     if not (options.blended and (held := _out_of_fold(kept))):
         return _equal(kept)
     options.progress.stage("blending", 0)
-    shares = blend(data.objective, *held)
+    outputs, rows = held
+    shares = blend(data.objective, outputs, data.take(rows).outcome_on_cpu())
     if options.metric:
-        outputs, score = _scored(data, kept, options.metric)
+        score = scoring(options.metric, data, rows, data.design.target)
         shares = refined(shares, outputs, score, lambda: options.clock.left < 0)
     n_folds = len(kept) // len(shares)
     weights = np.tile(shares, n_folds) / n_folds
@@ -202,9 +194,8 @@ def _weights(data: TrainingSet, members: Sequence[Member], options: FitOptions) 
 
 def _equal(members: Sequence[Member]) -> Weights:
     """The same weight for each name of a family, however many members have it."""
-    names = {member: member.family.architecture.family for member in members}
-    counts = Counter(names.values())
-    return {member: 1 / len(counts) / counts[name] for member, name in names.items()}
+    counts = Counter(member.name for member in members)
+    return {member: 1 / len(counts) / counts[member.name] for member in members}
 
 
 def _refit_shares(weights: Weights) -> dict[Family, float]:

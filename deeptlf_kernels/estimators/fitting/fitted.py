@@ -61,8 +61,7 @@ class Fitted:
     @property
     def family_weights(self) -> dict[str, float]:
         total: dict[str, float] = {}
-        # The user's own module may have no weights.
-        shares = getattr(self.module, "weights", np.empty(0)).tolist()
+        shares = self.module.weights.tolist() if isinstance(self.module, Committee) else []
         for architecture, share in zip(self.architectures, shares, strict=False):
             total[architecture.family] = total.get(architecture.family, 0) + share
         return total
@@ -89,12 +88,9 @@ class Fitted:
         """With a copy of `lent` as its committee, unless more than its weights has changed."""
         if self.committee is not None:
             return self
-        sizes, rescale = (
-            (self.architectures, self.target.n_outputs),
-            Rescale(*self.target.rescaling),
-        )
+        rescale, n_outputs = Rescale(*self.target.rescaling), self.target.n_outputs
         with predictor.fork_safe():
-            twin = Committee.twin_of(self.module, *sizes, rescale)
+            twin = Committee.twin_of(self.module, self.architectures, n_outputs, rescale)
             return replace(self, committee=twin and twin.place(predictor.device_of(self.module)))
 
     def place(self, device: torch.device) -> None:

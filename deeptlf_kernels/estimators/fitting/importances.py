@@ -45,16 +45,15 @@ def _rises(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """`[sets, rows]`: the change in the weighted loss of a sample of the fold's rows."""
-    data, reader = fold.data, fold.design.reader
+    data, reader, normalizer = fold.data, fold.design.reader, fold.design.normalizer
     known = fold.validation_rows if len(fold.validation_rows) else fold.rows
     chosen = rng.permutation(known)[: fold.n_shuffled // len(sets)]
-    rows = data.take(chosen)
-    x, others = rows.inputs[0], rows.inputs[0].roll(1, 0)
+    rows, x = data.take(chosen), data.take(np.roll(chosen, 1)).inputs[0]
     if data.splitting.refit:
         # A trend does not show within one block of time. Labels stay, or old ones would differ
         # from new ones merely by having been trained on.
         labelled = torch.tensor(reader.n_labels, device=x.device) > 0
-        others = others.where(labelled, data.take(rng.choice(data.rows, len(x))).inputs[0])
+        x = x.where(labelled, data.take(rng.choice(data.rows, len(x))).inputs[0])
 
     # The last line is for the rows as they are.
     owner, moved = np.full(len(reader.names), -1), np.zeros((len(sets) + 1, x.shape[1]), bool)
@@ -63,16 +62,19 @@ def _rises(
     for j, sources in enumerate(reader.sources):
         moved[owner[np.ravel(sources)], j] = True
     moved[-1] = False
+    # Each of a network's inputs is made from one column, so no mix need be normalised again.
+    mask, others = torch.from_numpy(moved).to(x.device), (x, *normalizer(x))
+    dense = torch.cat([normalizer.numbers, normalizer.flag_columns])
+    masks = mask, mask[:, dense], mask[:, normalizer.embedded]
 
     own = {member: weight for member, weight in weights.items() if member.fold is fold}
     scale, losses = sum(weights.values()) / sum(own.values()), []
     size = min(chunk_rows(fold.design.target.n_outputs), CELLS_AT_ONCE // x.shape[1])
-    mask = torch.from_numpy(moved).to(x.device)
     for places in torch.arange(len(mask) * len(x), device=x.device).split(size):
         row, line = places % len(x), places // len(x)
-        mixed = others[row].where(mask[line], x[row])
-        batch = rows._replace(inputs=()).take(row)
-        batch = batch._replace(inputs=(mixed, *fold.design.normalizer(mixed)))
+        batch = rows.take(row)
+        for part, other, where in zip(batch.inputs, others, masks, strict=True):
+            torch.where(where[line], other[row], part, out=part)
         output = sum(w * data.outputs(m.network, batch).cpu().double() for m, w in own.items())
         batch = batch.outcome_on_cpu()
         losses.append((data.objective(scale * output, batch) * batch.weight).mean(1))

@@ -42,15 +42,19 @@ class Member:
     finished: bool = False
     given_up: bool = False
 
+    @property
+    def name(self) -> str:
+        """Its family's, which the Hybrid's two boosters share."""
+        return self.family.architecture.family
+
     def show(self, share: float) -> None:
         """Tell the progress bar that this share of the training is done."""
-        name, count = self.family.architecture.family, self.options.n_folds
-        refit, fold = divmod(self.fold.number, count)
-        text = f"{'refit' if refit else 'fold'} {fold + 1}/{count}, {name}"
+        refit, fold = divmod(self.fold.number, self.options.n_folds)
+        text = f"{'refit' if refit else 'fold'} {fold + 1}/{self.options.n_folds}, {self.name}"
         for entry in self.history[-1:]:
             last, value = [*entry.items()][-1]
             text += f", epoch {entry['epoch']}, {last}={value:.4g}"
-        self.options.progress.advance(id(self), name, share, text)
+        self.options.progress.advance(id(self), self.name, share, text)
 
     def start(self) -> torch.nn.Module:
         """The untrained network, on the CPU."""
@@ -68,11 +72,7 @@ class Member:
         self, trainer: Trainer, batches: Batches, after_epoch: Callable[[], None] | None = None
     ) -> None:
         fold, recipe, lead = self.fold, trainer.recipe, trainer.ranks.lead
-        names = {
-            "network": self.number,
-            "family": self.family.architecture.family,
-            "fold": fold.number,
-        }
+        names = {"network": self.number, "family": self.name, "fold": fold.number}
         rows, metric = fold.score and fold.validation_sample(), fold.score
 
         def score(network: torch.nn.Module) -> float:

@@ -35,7 +35,7 @@ def reviewed(
     families: dict[str, list[Member]] = {}
     for member in trained:
         if member.outputs is not None:
-            families.setdefault(member.family.architecture.family, []).append(member)
+            families.setdefault(member.name, []).append(member)
 
     def score(blend: Mapping[Member, float]) -> float:
         rows, output = averaged(blend)
