@@ -9,6 +9,7 @@ import torch
 from sklearn import metrics
 
 import deeptlf_kernels as dk
+from deeptlf_kernels.estimators.fitting import committee
 from deeptlf_kernels.estimators.fitting.blend import refined
 
 from .common import CLASSIFIERS, REGRESSORS, quick, reloaded, table
@@ -75,7 +76,8 @@ def test_the_metric_moves_the_blend_and_keeps_its_sum():
     assert refined(start, outputs, score, lambda: True).tolist() == start.tolist()
 
 
-def test_the_family_that_the_metric_prefers_is_kept_whatever_its_loss():
+def test_the_family_that_the_metric_prefers_is_kept_whatever_its_loss(monkeypatch):
+    monkeypatch.setattr(committee, "contenders", lambda _, out, __: np.arange(out.shape[2]) < 2)
     model = quick(dk.HybridRegressor, members=["booster", "mlp"], n_networks=2, learning_rate=1e-9)
     assert "mlp" not in model.fit(X, Y).weights_
     model.set_params(eval_metric=lambda model, X, y: -model.score(X, y))

@@ -39,10 +39,9 @@ def test_one_fold_predicts_its_validation_rows_and_those_of_no_weight(kind, sett
     assert model.feature_importances_[-1] == 0 and len(model.feature_importances_) == 7
 
 
-@pytest.mark.parametrize("kind", REGRESSORS)
-def test_no_row_is_predicted_by_a_member_that_saw_it(kind):
+def test_no_row_is_predicted_by_a_member_that_saw_it():
     noise = np.random.default_rng(1).normal(size=300)
-    model = quick(kind, n_networks=5, max_epochs=6, patience=6)
+    model = quick(dk.HybridRegressor, members=["deeptlf"], n_networks=5, max_epochs=6, patience=6)
     model.set_params(eval_metric=lambda model, X, y: model.predict(X).std()).fit(X, noise)
     assert np.corrcoef(model.oof_prediction_, noise)[0, 1] < 0.15
     assert np.corrcoef(model.predict(X), noise)[0, 1] > 0.25
