@@ -66,10 +66,21 @@ def cases(device: str, data: str | None = None, tiny: bool = False) -> list[Case
             on_forest(workloads.soft_prediction, 1000, 6, 4096),
         ),
         Case("soft_forest 2,048 x 28", on_forest(soft, 200, 6, 2048, 1)),
-        Case("hard_forest forward 65,536, 500 trees", on_forest(hard, 500, 6, 2**16)),
+        *(
+            Case(
+                f"hard_forest forward {rows:,}, 500 trees",
+                on_forest(hard, 500, 6, rows),
+                libraries=["FIL", "XGBoost"],
+            )
+            for rows in (2**16, 2**10)
+        ),
         Case("hard_forest 4,096 x 28 to 64", on_forest(workloads.leaf_embedding, 200, 5, 4096, 64)),
         Case("leaf_index 65,536 x 28, 500 trees", on_forest(workloads.leaf_index, 500, 6, 2**16)),
-        Case("tree_shap 16,384 x 28, 500 trees", on_forest(workloads.tree_shap, 500, 6, 2**14)),
+        Case(
+            "tree_shap 16,384 x 28, 500 trees",
+            on_forest(workloads.tree_shap, 500, 6, 2**14),
+            libraries=["XGBoost"],
+        ),
         Case("neurotree 16,384 x 28, depth 6", neurotree(16_384, 28, 64, depth=6)),
         Case("unpack 65,536 rows", on_forest(workloads.unpack, 200, 4, 65_536)),
         Case("leaf_weights 65,536 rows", leaf_weights),

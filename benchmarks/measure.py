@@ -54,9 +54,13 @@ def _captured(call: Call) -> torch.cuda.CUDAGraph:
 
 
 def apart(call: Call, device: str) -> dict[str, float]:
-    """Seconds on the device alone, on the host until the call returns, and until the result."""
-    wait = torch.get_device_module(device).synchronize
-    alone, host, whole = seconds({"": call}, device, 0.3)[""], list[float](), list[float]()
+    """Seconds on the device alone, and those of `on_the_host`."""
+    return {"device": seconds({"": call}, device, 0.3)[""]} | on_the_host(call, device)
+
+
+def on_the_host(call: Call, device: str) -> dict[str, float]:
+    """The least seconds until the call returns, and until its result is there."""
+    wait, host, whole = torch.get_device_module(device).synchronize, list[float](), list[float]()
     end = time.perf_counter() + 0.2
     while not host or time.perf_counter() < end:
         wait()
@@ -65,7 +69,7 @@ def apart(call: Call, device: str) -> dict[str, float]:
         host.append(time.perf_counter() - start)
         wait()
         whole.append(time.perf_counter() - start)
-    return {"device": alone, "host": min(host), "whole": min(whole)}
+    return {"host": min(host), "whole": min(whole)}
 
 
 def peak_bytes(call: Call, device: str) -> int:

@@ -30,6 +30,7 @@ class Workload:
     others: dict[str, Call] = field(default_factory=dict)
     forwards: dict[str, Call] = field(default_factory=dict)  # the first pass alone
     tensor_cores: bool = False  # on a GPU, the arithmetic is matrix products
+    inputs: Sequence[Any] = ()  # the operator's arguments, where a tree library could take them
 
     def floors(self, device: str) -> dict[str, float]:
         """The seconds that the machine needs for the arithmetic alone, and the memory alone."""
@@ -46,6 +47,7 @@ class Case:
     targets: dict[str, float] = field(default_factory=dict)
     rivals: Sequence[str] = ()
     most_seconds: float | None = None
+    libraries: Sequence[str] = ()  # those of gpu_rivals.py
 
     def workload(self) -> Workload:
         workload = self.make()
@@ -72,32 +74,48 @@ def generated(features: int, trees: int, depth: int, device: str) -> Table:
     threshold = rng.choice(rng.normal(size=255), (trees, size))
     x = torch.from_numpy(rng.standard_normal((16_384, features), np.float32))
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        file.write(json.dumps(_xgboost_model(feature, threshold, features)))
+        file.write(json.dumps(xgboost_model(feature, threshold, features)))
         file.flush()
         return Table(x.to(device), Forest.from_file(file.name).to(device))
 
 
-def _xgboost_model(feature: np.ndarray, threshold: np.ndarray, features: int) -> dict[str, Any]:
-    """What XGBoost would store for complete trees, given as `[trees, nodes]` in heap order."""
+def xgboost_model(
+    feature: np.ndarray, threshold: np.ndarray, features: int, cover: np.ndarray | None = None
+) -> dict[str, Any]:
+    """What XGBoost would store for complete trees, given as `[trees, nodes]` in heap order.
+
+    A leaf's threshold is its value, and `cover` is `[trees, leaves]`.
+    """
     count, size = feature.shape
     inner, outer = range(size // 2), [-1] * (size // 2 + 1)
+    levels = [np.ones((count, len(outer))) if cover is None else cover]
+    while levels[0].shape[1] > 1:
+        levels.insert(0, levels[0][:, ::2] + levels[0][:, 1::2])
     no_sets = ("categories", "categories_nodes", "categories_segments", "categories_sizes")
+    sizes = {"num_nodes": size, "num_deleted": 0, "num_feature": features, "size_leaf_vector": 1}
     shape: dict[str, Any] = {name: [] for name in no_sets} | {
-        "tree_param": {"num_nodes": size, "num_deleted": 0, "size_leaf_vector": 1},
+        "tree_param": {name: str(value) for name, value in sizes.items()},
         "left_children": [2 * node + 1 for node in inner] + outer,
         "right_children": [2 * node + 2 for node in inner] + outer,
-        "default_left": [0] * size,
-        "split_type": [0] * size,
+        "parents": [2**31 - 1] + [node // 2 for node in range(size - 1)],
+        **dict.fromkeys(("default_left", "split_type"), [0] * size),
+        **dict.fromkeys(("base_weights", "loss_changes"), [0.0] * size),
+    }
+    own = {
+        "split_indices": feature,
+        "split_conditions": threshold,
+        "sum_hessian": np.hstack(levels),
     }
     trees = [
-        shape | {"split_indices": indices, "split_conditions": conditions}
-        for indices, conditions in zip(feature.tolist(), threshold.tolist(), strict=True)
+        shape | {"id": t} | {name: values[t].tolist() for name, values in own.items()}
+        for t in range(count)
     ]
-    model = {"trees": trees, "tree_info": [0] * count, "gbtree_model_param": {"num_trees": count}}
+    rounds = {"num_trees": str(count), "num_parallel_tree": "1"}
+    model = {"trees": trees, "tree_info": [0] * count, "gbtree_model_param": rounds}
     learner = {
         "gradient_booster": {"name": "gbtree", "model": model},
-        "learner_model_param": {"num_feature": features, "num_class": 0, "base_score": "0"},
-        "objective": {"name": "reg:squarederror"},
+        "learner_model_param": {"num_feature": str(features), "num_class": "0", "base_score": "0"},
+        "objective": {"name": "reg:squarederror", "reg_loss_param": {"scale_pos_weight": "1"}},
         "attributes": {},
     }
     return {"learner": learner, "version": [2, 1, 0]}
@@ -190,8 +208,9 @@ def leaf_index(table: Table, rows: int) -> Workload:
 
 def hard_forest(table: Table, rows: int) -> Workload:
     x, forest = table.rows(rows), table.forest
-    calls = _on_rows("hard_forest", x, forest, torch.randn(forest.n_leaves, 1, device=x.device))
-    return Workload(calls, 2 * _steps(forest, rows), x.nbytes + 4 * rows)
+    inputs = x, forest, torch.randn(forest.n_leaves, 1, device=x.device)
+    calls = _on_rows("hard_forest", *inputs)
+    return Workload(calls, 2 * _steps(forest, rows), x.nbytes + 4 * rows, inputs=inputs)
 
 
 def tree_shap(table: Table, rows: int) -> Workload:
@@ -204,10 +223,11 @@ def tree_shap(table: Table, rows: int) -> Workload:
         blocks = x.split(2**25 // (forest.n_leaves * depth))
         return torch.cat([reference.tree_shap(block, *others) for block in blocks])
 
-    forms = {"kernel": dk.tree_shap, "eager": eager}
-    calls = _forward_only(forms, x, forest, leaves, cover.to(x.device))
+    inputs = x, forest, leaves, cover.to(x.device)
+    calls = _forward_only({"kernel": dk.tree_shap, "eager": eager}, *inputs)
     # At each point of the quadrature, a node takes two products, a sum and two multiply-adds.
-    return Workload(calls, 7 * rows * forest.n_nodes * ((depth + 1) // 2), 2 * x.nbytes)
+    work = 7 * rows * forest.n_nodes * ((depth + 1) // 2)
+    return Workload(calls, work, 2 * x.nbytes, inputs=inputs)
 
 
 def leaf_embedding(table: Table, rows: int, outputs: int) -> Workload:

@@ -219,15 +219,21 @@ class Folds {
       }
     };
     if constexpr (kMostPicked<int32_t> > 0) {
-      constexpr int N = W < 8 ? 4 : 1;  // the vectors that NEON and x86 look into at once
-      if (forest_.group(forest_.slots[slot] >> 1).n_bins() <= 32 * N * W) {
-        const int32_t words = forest_.n_set_words - start;
-        Ints set[N];
-        for (int i = 0; i < N; ++i) {
-          set[i] = ~load(forest_.sets + start + (i ? lesser(i * W, words) : 0), words - i * W);
-        }
-        return fill([&](auto bin) { return pick<int32_t, N>(set, bin >> 5) >> (bin & 31) & 1; });
+      const int32_t n_bins = forest_.group(forest_.slots[slot] >> 1).n_bins();
+      if (n_bins <= 32 * W) {
+        const Ints set = ~load(forest_.sets + start, forest_.n_set_words - start);
+        return fill([&](auto bin) { return pick<int32_t, 1>(&set, bin >> 5) >> (bin & 31) & 1; });
       }
+#ifdef __aarch64__
+      if (n_bins <= 32 * 4 * W) {  // one instruction looks into four vectors
+        const int32_t words = forest_.n_set_words - start;
+        Ints set[4];
+        for (int i = 0; i < 4; ++i) {
+          set[i] = ~load(forest_.sets + start + lesser(i * W, words), words - i * W);
+        }
+        return fill([&](auto bin) { return pick<int32_t, 4>(set, bin >> 5) >> (bin & 31) & 1; });
+      }
+#endif
     }
     fill([&](Ints bin) { return 1 + in_set(forest_, start, bin); });
   }

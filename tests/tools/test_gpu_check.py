@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_rivals
 from tools.gpu_check.__main__ import PLANTED
 from tools.gpu_check.report import Report
 from tools.gpu_check.supervisor import Step, run
@@ -61,12 +61,30 @@ def test_the_table_fits_a_screen_and_judges_the_targets(tmp_path):
             target = case.most_seconds if form == "kernel" else case.targets.get(form)
             figures = {"work": case.name, "form": form, "target": target, "limit": 5e-4}
             report.add(case.name + form, "passed", "", figures | {"device": seconds, "host": 0.1})
+    report.begin("libraries")
+    for case in gpu.cases("cpu"):
+        for library in case.libraries:
+            figures = {"work": case.name, "library": library, "ours": 1e-3, "theirs": 3e-3}
+            report.add(case.name + library, "passed", "", figures)
     report.begin("fits")
     for family in ("NeuroTree", "DeepTLF", "Hybrid"):
         figures = {"family": family, "side": "GPU", "rows": 20_000, "fit": 1, "r2": 0.9}
         report.add(family, "passed", "", figures)
     lines = report.table().splitlines()
-    assert len(lines) <= 45 and max(map(len, lines)) <= 100
+    assert len(lines) <= 52 and max(map(len, lines)) <= 100
     words = " ".join(report.table().split())
     assert "neurotree 65,536 x 28 1.000 100.000 50% 4x eager, 4x compiled" in words
+    assert "hard_forest forward 1,024, 500 trees 1.000 3x FIL, 3x XGBoost" in words
     assert "8x eager missed, 3x compiled met" in words and "0.6 ms missed" in words
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in gpu.cases("cpu", tiny=True) if c.libraries], ids=lambda case: case.name
+)
+def test_a_library_is_timed_only_if_it_gives_the_kernels_result(case):
+    workload = case.workload()
+    assert len(gpu_rivals.prepared("XGBoost", workload)()) == len(workload.inputs[0])
+    x, forest, leaves, *cover = workload.inputs
+    workload.inputs = x, forest, leaves.flip(0), *cover
+    with pytest.raises(AssertionError, match="not close"):
+        gpu_rivals.prepared("XGBoost", workload)

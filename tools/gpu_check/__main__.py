@@ -52,6 +52,7 @@ def steps(workers: int, rehearsal: bool) -> list[Step]:
         Step("kernels", [*planted, "agreement", DEVICE], 100, 60, workers, interpreter),
         Step("timings", ["timings"], 80, 30, 1, interpreter),
         Step("models", [MODELS], 50, 40, workers),
+        Step("libraries", ["libraries"], 60, 30),
         Step("fits", ["fits"], 70, 40),
         Step("tests", [OTHERS], 90, 60, workers),
         Step("racecheck", [f"{DEVICE} -k tall_tiles"], 50, 40, min(workers, 4), {}, racecheck),

@@ -95,6 +95,24 @@ def timings() -> Cases:
     }
 
 
+def libraries() -> Cases:
+    from benchmarks import gpu, gpu_rivals, measure
+
+    def time(case: Any, library: str) -> Outcome:
+        if reason := gpu_rivals.obstacle(library, DEVICE):
+            return Outcome("skipped", reason)
+        workload = case.workload()
+        calls = {"ours": workload.calls["kernel"], "theirs": gpu_rivals.prepared(library, workload)}
+        times = {side: measure.on_the_host(call, DEVICE)["whole"] for side, call in calls.items()}
+        return Outcome(figures={"work": case.name, "library": library} | times)
+
+    return {
+        f"{case.name}: {library}": functools.partial(time, case, library)
+        for case in gpu.cases(DEVICE, tiny=REHEARSAL)
+        for library in case.libraries
+    }
+
+
 def fits() -> Cases:
     from benchmarks import gpu
 

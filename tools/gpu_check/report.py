@@ -85,10 +85,10 @@ class Report:
                     yield " ".join(text.split())
 
     def table(self) -> str:
-        """At most 45 lines of 100 columns."""
+        """At most 52 lines of 100 columns."""
         machine = ", ".join(f"{key} {value}" for key, value in self.machine.items())
         lines = [machine.removeprefix("gpu "), *map(self._step_line, self.steps)]
-        lines += [*self._timings(), *self._fits()]
+        lines += [*self._timings(), *self._libraries(), *self._fits()]
         if faults := list(self._faults()):
             lines += ["", *faults[:FAULTS_SHOWN]]
         if len(faults) > FAULTS_SHOWN:
@@ -121,6 +121,16 @@ class Report:
                 if verdicts := [f"{goal} {'met' if met else 'missed'}" for goal, met in goals]:
                     targets.append(f"{work:38}targets for an H100: {', '.join(verdicts)}")
         yield from [""] * bool(targets) + targets
+
+    def _libraries(self) -> Iterator[str]:
+        works: dict[str, list[dict[str, Any]]] = {}
+        for figures in self._figures("libraries"):
+            works.setdefault(figures["work"], []).append(figures)
+        if works:
+            yield f"\n{'':38}{'whole ms':>10}  whole call's speed-up"
+        for work, rivals in works.items():
+            ratios = ", ".join(f"{r['theirs'] / r['ours']:.3g}x {r['library']}" for r in rivals)
+            yield f"{work:38}{1e3 * rivals[0]['ours']:10.3f}  {ratios}"
 
     def _fits(self) -> Iterator[str]:
         families: dict[str, list[str]] = {}

@@ -12,7 +12,8 @@ baseline := $(CPU) -DDEEPTLF_ISA=baseline
 avx2 := $(CPU) -DDEEPTLF_ISA=avx2 -mavx2 -mfma
 avx512 := $(CPU) -DDEEPTLF_ISA=avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
 # Without -fexpensive-optimizations, -O1 would not fuse multiply-adds as a user's build does.
-arm := -static -O1 -fexpensive-optimizations -Wall -Werror -ffp-contract=fast -DDEEPTLF_ISA=baseline
+arm := -static -O1 -fexpensive-optimizations -Wall -Werror -ffp-contract=fast \
+	-DDEEPTLF_ISA=baseline -DEMULATED
 
 OBJECTS := driver.o encode.o hard_forest.o soft_forest.o tree_linear.o tree_shap.o unpack.o
 ifneq ($(filter cuda-%,$(TARGET)),)
@@ -42,5 +43,18 @@ grid.o: $(HERE)shim/grid.cpp
 %.o: %.cu
 	$(CXX) $(FLAGS) $($(TARGET)) -x c++ -c $< -o $@
 
-$(OBJECTS): $(HERE)Makefile
+# The operators as built with CUDA, under another name, on the two GPUs that pretend.cpp makes up.
+OPERATORS := $(patsubst %.cpp,op-%.o,$(notdir $(shell grep -l DEEPTLF_RUN $(CSRC)/torch/*.cpp)))
+PRETEND := -O0 -fPIC -fvisibility=hidden -isystem $(TORCH)/include -Ddeeptlf=pretended \
+	-DDEEPTLF_CUDA=1 -DTORCH_TARGET_VERSION=0x020a000000000000
+WRAPPED := $(shell grep -o '__wrap_\w*' $(HERE)pretend.cpp)
+
+pretend.so: op-pretend.o $(OPERATORS)
+	$(CXX) -shared $^ $(WRAPPED:__wrap_%=-Wl,--wrap=%) $(TORCH)/lib/libtorch_cpu.so -o $@
+op-pretend.o: $(HERE)pretend.cpp
+	$(CXX) $(FLAGS) $(PRETEND) -c $< -o $@
+op-%.o: $(CSRC)/torch/%.cpp
+	$(CXX) $(FLAGS) $(PRETEND) -c $< -o $@
+
+$(OBJECTS) $(OPERATORS) op-pretend.o: $(HERE)Makefile
 -include *.d

@@ -39,7 +39,7 @@ struct Array {
 std::map<std::string, int64_t> numbers;
 std::map<std::string, Array> arrays;
 
-#ifdef __aarch64__
+#ifdef EMULATED
 // The emulated build has no sanitizer, so each array ends at a page that cannot be touched.
 constexpr int64_t kPage = 1 << 16;
 
@@ -131,7 +131,7 @@ void run_program() {
                    context());
 }
 
-#ifdef __aarch64__
+#ifdef EMULATED
 void run_soft_trees(const std::string& kernel, bool backward) {
   const int depth = int(numbers["depth"]);
   if (kernel.starts_with("leaf_weights")) {
@@ -239,7 +239,7 @@ void run(const std::string& kernel) {
     p.workspace = allocate("workspace", tree_shap_workspace(p));
     backend::tree_shap(p, where);
   } else {
-#ifdef __aarch64__
+#ifdef EMULATED
     if (kernel != "program") return run_soft_trees(kernel, backward);
 #endif
 #ifdef DEEPTLF_ISA

@@ -22,14 +22,14 @@ class DriverError(Exception):
     """The driver stopped. The message is what it, or a sanitizer, printed."""
 
 
-def build(target):
+def build(target, product="driver", *variables):
     folder = HERE.parents[2] / "build" / "host" / target
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        command = ["make", "-s", "-f", HERE / "Makefile", f"TARGET={target}"]
+        command = ["make", "-s", "-f", HERE / "Makefile", f"TARGET={target}", product, *variables]
         subprocess.run(command, cwd=folder, check=True)
-    return folder / "driver"
+    return folder / product
 
 
 def unwritten(*shape, dtype):
