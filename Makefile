@@ -9,7 +9,7 @@ NATIVE := $(shell find csrc -type f)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo quick test lint docs wheel compile-check triton-check triton-oldest triton-newest \
-	arm-check lowest-check newest-check package-check runtime-check gpu-check same-python
+	arm-check lowest-check newest-check package-check runtime-check gpu-check drivers same-python
 
 demo: $(VENV)/demo
 	$(BIN)/python -m benchmarks.demo
@@ -32,6 +32,12 @@ docs: $(VENV)/dev
 
 compile-check: $(VENV)/test
 	$(BIN)/python -m tools.compile_check
+
+# The programs that run the kernels under sanitizers and QEMU. A test builds any that it lacks.
+drivers: $(foreach target,cuda-address cuda-thread baseline avx2 arm,driver-$(target))
+driver-%:
+	mkdir -p build/host/$*
+	$(MAKE) -C build/host/$* -f $(abspath tests/kernels/cuda/Makefile) TARGET=$* driver
 
 arm-check: $(VENV)/test
 	@command -v aarch64-linux-gnu-g++ >/dev/null && command -v qemu-aarch64 >/dev/null || \

@@ -27,7 +27,7 @@ def build(target, product="driver", *variables):
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        command = ["make", "-s", "-f", HERE / "Makefile", f"TARGET={target}", product, *variables]
+        command = ["make", "-sj2", "-f", HERE / "Makefile", f"TARGET={target}", product, *variables]
         subprocess.run(command, cwd=folder, check=True)
     return folder / product
 

@@ -77,6 +77,13 @@ def test_tall_tiles(gpu, name):
     samples.assert_matches_twin(name, large(name, n_trees=40), gpu)
 
 
+@pytest.mark.parametrize("outputs", [1, 5])
+def test_a_value_a_leaf_matches_in_tall_tiles(gpu, outputs):
+    x, forest = large("leaf_index", n_trees=40)
+    values = torch.randn(forest.n_leaves, 1), torch.randn(outputs), torch.arange(40).int() % outputs
+    samples.assert_matches_twin("hard_forest", [x.repeat(2, 1), forest, *values], gpu)
+
+
 @pytest.mark.parametrize("features", [28, 70, 400, 2000])
 def test_encode_matches_in_any_amount_of_shared_memory(gpu, features):
     forest = random_forest(n_trees=400, n_features=features)

@@ -1,5 +1,7 @@
 """The CUDA kernels of leaf_index and hard_forest, on the host under sanitizers."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -32,6 +34,23 @@ def test_every_kind_of_node(host, kind, packed):
 def test_a_chain_and_lone_leaves(host):
     for forest in (random_forest(depth=0), chain(300)):
         assert_finds_the_leaves(host, probing_rows(forest, 5), forest, packed=forest.n_nodes > 0)
+
+
+def test_the_plan_in_a_released_exported_program(host):
+    program = torch.export.load(Path(__file__).parents[2] / "released/1d7e983/HardForest.pt2")
+    (x,), calls = program.example_inputs[0], []
+
+    class Recorder(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            result = super().call_function(target, args, kwargs)
+            if target is torch.ops.deeptlf.hard_forest.default:
+                calls.append((args, result))
+            return result
+
+    Recorder(program.module()).run(x)
+    (((rows, fields, *values), expected),) = calls
+    assert torch.equal(host.hard_forest(rows, dk.Forest(*fields), *values), expected)
+    assert host.launches[0] == "pack_edges"
 
 
 def test_a_large_tree_on_many_features_shortens_the_tile(host):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 triton = pytest.importorskip("triton")
-from tools.compile_check import NeuroTree, faults  # noqa: E402
-from tools.offline import Kernel  # noqa: E402
+from tools.compile_check import Cuda, NeuroTree, faults  # noqa: E402
+from tools.offline import Kernel, level  # noqa: E402
 from tools.wgmma import overwrites  # noqa: E402
 
 
@@ -101,3 +101,21 @@ def test_too_much_shared_memory_spills_and_overwrites_are_faults():
     assert found == ["needs", "spills", "overwrites"]
     assert not list(faults(NeuroTree(depth=9), 90, kernel._replace(overwrites=[])))
     assert list(faults(NeuroTree(), 75, Kernel("kernel", 32, 65 * 1024, 0, [])))
+
+
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        (["NOP"] * 21, None),
+        (["NOP"] * 22, "takes 12.5 instructions a level"),
+        (["LDG.E R4, desc[UR8][R4.64]"], "has no loop"),  # as the loop for categories does
+        (["NOP", "@P2 BRA 0x10"], "has no loop"),  # a count would miss the turns of this one
+    ],
+)
+def test_a_long_level_is_a_fault_and_so_is_none(body, fault):
+    edge = "@P1 LDG.E.64.CONSTANT R2, desc[UR8][R2.64]"
+    loop = [edge, *body, edge, "@P0 BRA 0x0", "EXIT"]
+    sass = "\n".join(f"  /*{16 * i:04x}*/  {text} ;" for i, text in enumerate(loop))
+    kernel = Kernel("route_rows<WritePlaces>", 56, 0, 0, [], level(sass))
+    found = list(faults(Cuda("hard_forest.cu"), 90, kernel))
+    assert [text.startswith(fault) for text in found] == [True] * bool(fault)
