@@ -16,7 +16,7 @@ class Imported:
 
     @classmethod
     def _of(cls, ensemble: Ensemble, **options: Any) -> Self:
-        raise NotImplementedError
+        return cls(ensemble, **options)  # type: ignore[call-arg]
 
     def _known_source(self, required: bool = False) -> Any:
         """A module of bare trees has none. An attribute that raised would break `hasattr`."""

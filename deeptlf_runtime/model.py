@@ -3,7 +3,7 @@
 import numbers
 import os
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -51,10 +51,6 @@ class TreeModel(Explanations):
             ensemble.classes,
         )
 
-    @classmethod
-    def _of(cls, ensemble: Ensemble, **options: Any) -> Self:
-        return cls(ensemble, **options)
-
     @property
     def n_jobs(self) -> int | None:
         """Threads for one call, as in scikit-learn. It may be set."""
@@ -63,9 +59,6 @@ class TreeModel(Explanations):
     @n_jobs.setter
     def n_jobs(self, n_jobs: int | None) -> None:
         self._source, self._n_jobs = self._source._replace(threads=_threads(n_jobs)), n_jobs
-
-    def _served(self) -> Served:
-        return self._source
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (replace(self._ensemble, rules=self._source.rules), self._n_jobs)

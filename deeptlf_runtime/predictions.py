@@ -35,7 +35,7 @@ Step = Callable[[_native.Forest, np.ndarray, int], np.ndarray]
 
 class Predictions(Imported):
     def _served(self) -> Served:
-        raise NotImplementedError
+        return self._source
 
     def predict(self, X: Any, base_margin: Any = None) -> np.ndarray | list[np.ndarray]:
         """The prediction with the objective's link applied, as a booster's own `predict` gives it.

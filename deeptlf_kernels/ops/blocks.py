@@ -27,7 +27,7 @@ def row_blocks(cells: int, rows: Tensor) -> Sequence[Tensor]:
 
 def in_blocks(twin: Callable[..., Tensor], cells: int, x: Tensor, *others: Any) -> Tensor:
     """`twin(x, *others)`, where each row of x gives one row of the result."""
-    return _joined([twin(block, *others) for block in row_blocks(cells, x)])
+    return torch.cat([twin(block, *others) for block in row_blocks(cells, x)])
 
 
 def gradients_in_blocks(
@@ -46,12 +46,8 @@ def gradients_in_blocks(
         totals = [total + term for total, term in zip(totals, terms, strict=True)]
         by_row += [grad_x] * need_x
     sums = (total.to(p.dtype) for total, p in zip(totals, parameters, strict=True))
-    return _joined(by_row) if need_x else x.new_empty(0), *sums
+    return torch.cat(by_row) if need_x else x.new_empty(0), *sums
 
 
 def summed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def _joined(blocks: list[Tensor]) -> Tensor:
-    return blocks[0] if len(blocks) == 1 else torch.cat(blocks)

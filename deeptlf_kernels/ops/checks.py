@@ -9,7 +9,6 @@ from ..forest import Forest
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_DEPTH = 10
-_DEPTHS = {2**depth: depth for depth in range(1, MAX_DEPTH + 1)}
 NO_TREES = "forest has no trees: it is empty, or comes from Forest.unique()"
 
 
@@ -96,6 +95,4 @@ def check_vector(name: str, tensor: Tensor, size: int, dtype: torch.dtype, fores
 
 def depth_of(n_leaves: int) -> int | None:
     """The depth of a supported tree with this many leaves, which may be a symbolic size."""
-    if type(n_leaves) is int:
-        return _DEPTHS.get(n_leaves)
-    return next((depth for leaves, depth in _DEPTHS.items() if n_leaves == leaves), None)
+    return next((depth for depth in range(1, MAX_DEPTH + 1) if n_leaves == 1 << depth), None)

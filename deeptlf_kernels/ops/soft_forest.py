@@ -1,11 +1,10 @@
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import reference
 from ..forest import Forest
-from ..reference.soft_forest import by_levels, leaf_matrix, levels_of
 from .backend import has_cuda_kernels
 from .blocks import forest_cells, gradients_in_blocks, in_blocks
 from .checks import check_leaves, check_like, check_outputs
@@ -114,28 +113,17 @@ def _backward_shape(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[T
     return x.new_empty(x.shape if need_x else 0), *(p.new_empty(p.shape) for p in parameters)
 
 
-def _twin(x: Tensor, fields: Any, *rest: Any) -> Tensor:
-    threshold, sharpness, leaves, bias, tree_output = _padded(rest)
-    if bias is not None:
-        leaves = leaf_matrix(Forest(*fields), leaves, tree_output, bias.shape[0])
-    out = in_blocks(_twin_of(fields), forest_cells(fields), x, threshold, sharpness, leaves)
-    return out if bias is None else out + bias
-
-
-def _twin_of(
-    fields: Sequence[Tensor], tree_output: Tensor | None = None, outputs: int = 0
-) -> Callable[..., Tensor]:
-    """The twin as a function of x and the parameters, with the trees read once for all blocks."""
-    forest = Forest(*fields)
-    levels = levels_of(forest)
-    return lambda x, threshold, sharpness, leaves: by_levels(
-        x, forest, levels, threshold, sharpness, leaf_matrix(forest, leaves, tree_output, outputs)
-    )
+def _twin(x: Tensor, forest: Any, *rest: Any) -> Tensor:
+    return in_blocks(reference.soft_forest, forest_cells(forest), x, forest, *rest)
 
 
 def _backward_twin(grad: Tensor, x: Tensor, forest: Any, *rest: Any) -> tuple[Tensor, ...]:
     *parameters, need_x, tree_output = _padded(rest)
-    twin = _twin_of(forest, tree_output, grad.shape[1])
+    bias = torch.zeros(grad.shape[1], dtype=grad.dtype, device=grad.device)
+
+    def twin(x: Tensor, threshold: Tensor, sharpness: Tensor, leaves: Tensor) -> Tensor:
+        return reference.soft_forest(x, forest, threshold, sharpness, leaves, bias, tree_output)
+
     return gradients_in_blocks(twin, forest_cells(forest), grad, x, parameters, need_x)
 
 

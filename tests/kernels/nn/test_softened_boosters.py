@@ -116,3 +116,14 @@ def test_linear_leaves_are_refused():
     model = lgb.LGBMRegressor(n_estimators=3, n_jobs=1, verbose=-1, linear_tree=True).fit(X, y)
     with pytest.raises(ValueError, match="linear"):
         dk.SoftForest.from_model(model, X)
+
+
+def test_an_import_passes_options_to_the_constructor(tmp_path):
+    x, path = torch.randn(50, 3), tmp_path / "model.ubj"
+    xgb.XGBRegressor(n_estimators=2).fit(x, x[:, 0]).save_model(path)
+    soft = dk.SoftForest.from_file(path, x, n_rounds=1, dtype=torch.float64)
+    assert soft(x).dtype == torch.float64 and soft.forest.get().n_trees == 1
+    assert dk.SoftForest.from_state_dict(soft.state_dict()).leaf_shift.dtype == torch.float64
+    assert dk.HardForest.from_file(path, device="meta").leaves.is_meta
+    with pytest.raises(TypeError, match="n_jobs"):
+        dk.HardForest.from_file(path, n_jobs=2)
