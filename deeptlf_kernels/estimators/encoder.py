@@ -86,23 +86,14 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
     unseen: Unseen | None = None
 
     @classmethod
-    def from_model(
-        cls,
-        model: Any,
-        unique: bool = False,
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-        categories: Categories | None = None,
-        unseen: Unseen | None = None,
-    ) -> Self:
+    def from_model(cls, model: Any, unique: bool = False, **options: Any) -> Self:
         """A fitted encoder around a fitted model, which `fit` and `clone` will never refit.
 
         Parameters
         ----------
         model : a fitted XGBoost, LightGBM, CatBoost or scikit-learn ensemble
-        unique, n_rounds, missing, categories, unseen
-            As for the constructor.
+        unique, **options
+            As for the constructor, with `n_rounds`, `missing`, `categories` and `unseen`.
 
         Examples
         --------
@@ -113,20 +104,10 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         True
         """
         frozen = model if isinstance(model, FrozenEstimator) else FrozenEstimator(model)
-        encoder = cls(frozen, unique, n_rounds=n_rounds, missing=missing)
-        return encoder.set_params(categories=categories, unseen=unseen).fit(None)
+        return cls(frozen, unique, **options).fit(None)
 
     @classmethod
-    def from_file(
-        cls,
-        path: str | os.PathLike[str],
-        unique: bool = False,
-        *,
-        n_rounds: int | None = None,
-        missing: float | None = None,
-        categories: Categories | None = None,
-        unseen: Unseen | None = None,
-    ) -> Self:
+    def from_file(cls, path: str | os.PathLike[str], *args: Any, **options: Any) -> Self:
         """As `from_model`, for a file that XGBoost, LightGBM or CatBoost saved.
 
         The encoder keeps the file's content, and needs none of those libraries.
@@ -135,8 +116,8 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         ----------
         path : str or path
             A file from `save_model`. Its content, not its name, says which format it is.
-        unique, n_rounds, missing, categories, unseen
-            As for the constructor.
+        *args, **options
+            As for `from_model`.
 
         Examples
         --------
@@ -146,10 +127,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         >>> dk.TreeDrivenEncoder.from_file("model.ubj").predict_margin(X).shape
         (100,)
         """
-        file = ModelFile.read(path)
-        return cls.from_model(
-            file, unique, n_rounds=n_rounds, missing=missing, categories=categories, unseen=unseen
-        )
+        return cls.from_model(ModelFile.read(path), *args, **options)
 
     def fit(self, X: Any, y: Any = None, **fit_params: Any) -> Self:
         """Fit the ensemble, passing `fit_params` to its `fit`. A frozen one only has X checked."""
@@ -228,7 +206,7 @@ class TreeDrivenEncoder(AroundEnsemble, TransformerMixin, BaseEstimator):
         """For each bit, the condition under which it is 1, such as `age >= 37.5`."""
         check_is_fitted(self)
         rules, schema = self._ensemble.rules, self._schema
-        names = list(rules.names or (f"x{j}" for j in range(rules.n_features)))
+        names = rules.shown_names()
         if input_features is not None:
             try:
                 places = find_columns(rules, input_features, len(input_features), "the model")

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from deeptlf_runtime.importers import import_model
 
 from ...forest import from_trees, leaf_tensors
-from ..networks.booster import BoosterSettings, HardBooster
+from ..networks.booster import HardBooster
 from ..networks.features import LabelMeans, Means
 from ..training.batches import Batch
 from .booster import MAX_SET_LABELS, boost
@@ -76,7 +76,7 @@ def as_network(booster: Any, means: Means, n_outputs: int) -> HardBooster:
     if tree_output is None:
         tree_output = torch.zeros(forest.n_trees)
     bias = leaves.new_zeros(n_outputs)
-    return HardBooster(BoosterSettings(forest, means, leaves, bias), tree_output.long())
+    return HardBooster(forest, means, leaves=leaves, bias=bias, tree_output=tree_output.long())
 
 
 def _with_means(rows: Batch, lookup: LabelMeans) -> Batch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,41 +19,29 @@ from .weights import Stored
 class BoosterArchitecture:
     family: str = "booster"
 
-    def load(
-        self, stored: Stored, normalizer: Normalizer, n_outputs: int
-    ) -> HardBooster | SoftBooster:
+    def load(self, stored: Stored, normalizer: Normalizer, n_outputs: int) -> torch.nn.Module:
         forest, means = stored.forest("forest"), Means.read(stored, normalizer)
         bias = stored.reals("bias", n_outputs)
         if "sharpness" in stored:
-            threshold, sharpness = (
-                stored.reals(name, forest.n_nodes) for name in ("threshold", "sharpness")
-            )
+            gates = {key: stored.reals(key, forest.n_nodes) for key in ("threshold", "sharpness")}
             leaves = stored.reals("leaves", forest.n_leaves, n_outputs)
-            return SoftBooster(BoosterSettings(forest, means, leaves, bias), threshold, sharpness)
+            return SoftBooster(forest, means, leaves=leaves, bias=bias, **gates)
         tree_output = stored.integers("tree_output", forest.n_trees)
         if ((tree_output < 0) | (tree_output >= n_outputs)).any():
             raise ValueError("a tree's output is out of range")
         leaves = stored.reals("leaves", forest.n_leaves, 1)
-        return HardBooster(BoosterSettings(forest, means, leaves, bias), tree_output)
-
-
-class BoosterSettings(NamedTuple):
-    forest: Forest
-    means: Means
-    leaves: Tensor
-    bias: Tensor
+        return HardBooster(forest, means, leaves=leaves, bias=bias, tree_output=tree_output)
 
 
 class _Booster(torch.nn.Module):
     leaves: Tensor
     bias: Tensor
 
-    def __init__(self, settings: BoosterSettings) -> None:
+    def __init__(self, forest: Forest, means: Means, **buffers: Tensor) -> None:
         super().__init__()
-        self.forest = ForestBuffers(settings.forest)
-        self.label_means = LabelMeans(settings.means)
-        self.register_buffer("leaves", settings.leaves)
-        self.register_buffer("bias", settings.bias)
+        self.forest, self.label_means = ForestBuffers(forest), LabelMeans(means)
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
 
     def columns(self, x: Tensor, codes: Tensor) -> Tensor:
         return torch.cat([x, self.label_means(codes).to(x.dtype)], dim=1)
@@ -64,10 +51,6 @@ class HardBooster(_Booster):
     """A leaf has one value, which goes to its tree's output."""
 
     tree_output: Tensor
-
-    def __init__(self, settings: BoosterSettings, tree_output: Tensor) -> None:
-        super().__init__(settings)
-        self.register_buffer("tree_output", tree_output)
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
         x, forest = self.columns(x, codes), self.forest.get()
@@ -79,11 +62,6 @@ class SoftBooster(_Booster):
 
     threshold: Tensor
     sharpness: Tensor
-
-    def __init__(self, settings: BoosterSettings, threshold: Tensor, sharpness: Tensor) -> None:
-        super().__init__(settings)
-        self.register_buffer("threshold", threshold)
-        self.register_buffer("sharpness", sharpness)
 
     def forward(self, x: Tensor, dense: Tensor, codes: Tensor) -> Tensor:
         x, forest = self.columns(x, codes), self.forest.get()

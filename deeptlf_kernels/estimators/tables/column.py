@@ -19,6 +19,7 @@ from deeptlf_runtime.trees import to_float32
 from .. import limits
 from . import cells, notation
 from .cells import Kind
+from .notation import SCALES
 
 # Far enough below float32's limit that a difference of two values is still finite.
 LARGEST = 1e37
@@ -61,7 +62,9 @@ class FittedColumn:
             found, rows = column.distinct()
             return np.array([*self._sizes(found), np.nan])[rows]
         kind, sizes = cells.measure_column(column)
-        if (kind != self.kind or kind == "date" or self.unit == "%") and not np.isnan(sizes).all():
+        if (kind != self.kind or kind == "date" or self.unit in SCALES) and not np.isnan(
+            sizes
+        ).all():
             row = np.nanargmax(abs(sizes))
             self._check(column.values[row], kind, sizes[row], column.zone is not None)
         return sizes
@@ -117,7 +120,7 @@ class FittedColumn:
         return sizes
 
     def _check(self, value: Any, kind: Kind, size: float, zoned: bool) -> None:
-        if kind != self.kind or (self.unit == "%" and size):
+        if kind != self.kind or (self.unit in SCALES and size):
             raise self._mismatch(value)
         if kind == "date" and self.zoned == (not zoned):
             how = "tz_localize(None)" if zoned else "tz_localize(ZONE)"

@@ -42,7 +42,7 @@ class _Units(NamedTuple):
     origin: np.ndarray
     scale: np.ndarray
     is_number: np.ndarray
-    all_numbers: bool  # and none a percentage, which must come with its sign
+    all_numbers: bool  # and none with a unit such as "%", which must come with it
     unchanged: bool  # every origin is 0 and every scale 1
 
 
@@ -240,7 +240,7 @@ class Schema:
         scale = np.array([column.scale for column in self.columns], np.float64)
         is_number = np.array([column.kind == "number" for column in self.columns])
         unchanged = not origin.any() and bool((scale == 1).all())
-        bare = bool(is_number.all()) and not any(column.unit == "%" for column in self.columns)
+        bare = bool(is_number.all()) and not any(c.unit in notation.SCALES for c in self.columns)
         return _Units(origin, scale, is_number, bare, unchanged)
 
     def __getstate__(self) -> dict[str, Any]:

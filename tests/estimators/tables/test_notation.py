@@ -114,6 +114,7 @@ def test_the_reading_of_the_fit_holds_at_prediction(texts, later, expected):
         (["$5", "$7"], "€5"),
         (["5%", "7%"], "5"),
         (["1.5M", "2M"], "900"),
+        (["1.5k", "2k"], 1500),
         (["5%", "7%"], 5.0),
         (["5", "7"], "5%"),
         (["5", "7"], "seven"),
