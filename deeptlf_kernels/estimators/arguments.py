@@ -1,7 +1,5 @@
 """Checks of single settings, whether they come from a user or from a saved model."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Collection

@@ -3,8 +3,6 @@
 This gathers those descriptions into each public class's docstring, for `help`.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """`TreeDrivenEncoder`: a table to the bits of a tree ensemble's splits."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace

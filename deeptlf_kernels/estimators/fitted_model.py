@@ -1,7 +1,5 @@
 """What an estimator does once it is fitted, whatever its family and task."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The most that the estimators take. docs/estimators.md states the same figures."""
 
-from __future__ import annotations
-
 from typing import Any
 
 MAX_ROWS = 2**31 - 1

@@ -1,7 +1,5 @@
 """The processes that train one model together. Outside `torchrun` there is one."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Callable

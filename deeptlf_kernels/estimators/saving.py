@@ -1,7 +1,5 @@
 """An estimator's class and parameters, as they are saved beside its fitted model."""
 
-from __future__ import annotations
-
 import os
 from importlib import import_module
 from types import FunctionType

@@ -1,7 +1,5 @@
 """From parameters such as `device`, `optimizer` and `random_state` to what they stand for."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """The `fit_dataset` method."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile

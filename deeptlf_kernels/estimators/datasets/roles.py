@@ -1,7 +1,5 @@
 """What each column of a source is for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Which rows of a source make the sample, on which all but the networks is fitted."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Training on a whole source, of which the fit's table is only a sample."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -4,8 +4,6 @@ Early stopping leaves the intercept wherever it was, and a mean on the link scal
 of the predictions. A GLM has neither fault, and those who price by one check for both.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace

@@ -3,8 +3,6 @@
 `outputs` is `[rows, n_outputs, families]` throughout, on the CPU.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """XGBoost inside the estimators: DeepTLF's default forest, and the Hybrid's booster."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """scikit-learn's `clone`, which refuses a CatBoost model if any of its parameters is a list."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from typing import Any, Self

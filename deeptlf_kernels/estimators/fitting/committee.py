@@ -1,7 +1,5 @@
 """From a training set to a fitted model: folds, members, blend, any refit, and the balance."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """`monotonic_cst`: which columns it names, and the steps by which they reach a network."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any

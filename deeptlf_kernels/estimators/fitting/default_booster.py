@@ -1,7 +1,5 @@
 """The encoder's default estimator: XGBoost with its own defaults, fitted to a raw table."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The further columns that a fit makes of a table's own: from text, numbers and labels."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """A user's own ensemble inside DeepTLF: fitted on the table's tensor, or taken as it is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from numbers import Real

@@ -1,7 +1,5 @@
 """The kinds of member: what each starts from on a fold, and how it is then trained."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

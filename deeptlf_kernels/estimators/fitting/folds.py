@@ -1,7 +1,5 @@
 """Which rows train each network, which stop it, and what the networks of one split share."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import threading

@@ -1,7 +1,5 @@
 """The Hybrid's boosters: XGBoost on the columns and their label means, stopped early."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -4,8 +4,6 @@ Members are tried on rows that they never saw, so what they only memorised earns
 derived from a column moves with it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

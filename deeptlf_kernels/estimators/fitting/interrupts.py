@@ -4,8 +4,6 @@ It calls back into Python as it builds a matrix, and a KeyboardInterrupt raised 
 with half of one: the process crashes, or the interrupt comes out as another error.
 """
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Callable, Iterator

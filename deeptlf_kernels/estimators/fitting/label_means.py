@@ -1,7 +1,5 @@
 """Target statistics for the categories with many labels, which splits and embeddings overfit."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

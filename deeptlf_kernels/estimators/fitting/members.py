@@ -1,7 +1,5 @@
 """One family on one fold, from its start to its outputs on the rows that it never saw."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """`eval_metric`: a scikit-learn scorer, applied to outputs that have been worked out already."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

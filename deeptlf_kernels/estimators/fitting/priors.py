@@ -4,8 +4,6 @@ Adam moves every weight at about the same speed, so unscaled, the thousands of t
 would be learned as fast as the few that matter.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

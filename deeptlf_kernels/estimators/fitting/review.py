@@ -1,7 +1,5 @@
 """What the rows that members never saw say of a fitted model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """`cv` and `groups`: what the user knows of which rows are alike."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections import deque

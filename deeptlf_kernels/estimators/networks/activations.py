@@ -1,7 +1,5 @@
 """The activations, by the names that the estimators take. A new one is a row here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A booster on the columns of x and then their label means."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -4,8 +4,6 @@ A step of a few hundred rows otherwise spends more on its hundred small operator
 arithmetic. A fit asks for these with `fused=True`. The networks' own code is their twin.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

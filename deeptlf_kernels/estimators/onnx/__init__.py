@@ -1,7 +1,5 @@
 """`export_onnx`: a fitted estimator as one ONNX file, tried in ONNX Runtime before it is kept."""
 
-from __future__ import annotations
-
 import copy
 import importlib.util
 import json

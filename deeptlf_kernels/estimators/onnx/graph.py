@@ -1,7 +1,5 @@
 """A module as a self-contained ONNX model: constants folded, and rows taken in blocks."""
 
-from __future__ import annotations
-
 import logging
 import re
 import warnings

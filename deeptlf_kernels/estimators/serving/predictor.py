@@ -1,7 +1,5 @@
 """The two ways to run a fitted module: as a native program, or as plain PyTorch."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator

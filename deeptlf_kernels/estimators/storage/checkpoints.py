@@ -1,7 +1,5 @@
 """A folder with one file for each network, replaced atomically after each of its epochs."""
 
-from __future__ import annotations
-
 import io
 import os
 import pickle

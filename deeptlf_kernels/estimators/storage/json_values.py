@@ -1,7 +1,5 @@
 """Python values to JSON and back, for classes and parameters."""
 
-from __future__ import annotations
-
 import datetime as dt
 from collections.abc import Callable, Mapping, Set
 from decimal import Decimal

@@ -1,7 +1,5 @@
 """The container of a saved model: safetensors, with a JSON document, a version and a checksum."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import json

@@ -3,8 +3,6 @@
 Arrays also keep `multiprocessing` from moving the model's tensors to shared memory.
 """
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 from typing import Any

@@ -3,8 +3,6 @@
 `deeptlf_kernels.released` leads the names in old pickles to the classes here.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The parts of a date that recur, such as its weekday, and which of them are worth a column."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What a cell holds: a number, a date, a duration or a label."""
 
-from __future__ import annotations
-
 import datetime as dt
 import math
 import numbers

@@ -1,7 +1,5 @@
 """One fitted column: how its cells become stored numbers."""
 
-from __future__ import annotations
-
 import math
 import unicodedata
 import uuid

@@ -1,7 +1,5 @@
 """What a column is, decided from its values: numbers, dates, durations, labels or text."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections import Counter

@@ -3,8 +3,6 @@
 The patterns only say which notation a text is in. `float` and `strptime` read it.
 """
 
-from __future__ import annotations
-
 import datetime as dt
 import math
 import re

@@ -1,7 +1,5 @@
 """Parquet files, folders of them or a pyarrow dataset, read in chunks of bounded size."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The files of a Parquet source: their columns as they were written, and their rows."""
 
-from __future__ import annotations
-
 import datetime as dt
 import os
 import re

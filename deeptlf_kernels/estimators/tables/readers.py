@@ -1,7 +1,5 @@
 """What a fitted model reads X with: a `Schema`, or the rules of a frozen ensemble's library."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Targets, weights and offsets, read and checked."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ The first `Optimizer` of a process imports the compiler, which takes about two s
 `time_limit` can cut short, and its wrappers add 3% to 7% to every later fit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

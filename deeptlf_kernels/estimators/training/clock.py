@@ -1,7 +1,5 @@
 """`time_limit`: whether the work in hand must stop, so that the fit can still end in time."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

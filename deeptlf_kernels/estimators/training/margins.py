@@ -1,7 +1,5 @@
 """What a loss is balanced on: a model's margins, predicted once and then read in passes."""
 
-from __future__ import annotations
-
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Any optimizer class behind one `step`, with one meaning of weight decay."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """`verbose`: one bar for a whole fit, or in a log file a line for each of its stages."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections import Counter, defaultdict

@@ -4,8 +4,6 @@ Rows are written once to a scratch file, in blocks that are each shuffled. An ep
 each a slice of every block, so every bucket is a fair sample however the source was sorted.
 """
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterator
