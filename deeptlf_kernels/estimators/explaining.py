@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import scipy.sparse
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from deeptlf_runtime.reading.columns import Column
 from deeptlf_runtime.reading.names import find_columns

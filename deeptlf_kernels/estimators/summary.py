@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 from .fitting.fitted import Fitted
 from .tables.column import FittedColumn
@@ -12,7 +12,8 @@ from .tables.schema import Schema
 
 # A heading and then rows, of which the first names the columns.
 Section = tuple[str, list[tuple[str, ...]]]
-_EXAMPLES, _LONGEST_EXAMPLE, _ROWS_IN_HTML = 3, 24, 1000
+_EXAMPLES, _LONGEST_EXAMPLE, _ROWS_IN_HTML = 3, 48, 1000
+_CELL_STYLE = "text-align:left;padding-right:1em"
 
 
 def as_text(fitted: Fitted) -> str:
@@ -30,7 +31,7 @@ def as_html(fitted: Fitted) -> str:
         parts.append(f"<p><b>{html.escape(heading)}</b></p><table>")
         for k, row in enumerate(rows[:_ROWS_IN_HTML]):
             tag = "td" if k else "th"
-            cells = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in row)
+            cells = (f'<{tag} style="{_CELL_STYLE}">{html.escape(c)}</{tag}>' for c in row)
             parts.append(f"<tr>{''.join(cells)}</tr>")
         parts.append("</table>" + "<p>summary() lists the rest.</p>" * (len(rows) > _ROWS_IN_HTML))
     return "".join(parts) + "</div>"
@@ -56,47 +57,57 @@ def _sections(fitted: Fitted) -> Iterator[Section]:
 
 
 def _readings(fitted: Fitted) -> list[str]:
-    reader: Any = fitted.reader
+    reader = fitted.reader
     if isinstance(reader, Schema):
         found = [*map(_reading, reader.columns)]
-        for j in dict(reader.calendar):
-            found[j] += "; with its " + ", ".join(part for k, part in reader.calendar if k == j)
+        for j, names in _derived(reader).items():
+            found[j] += f"; derived: {_some(names, str)}"
+        for j in fitted.review.constant if fitted.review else ():
+            found[j] = "dropped: one value in every row"
     else:
-        kinds = (
-            "labels" if j in reader.rules.categorical else "number"
-            for j in range(len(reader.names))
-        )
-        found = [f"{kind}, as the ensemble reads it" for kind in kinds]
+        labelled = [j in reader.rules.categorical for j in range(len(reader.names))]
+        found = [f"{'labels' if each else 'number'}, as the ensemble reads it" for each in labelled]
         for j in reader.rules.ignored:
             found[j] = "dropped: the ensemble ignores it"
-    for j in fitted.review.constant if fitted.review else ():
-        found[j] = "dropped: one value in every row"
     for j in sorted({*fitted.offset_columns.positions}) if fitted.offset_columns else ():
         found.insert(j, "offset")
     return [*map(_shown, found)]
+
+
+def _derived(schema: Schema) -> dict[int, list[str]]:
+    """The names of the further columns that each of X's goes into."""
+    found, names = defaultdict(list), schema.names
+    for j, part in schema.calendar:
+        found[j].append(part)
+    for words in schema.words:
+        found[words.column].append(f"{len(words.terms):,} terms")
+    if schema.combined:
+        pairs = [(sign, (i, j)) for i, sign, j in schema.combined.pairs]
+        for sign, columns in pairs + [("&", cross) for cross in schema.combined.crosses]:
+            for j in columns:
+                found[j].append(f" {sign} ".join(names[k] for k in columns))
+    return found
 
 
 def _reading(column: FittedColumn) -> str:
     if column.kind == "empty":
         rare = f"none of its {column.rare} labels is in two rows, as with an identifier"
         return "dropped: " + (rare if column.rare else "no values to learn from")
-    parts = [
-        f"{len(column.labels):,} labels: {_some(column.labels)}" if column.labels else column.kind
-    ]
-    if column.notations:
-        parts[0] += f", from text ({column.notations[0]})"
+    labels = f"{len(column.labels):,} labels: {_some(column.labels)}"
     facts = {
+        labels if column.labels else column.kind: True,
+        f"from text ({', '.join(column.notations[:1])})": column.notations,
         f"in {column.unit!r}": column.unit,
         f"{_some(column.strays)} taken as gaps": column.strays,
         f"{column.rare} rare labels taken as gaps": column.rare,
         f"{1 - (column.known or 1):.1%} gaps": (column.known or 1) < 1,
     }
-    return "; ".join(parts + [fact for fact, holds in facts.items() if holds])
+    return "; ".join(fact for fact, holds in facts.items() if holds)
 
 
-def _some(texts: Sequence[str]) -> str:
+def _some(texts: Sequence[str], show: Callable[[str], str] = repr) -> str:
     cut = (t[:_LONGEST_EXAMPLE] + "..." * (len(t) > _LONGEST_EXAMPLE) for t in texts[:_EXAMPLES])
-    return ", ".join(map(repr, cut)) + ", ..." * (len(texts) > _EXAMPLES)
+    return ", ".join(map(show, cut)) + ", ..." * (len(texts) > _EXAMPLES)
 
 
 def _shown(text: str) -> str:

@@ -35,7 +35,7 @@ def test_one_bar_goes_through_a_whole_fit(stream, monkeypatch):
     settings = {"members": ["booster", "mlp"], "cv": TimeSeriesSplit(2), "n_networks": 2}
     quick(dk.HybridRegressor, verbose=True, **settings).fit(X, Y)
     text, in_log = shown.getvalue(), stream is io.StringIO
-    lines = text.strip().splitlines()
+    lines = [*filter(None, text.splitlines())]
     assert ("\r" not in text) if in_log else (text.count("\n") == 1)
     shares = [int(re.match(r" *(\d+)%.* \d\d:\d\d<", line)[1]) for line in lines]
     assert shares == sorted(shares) and len(set(shares)) > 4 and shares[-1] == 100
@@ -71,9 +71,18 @@ def test_the_summary_tells_how_each_column_was_read_and_each_family_did():
         r"blank +0\.000 +dropped: no values.*",
         r"one +0\.000 +dropped: one value in every row",
         r"exposure +0\.000 +offset",
-        r"price +\S+ +number, from text.* '\$'",
+        r"price +\S+ +number; from text.* '\$'",
     ]:
         assert re.search(f"(?m)^{line}$", text), line
+
+
+def test_it_names_the_columns_that_were_derived():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.integers(0, 12, (1500, 3)), columns=["a", "b", "c"]).astype("category")
+    y = rng.normal(size=(12, 12))[rows.a, rows.b] + rng.normal(0, 0.1, 1500)
+    model = quick(dk.HybridRegressor, members=["booster"]).fit(rows, y)
+    assert len(re.findall(r"(?m)^[ab] .*; derived: a & b", model.summary())) == 2
+    assert model.feature_importances_ == pytest.approx([0.5, 0.5, 0], abs=0.05)
 
 
 def test_names_and_labels_stay_text():

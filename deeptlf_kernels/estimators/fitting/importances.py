@@ -14,8 +14,8 @@ from ..training.batches import chunk_rows
 from .folds import Fold
 from .members import Member
 
-# More columns than this are tried in sets, and the sets that matter most are split and tried again.
-_MOST_SETS, _PARTS = 128, 4
+# More columns than this are tried in sets, and the quarter that matter most are split for more.
+_MOST_SETS, _PARTS = 128, 8
 # A rise of so many standard errors counts by half. Chance alone would add up over many columns.
 _DOUBT = 2
 
@@ -31,7 +31,7 @@ def importances(weights: Mapping[Member, float]) -> np.ndarray:
         found = total**3 / (total**2 + _DOUBT**2 * chance + 1e-300) / rises.shape[1]
         for columns, gain in zip(sets, found, strict=True):
             gains[columns] = gain / len(columns)
-        moving = [sets[k] for k in np.argsort(-chance)[: _MOST_SETS // _PARTS] if len(sets[k]) > 1]
+        moving = [sets[k] for k in np.argsort(-chance)[: _MOST_SETS // 4] if len(sets[k]) > 1]
         sets = [part for each in moving for part in np.array_split(each, min(len(each), _PARTS))]
     return gains / gains.sum() if gains.any() else np.full(len(gains), 1 / len(gains))
 

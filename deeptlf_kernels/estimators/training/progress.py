@@ -79,3 +79,4 @@ class Progress:
             print(self._bar, file=sys.stderr, flush=True)
         elif notable:
             self._bar.refresh()
+            print(end="\r", file=sys.stderr)  # so that a warning starts at the left
