@@ -44,7 +44,7 @@ def find_players(rules: InputRules, read: np.ndarray) -> Players:
     for j in np.unique(read[read >= rules.n_features]):
         assert rules.derived is not None
         numbers = rules.derived.table_parts[rules.derived.column_table[j - rules.n_features]]
-        column, reads, _ = rules.derived.parts[numbers[numbers > 0] - 1].T.astype(np.int64)
+        column, reads = rules.derived.parts[numbers[numbers > 0] - 1, :2].T.astype(np.int64)
         counted = np.unique(column[reads == Reads.LABEL] if Reads.LABEL in reads else column)
         if len(counted) == 1:
             of_column[j] = counted[0]
