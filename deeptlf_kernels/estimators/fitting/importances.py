@@ -66,15 +66,18 @@ def _rises(
     masks = mask, mask[:, dense], mask[:, normalizer.embedded]
 
     own = {member: weight for member, weight in weights.items() if member.fold is fold}
-    scale, losses = sum(weights.values()) / sum(own.values()), []
+    blend, losses = torch.tensor([*own.values()], dtype=torch.float64, device="cpu"), []
+    blend *= sum(weights.values()) / blend.sum()
     size = min(chunk_rows(fold.design.target.n_outputs), CELLS_AT_ONCE // x.shape[1])
     for places in torch.arange(len(mask) * len(x), device=x.device).split(size):
         row, line = places % len(x), places // len(x)
         batch = rows.take(row)
         for part, other, where in zip(batch.inputs, others, masks, strict=True):
             torch.where(where[line], other[row], part, out=part)
-        output = sum(w * data.outputs(m.network, batch).cpu().double() for m, w in own.items())
+        outputs = torch.stack([data.outputs(member.network, batch) for member in own], dim=2)
         batch = batch.outcome_on_cpu()
-        losses.append((data.objective(scale * output, batch) * batch.weight).mean(1))
+        losses.append(
+            (data.objective(outputs.cpu().double() @ blend, batch) * batch.weight).mean(1)
+        )
     found = torch.cat(losses).view(len(mask), -1).numpy(force=True)
     return np.nan_to_num(found[:-1] - found[-1], posinf=0, neginf=0)
