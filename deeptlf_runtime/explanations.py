@@ -202,10 +202,10 @@ def _game(
     memo = model.engine.memo if background is None or background.size <= _REMEMBERED_CELLS else {}
     last, kernel = memo.get(kind := (background is None, pairs), ((), None))
     if not (again := kernel is not None and all(map(_same_bits, last, values))):
-        last = list(map(copy.copy, values))
+        leaves, base, output, cover, rows = last = list(map(copy.copy, values))
         who = players.of_column, model.rules.n_features + len(players.sets)
-        arguments = model.engine.forest, *last[:3], *who, *last[3:], pairs
-        kernel = _native.TreeShap(*arguments)
+        forest = model.engine.forest
+        kernel = _native.TreeShap(forest, leaves, base, output, *who, cover, rows, pairs)
         memo[kind] = last, kernel
     return lambda x, *rest: kernel.run(x, *rest, model.threads, again or len(x) < n_rows)
 
