@@ -1,7 +1,7 @@
 """XGBoost's GPU predictor and NVIDIA's FIL, given the trees, leaves and rows of a workload.
 
 Both wait for the GPU, so no graph can hold them, and they are timed by the whole call. FIL is now
-the package `nvforest`. In a rehearsal they run on the CPU.
+the package `nvforest`. Given CPU tensors, as in the tests, they run on the CPU.
 """
 
 import functools

@@ -162,16 +162,20 @@ struct AddLeaves : FindLeaves {
   }
 };
 
+// A warp's lanes take different trees or columns, so that their additions do not collide.
 template <class T>
 struct AddGradients : FindLeaves {
   static __device__ void use(const HardForestParams& p, const Round<int32_t>& round, int, int,
                              int) {
     const T* grad = static_cast<const T*>(p.grad) + round.first_row * p.outputs;
     const int64_t width = p.width();
-    for (int64_t i = threadIdx.x; i < round.trees * round.rows * width; i += kThreads) {
-      const int pair = int(i / width), r = pair % round.rows, t = pair / round.rows;
-      atomicAdd(static_cast<T*>(p.out) + round.at(t, r) * width + i % width,
-                grad[r * p.outputs + p.first_output(round.first_tree + t) + i % width]);
+    const int across = int(lesser<int64_t>(width, 32)), pairs_at_once = kThreads / across;
+    if (threadIdx.x >= pairs_at_once * across) return;
+    for (int pair = threadIdx.x / across; pair < round.trees * round.rows; pair += pairs_at_once) {
+      const int r = pair / round.trees, t = pair % round.trees;
+      const T* from = grad + r * p.outputs + p.first_output(round.first_tree + t);
+      T* to = static_cast<T*>(p.out) + round.at(t, r) * width;
+      for (int64_t c = threadIdx.x % across; c < width; c += across) atomicAdd(to + c, from[c]);
     }
   }
 };

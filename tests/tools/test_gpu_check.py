@@ -5,14 +5,15 @@ import json
 import pytest
 
 from benchmarks import gpu, gpu_rivals
+from tools.gpu_check import cases
 from tools.gpu_check.__main__ import PLANTED
 from tools.gpu_check.report import Report
 from tools.gpu_check.supervisor import Step, run
 
 
 def statuses(folder, step):
-    cases = json.loads((folder / "report.json").read_text())[step]["cases"]
-    return {name.split("::test_")[-1]: case["status"] for name, case in cases.items()}
+    found = json.loads((folder / "report.json").read_text())[step]["cases"]
+    return {name.split("::test_")[-1]: case["status"] for name, case in found.items()}
 
 
 def test_a_failure_a_crash_and_a_hang_cost_only_themselves(tmp_path):
@@ -81,9 +82,12 @@ def test_the_table_fits_a_screen_and_judges_the_targets(tmp_path):
 @pytest.mark.parametrize(
     "case", [c for c in gpu.cases("cpu", tiny=True) if c.libraries], ids=lambda case: case.name
 )
-def test_a_library_is_timed_only_if_it_gives_the_kernels_result(case):
+def test_a_library_is_timed_only_if_it_gives_the_kernels_result(case, monkeypatch):
+    monkeypatch.setattr(cases, "REHEARSAL", True)
+    monkeypatch.setattr(cases, "DEVICE", "cpu")
+    figures = cases.libraries()[f"{case.name}: XGBoost"]().figures
+    assert figures.keys() == {"work", "library", "ours", "theirs"}
     workload = case.workload()
-    assert len(gpu_rivals.prepared("XGBoost", workload)()) == len(workload.inputs[0])
     x, forest, leaves, *cover = workload.inputs
     workload.inputs = x, forest, leaves.flip(0), *cover
     with pytest.raises(AssertionError, match="not close"):

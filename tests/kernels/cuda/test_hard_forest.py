@@ -81,6 +81,7 @@ def test_1024_rows_give_every_multiprocessor_of_an_h100_two_blocks(host):
         (520, 37, 1, 3, 227 * 1024),
         (2, 37, 1, 2100, 17 * 1024),
         (130, 70, 11, 11, 64 * 1024),
+        (3, 9, 37, 37, 64 * 1024),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
