@@ -30,6 +30,7 @@ _MOST_PAIRS, _MOST_STATISTICS, _BINS = 8, 48, 32
 # In standard errors: what a candidate must foretell, and what all together must gain.
 _LEAST_SCORE, _LEAST_CERTAINTY = 4.0, 2.0
 _LEAST_GAIN = 0.005
+_OVERLAP = 0.85
 
 
 class Trial(NamedTuple):
@@ -133,19 +134,17 @@ class Search:
         errors: Evidence,
         most: int,
     ) -> list[Any]:
-        """In turn the one that foretells most. Half of that is then taken off the errors."""
-        coded = ((c, codes_of(c)) for c in candidates if not self.late())
-        left = {c: codes for c, codes in coded if _foretold(codes, errors)[0] > _LEAST_SCORE}
-        scores, found = dict.fromkeys(left, np.inf), list[Any]()
-        while scores and len(found) < most and not self.late():
-            # Scores mostly fall, so only the best is renewed, until it stays the best.
-            best = max(scores, key=scores.__getitem__)
-            scores[best], part = _foretold(left[best], errors)
-            if scores[best] >= max(scores.values()):
-                if scores.pop(best) < _LEAST_SCORE:
-                    break
-                found.append(best)
-                errors = errors._replace(residual=errors.residual - part / 2)
+        """Those that foretell most, if one is beyond doubt. Many help only together."""
+        scores = {c: _foretold(codes_of(c), errors) for c in candidates if not self.late()}
+        if max(scores.values(), default=0) < _LEAST_SCORE:
+            return []
+        # Of two columns that part the rows alike, one will do.
+        left = {c: s for s, c in {round(s, 6): c for c, s in scores.items() if s > 0}.items()}
+        found: list[Any] = []
+        while left and len(found) < most:
+            del left[best := max(left, key=left.__getitem__)]
+            found.append(best)
+            left = {c: s * _OVERLAP ** len({*c} & {*best} - {*OPERATIONS}) for c, s in left.items()}
         return found
 
     def _trial(self, pairs: Sequence[Pair], crosses: Sequence[Cross]) -> Trial:
@@ -177,9 +176,7 @@ def _means(codes: np.ndarray, seen: Evidence) -> np.ndarray:
     return statistics(codes[:, None], codes.max() + 2, seen)[1]
 
 
-def _foretold(codes: np.ndarray, errors: Evidence) -> tuple[float, np.ndarray]:
-    """How surely other groups' errors at a row's code foretell its own, and that part of them."""
-    means, weight = _means(codes, errors)[:, :-1], errors.weight[:, None]
-    agreement = (weight * means * errors.residual).sum(1)
-    size = agreement.sum() / ((weight * means**2).sum() + 1e-30)
-    return agreement.sum() / (np.linalg.norm(agreement) + 1e-30), size * means
+def _foretold(codes: np.ndarray, errors: Evidence) -> float:
+    """In standard errors, how surely other groups' errors at a row's code foretell its own."""
+    agreement = errors.weight * (_means(codes, errors)[:, :-1] * errors.residual).sum(1)
+    return float(agreement.sum() / (np.linalg.norm(agreement) + 1e-30))
