@@ -98,7 +98,3 @@ class Learned(NamedTuple):
     evidence: Evidence
     columns: Sequence[int]
     learners: Sequence[Learner]
-
-    def values(self, rows: np.ndarray) -> np.ndarray:
-        seen = self.evidence.of(rows)
-        return np.hstack([learn(seen)[1] for learn in self.learners])

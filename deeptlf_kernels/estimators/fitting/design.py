@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,7 @@ class TrainingSet:
         self.outcome, self.tables, self.n_rows = outcome, tables, len(x)
         self.design, self.splitting, self.clock = design, splitting, clock
         self.batch = design.prepare(x, outcome, blocks=splitting.blocks)
+        self.combined = design.reader.combined if isinstance(design.reader, Schema) else None
         self.objective: Objective = design.target.objective(design.device)
         self.strata = design.task.loss.strata(outcome.y)
         self.rows, self.eval_rows = np.flatnonzero(outcome.weight), np.empty(0, np.int64)
@@ -149,8 +150,11 @@ class TrainingSet:
         learned, (x, _, codes) = self.design.learned, self.batch.inputs
         if learned is None or len(rows) == len(self.rows):
             return self
-        own, x, values = copy.copy(self), x.clone(), torch.from_numpy(learned.values(rows))
-        x[: len(values), learned.columns] = values.to(x)
+        own, x, seen = copy.copy(self), x.clone(), learned.evidence.of(rows)
+        stored, values = zip(*(learn(seen) for learn in learned.learners), strict=True)
+        x[: self.n_rows, learned.columns] = torch.from_numpy(np.hstack(values)).to(x)
+        if self.combined and self.combined.crosses:
+            own.combined = replace(self.combined, table=stored[-1])
         own.batch = self.batch._replace(inputs=(x, self.design.normalized(x)[0], codes))
         return own
 

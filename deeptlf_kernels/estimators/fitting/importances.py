@@ -74,6 +74,11 @@ def _rises(
         batch = rows.take(row)
         for part, other, where in zip(batch.inputs, others, masks, strict=True):
             torch.where(where[line], other[row], part, out=part)
+        if data.combined:  # anew, or a column of noise would earn what its partners do
+            mixed = batch.inputs[0]
+            made = np.hstack(data.combined.columns(mixed.numpy(force=True)))
+            mixed[:, -made.shape[1] :] = torch.from_numpy(made)
+            batch = batch._replace(inputs=(mixed, normalizer(mixed)[0], batch.inputs[2]))
         outputs = torch.stack([data.outputs(member.network, batch) for member in own], dim=2)
         batch = batch.outcome_on_cpu()
         losses.append(

@@ -30,6 +30,7 @@ _MOST_PAIRS, _MOST_STATISTICS, _BINS = 8, 48, 32
 # In standard errors: what a candidate must foretell, and what all together must gain.
 _LEAST_SCORE, _LEAST_CERTAINTY = 4.0, 2.0
 _LEAST_GAIN = 0.005
+# A score counts this much for each column that it shares with one already chosen.
 _OVERLAP = 0.85
 
 
@@ -139,7 +140,7 @@ class Search:
         if max(scores.values(), default=0) < _LEAST_SCORE:
             return []
         # Of two columns that part the rows alike, one will do.
-        left = {c: s for s, c in {round(s, 6): c for c, s in scores.items() if s > 0}.items()}
+        left = {c: s for s, c in {round(s, 6): c for c, s in scores.items() if s > 1}.items()}
         found: list[Any] = []
         while left and len(found) < most:
             del left[best := max(left, key=left.__getitem__)]

@@ -33,7 +33,7 @@ def test_parts_are_those_of_pandas(start):
     for same in (X, X[["when", "n"]], X.assign(when=when.dt.strftime("%Y-%m-%dT%H:%M"))):
         assert_array_equal(schema.transform(same)[:, 2:], expected)
     assert_array_equal(schema.transform(X[:1])[:, 2:], expected[:1])
-    assert schema.sources == [0, 1, 1, 1, 1, 1] and len(schema.n_labels) == 6
+    assert schema.sources == [(0,), *[(1,)] * 5] and len(schema.n_labels) == 6
 
 
 def with_every_part(fitted_on, when):
