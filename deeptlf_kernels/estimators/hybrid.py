@@ -41,7 +41,7 @@ class HybridModel(TableModel):
     @property
     def weights_(self) -> dict[str, float]:
         check_is_fitted(self)
-        return self._fitted.family_weights
+        return {name: w for name, w in self._fitted.family_weights.items() if name in FAMILIES}
 
     def _options(self, *given: Any) -> FitOptions:
         combinations = arguments.flag("combinations", self.combinations)

@@ -17,10 +17,11 @@ from .fitted_model import FittedModel
 from .fitting.committee import fit_committee
 from .fitting.design import TrainingSet, fit_design
 from .fitting.families import Family
-from .fitting.offsets import OffsetColumns, split_offset
+from .fitting.offsets import OffsetColumns, offset_to_predict, split_offset
 from .fitting.options import FitOptions
 from .fitting.splitting import read_splitting
 from .fitting.task import Task
+from .fitting.update import update
 from .tables import readers
 from .training.clock import Clock
 from .training.loop import Recipe
@@ -61,6 +62,7 @@ class TableModel(FittedModel):
     _ROW_VISITS = 700_000
     # With metadata routing on, these arrive unasked: no search is right without them.
     __metadata_request__fit: ClassVar = {"offset": True, "groups": True}
+    __metadata_request__partial_fit: ClassVar = {"offset": True}
     __metadata_request__score: ClassVar = {"offset": True}
     __metadata_request__predict: ClassVar = {"offset": True}
 
@@ -159,15 +161,31 @@ class TableModel(FittedModel):
         verbose : bool, optional
             Overrides the constructor's for this call.
         """
-        clock = settings.clock(self.time_limit)
         eval_pair = _eval_pair(eval_set, offset, eval_offset, eval_sample_weight)
+        given = eval_pair, eval_sample_weight, eval_offset, groups, verbose
+        return self._fit(X, y, sample_weight, offset, None, *given)
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        offset: Any,
+        classes: Any,
+        eval_pair: Sequence[Any] = (),
+        eval_sample_weight: Any = None,
+        eval_offset: Any = None,
+        groups: Any = None,
+        verbose: bool | int | None = None,
+    ) -> Self:
+        clock = settings.clock(self.time_limit)
         if eval_pair and self.cv is not None:
             raise ValueError("cv and eval_set both choose the validation rows: give only one")
         if readers.is_dataset(X):
             raise TypeError("fit takes a table in memory: for Parquet files, use fit_dataset")
         for given in (X, *eval_pair[:1]):
             limits.check_table(given)
-        task, columns = self._task(y, sample_weight), None
+        task, columns = self._task(y, sample_weight, classes), None
         if self.offset_column is not None:
             columns = OffsetColumns.of_table(self.offset_column, X)
         features, offset = split_offset(columns, X, offset)
@@ -193,12 +211,45 @@ class TableModel(FittedModel):
             fitted, interrupt = fit_committee(data, families, options, rng)
             return self._adopt(fitted, options.device, interrupt)
 
+    def _partial_fit(self, X: Any, y: Any, weight: Any, offset: Any, classes: Any = None) -> Self:
+        """Nothing changes until the new model is whole."""
+        if readers.is_dataset(X):
+            raise TypeError("partial_fit takes a table in memory: read the files one at a time")
+        if not hasattr(self, "_fitted"):
+            return self._fit(X, y, weight, offset, classes)
+        clock, parameters = settings.clock(self.time_limit), vars(self)
+        for name in ("loss", "optimizer", "eval_metric", "callback"):
+            if isinstance(value := parameters.get(name), str) and "." in value:
+                raise ValueError(
+                    f"a model file keeps only the name of its {name}, {value!r}: to train further, "
+                    f"give it again with set_params({name}=...)"
+                )
+        if (fitted := self._fitted.taken_back()).committee is None:
+            raise ValueError(
+                "module_ has a hook, a layer or an activation that partial_fit cannot train: undo "
+                "that change, or train module_ yourself"
+            )
+        limits.check_table(X)
+        offset = split_offset(fitted.offset_columns, X, offset)[1]
+        offset = offset_to_predict(None, X, offset, fitted.target.had_offset)
+        balanced = parameters.get("class_weight") == "balanced"
+        task = self._task(y, weight, fitted.classes).continued(fitted, y, weight, balanced)
+        outcome, rng = task.read(y, weight, offset), settings.random(self.random_state)
+        # What a subclass adds is about the table and its ensemble, which are settled.
+        options = TableModel._options(self, len(outcome.y), settings.device(self.device), clock)
+        recipes = {
+            f.architecture.family: f.recipe for f in self._families(options, task) if f.recipe
+        }
+        with options.conditions():
+            fitted = update(fitted, X, task, outcome, recipes, options, rng)
+        return self._adopt(fitted, options.device)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def _task(self, y: Any, weight: Any) -> Task:
+    def _task(self, y: Any, weight: Any, classes: Any = None) -> Task:
         raise NotImplementedError
 
     def _families(self, options: FitOptions, task: Task) -> list[Family]:

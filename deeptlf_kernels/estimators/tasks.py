@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
@@ -41,6 +41,28 @@ class Classifier(ClassifierMixin, TableModel):
     def classes_(self) -> np.ndarray:
         check_is_fitted(self)
         return self._fitted.classes
+
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, offset: Any = None
+    ) -> Self:
+        """Go on from the fitted or loaded model with new rows. Unfitted, it is `fit`.
+
+        A call that fails or is interrupted leaves a fitted model as it was.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset
+            As for `fit`. Weights count only against the others of this call.
+        classes : array, optional
+            Every class, if the first call's y lacks some. No later call can add one.
+        """
+        fitted = classes is not None and hasattr(self, "classes_")
+        if fitted and {*read_classes("classes", classes)} != {*self.classes_}:
+            raise ValueError(
+                f"classes must be those of the fit, {self.classes_}, got {classes!r}: only fit can "
+                "change them"
+            )
+        return self._partial_fit(X, y, sample_weight, offset, classes)
 
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
         """The log-odds of the second of two classes, or else a logit for each class or label."""
@@ -80,8 +102,8 @@ class Classifier(ClassifierMixin, TableModel):
         probabilities = self._fitted.target.prediction
         return self._each_row(X, offset, lambda margin, _: probabilities(margin).argmax(1))
 
-    def _task(self, y: Any, weight: Any) -> Task:
-        return Task.classification(y, weight, self.class_weight)
+    def _task(self, y: Any, weight: Any, classes: Any = None) -> Task:
+        return Task.classification(y, weight, self.class_weight, classes)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -96,6 +118,18 @@ class Regressor(RegressorMixin, TableModel):
     """The rising levels of `loss="quantile"`, each between 0 and 1."""
     tweedie_power: float = 1.5
     """The variance power of `loss="tweedie"`, 1 or more."""
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Go on from the fitted or loaded model with new rows. Unfitted, it is `fit`.
+
+        A call that fails or is interrupted leaves a fitted model as it was.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset
+            As for `fit`. Weights count only against the others of this call.
+        """
+        return self._partial_fit(X, y, sample_weight, offset)
 
     def predict(self, X: Any, offset: Any = None, *, return_std: bool = False) -> Any:
         """The mean of y; its median under the absolute error.
@@ -126,7 +160,7 @@ class Regressor(RegressorMixin, TableModel):
         tags.target_tags.positive_only = kind.link == "log"
         return tags
 
-    def _task(self, y: Any, weight: Any) -> Task:
+    def _task(self, y: Any, weight: Any, classes: Any = None) -> Task:
         if self.loss != "quantile" and not np.array_equal(self.quantiles, Regressor.quantiles):
             warnings.warn("quantiles has no effect without loss='quantile'", stacklevel=3)
         parameters = {field.name: getattr(self, field.name) for field in fields(self)}

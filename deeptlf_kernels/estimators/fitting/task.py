@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ from .. import arguments, limits
 from ..tables import targets
 from ..tables.targets import Outcome, largest_weight, read_offset, read_weight
 from ..training.loss import Loss
-from ..training.losses import Binary, Multiclass, Multilabel, SquaredError
+from ..training.losses import Binary, Multiclass, Multilabel, OwnLoss, SquaredError
 from ..training.target import Target
+
+# Log-odds past these are those of a class that no row has.
+_ABSENT = 20
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,11 @@ class Task:
     # Weights are divided by this, so that their sums cannot overflow.
     weight_unit: float
     class_weights: np.ndarray | None = None
+    declared: bool = False  # whether the classes were given, so that later rows may bring others
 
     @classmethod
-    def classification(cls, y: Any, weight: Any, class_weight: Any) -> Task:
+    def classification(cls, y: Any, weight: Any, class_weight: Any, given: Any = None) -> Task:
+        """With the classes `given`, y need not have them all."""
         if targets.has_columns(y):
             n_rows, n_labels = targets.read_multilabel("y", y).shape
             limits.check("y", n_labels, "labels", limits.MAX_CLASSES)
@@ -37,14 +43,20 @@ class Task:
                 )
             return cls(Multilabel(), np.arange(n_labels), (n_labels,), _weights(weight, n_rows)[1])
         y = targets.read_classes("y", y)
-        classes = targets.distinct_classes(y)
-        _check_classes(classes, len(y))
+        known = y if given is None else targets.read_classes("classes", given)
+        classes = targets.distinct_classes(known)
+        _check_classes(classes, len(y) if given is None else math.inf)
         weight, unit = _weights(weight, len(y))
-        totals = np.bincount(targets.class_codes("y", y, classes), weight / unit)
+        try:
+            totals = np.bincount(targets.class_codes("y", y, classes), weight / unit, len(classes))
+        except ValueError as error:
+            advice = "Call fit again, or name every class in the first partial_fit's classes."
+            raise ValueError(f"{error}. {advice}") from None
         factors = _class_weights(class_weight, classes, totals)
-        if (count := np.count_nonzero(totals * factors)) < 2:
+        if (count := np.count_nonzero(totals * factors if given is None else factors)) < 2:
             raise ValueError(f"y needs at least 2 classes of non-zero weight, got {count} class")
-        return cls(Binary() if len(classes) == 2 else Multiclass(), classes, (), unit, factors)
+        loss = Binary() if len(classes) == 2 else Multiclass()
+        return cls(loss, classes, (), unit, factors, given is not None)
 
     @classmethod
     def regression(cls, y: Any, weight: Any, loss: Loss) -> Task:
@@ -73,8 +85,31 @@ class Task:
         y, weight, offset = (array[outcome.weight > 0] for array in outcome)
         shape = self.classes.shape if self.loss.classifies else self.row_shape
         rows = y, weight / weight.sum(), offset, shape
-        spread = float(SquaredError().fit(*rows)[2].max()) if self.loss.robust else 0.0
-        return Target(*self.loss.fit(*rows), had_offset, spread)
+        loss, center, scale = self.loss.fit(*rows)
+        if self.declared:  # so that a class without rows is unlikely, but not out of reach
+            center = np.where(abs(center) > _ABSENT, np.sign(center) * np.log(2 * len(y)), center)
+        spread, plain = 0.0, (y, rows[1], offset * (loss.link == "identity"), shape)
+        if loss.robust or loss.link == "log":
+            spread = float(SquaredError().fit(*plain)[2].max())
+        return Target(loss, center, scale, had_offset, spread, self.class_weights)
+
+    def continued(self, fitted: Any, y: Any, weight: Any, balanced: bool) -> Task:
+        """This task of new rows as that of a `fitted` model, with weights whose mean is about 1."""
+        loss, factors = fitted.target.loss, self.class_weights
+        if isinstance(loss, OwnLoss) and isinstance(self.loss, OwnLoss):
+            loss = self.loss.resumed(fitted, loss.read("y", y, self.classes))
+        elif loss.to_json() != self.loss.to_json():
+            raise ValueError(
+                f"the model was fitted with the loss {loss.to_json()}, but y and its parameters "
+                f"now ask for {self.loss.to_json()}: go back to those of the fit, or call fit"
+            )
+        if factors is not None:
+            # A few new rows say little of how rare a class is.
+            known = fitted.target.class_weights if balanced else None
+            factors = factors / factors.mean() if known is None else known / known.mean()
+        given = np.ones(1) if weight is None else targets.read_numbers("sample_weight", weight)
+        unit = self.weight_unit * np.mean(given[given > 0] / self.weight_unit)
+        return Task(loss, fitted.classes, fitted.row_shape, unit, factors)
 
 
 def _weights(given: Any, n_rows: int) -> tuple[np.ndarray, float]:
@@ -82,8 +117,8 @@ def _weights(given: Any, n_rows: int) -> tuple[np.ndarray, float]:
     return weight, largest_weight("sample_weight", weight)
 
 
-def _check_classes(classes: np.ndarray, n_rows: int) -> None:
-    most = min(targets.MAX_NUMBERED_CLASSES, n_rows // 5)
+def _check_classes(classes: np.ndarray, n_rows: float) -> None:
+    most = min(targets.MAX_NUMBERED_CLASSES, n_rows / 5)
     if classes.dtype.kind == "f" and (classes % 1).any() and len(classes) > most:
         raise ValueError(
             f"Unknown label type: continuous. y has {len(classes)} distinct values with fractions; "
@@ -105,5 +140,5 @@ def _class_weights(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -
             raise ValueError(f"class_weight has the key {unknown[0]!r}, which is not a class")
         return np.array([arguments.real("class_weight", given.get(c, 1), 0) for c in classes])
     if isinstance(given, str) and given == "balanced":
-        return 1 / np.where(totals > 0, totals, 1)
+        return 1 / np.where(totals > 0, totals, totals.max())
     raise ValueError(f"class_weight must be None, 'balanced' or a dict, got {given!r}")

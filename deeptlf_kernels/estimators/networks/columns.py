@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
+from scipy.special import ndtr
 from torch import Tensor
 
 from .weights import Stored
 
 _KNOTS = 64
 _SAMPLE_ROWS = 100_000
+# The share of rows below each knot. Even steps of the score keep detail in the tails.
+KNOT_RANKS = ndtr(np.linspace(-3, 3, _KNOTS))
 
 
 class Normalizer(torch.nn.Module):
@@ -126,9 +130,7 @@ def _normal_scores(values: Tensor) -> tuple[Tensor, Tensor]:
     """Quantiles of `values`, and their scores. Between quantiles the score is linear."""
     ordered = _bounded(values).float().sort().values
     n = len(ordered)
-    # Even steps of the score, not of the rank, keep detail in the tails.
-    ranks = torch.special.ndtr(torch.linspace(-3, 3, _KNOTS, dtype=torch.float64))
-    knots = ordered[(ranks * n).long()]
+    knots = ordered[(KNOT_RANKS * n).astype(int)]
     knots[0], knots[-1] = ordered[0], ordered[-1]
 
     def score(points: Tensor) -> Tensor:

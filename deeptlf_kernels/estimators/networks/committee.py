@@ -25,6 +25,7 @@ FAMILIES: dict[str, type[Architecture]] = {
     "deeptlf": DeepTLFArchitecture,
     "mlp": DeepTLFArchitecture,
     "neurotree": NeuroTreeArchitecture,
+    "shift": DeepTLFArchitecture,
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors["target.center"], tensors["target.scale"] = map(
         torch.tensor, (target.center, target.scale)
     )
+    if target.class_weights is not None:
+        tensors["target.class_weights"] = torch.tensor(target.class_weights, dtype=torch.float64)
     if fitted.committee is not None:
         tensors |= fitted.committee.state_dict()
         for name, weight in fitted.committee.named_parameters():
@@ -94,6 +96,9 @@ def rebuild(
     if not (scale > 0).all():
         raise ValueError("its target's scale is not positive")
     target = Target(loss, center, scale, bool(document["had_offset"]), float(document["spread"]))
+    if "target.class_weights" in stored:
+        factors = stored.reals("target.class_weights", len(classes)).numpy()
+        target = replace(target, class_weights=factors)
     architectures = [architecture_from_json(each) for each in document["architectures"]]
     offsets = document["offset_columns"]
     return Fitted(

@@ -266,6 +266,13 @@ class OwnLoss(Loss):
     scale: tuple[float, ...] = (1.0,)
     unit: float = 1.0
 
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(unit=float(data.get("unit", 0)))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "unit": self.unit}
+
     def fit(
         self, y: np.ndarray, share: np.ndarray, offset: np.ndarray, shape: tuple[int, ...]
     ) -> tuple[Loss, np.ndarray, np.ndarray]:
@@ -283,6 +290,14 @@ class OwnLoss(Loss):
             raise ValueError("loss, or its gradient, is not finite for any constant prediction")
         unit = float(weight @ slopes.abs().mean(1) / weight.sum())
         return replace(own, unit=unit or 1.0), centers[best], scale
+
+    def resumed(self, fitted: Any, y: np.ndarray) -> Self:
+        """As a `fitted` model had it. An earlier release recorded no unit, so `y` gives one."""
+        target = fitted.target
+        own = replace(self, shape=fitted.row_shape, scale=tuple(target.scale.tolist()))
+        rows, start = torch.tensor(y).view(len(y), -1), torch.tensor(target.center / target.scale)
+        slopes = (own.slope((start + k).expand_as(rows), rows).abs().mean() for k in (-1, 1))
+        return replace(own, unit=target.loss.unit or float(sum(slopes)) / 2 or 1.0)
 
     def start(self, center: np.ndarray, scale: np.ndarray) -> np.ndarray:
         return center / scale

@@ -27,6 +27,7 @@ class Target:
     scale: np.ndarray
     had_offset: bool = False
     spread: float = 0.0  # y's standard deviation, which under a robust loss may far exceed `scale`
+    class_weights: np.ndarray | None = None  # those of the fit, for an update
 
     @property
     def n_outputs(self) -> int:
