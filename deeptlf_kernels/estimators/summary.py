@@ -1,7 +1,5 @@
 """A fitted model's account of itself, as plain text and as HTML."""
 
-from __future__ import annotations
-
 import html
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

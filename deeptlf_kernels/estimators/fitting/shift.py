@@ -6,8 +6,6 @@ leave boosters as they were. The amounts of all updates add up in one member of 
 reads no constrained column.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ A model stores no rows to rehearse. So a network also trains on *anchors*: new r
 drawn afresh from the fit's own values, for which it must keep the output that it had.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A fitted model to and from a document and tensors. docs/saved-models.md describes them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any

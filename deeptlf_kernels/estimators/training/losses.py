@@ -1,7 +1,5 @@
 """The losses, a class each. One that is marked `@named` can be asked for, saved and loaded."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
