@@ -192,21 +192,16 @@ class TableModel(FittedModel):
         outcome = task.read(y, sample_weight, offset)
         options = self._options(len(outcome.y), settings.device(self.device), clock, verbose)
         options = options.with_offset(offset, columns)
-        families, rng, held = (
-            self._families(options, task),
-            settings.random(self.random_state),
-            None,
-        )
+        families, rng = self._families(options, task), settings.random(self.random_state)
         with options.conditions():
             splitting = read_splitting(self.cv, X, y, groups, outcome.weight, options.n_folds)
             design, x = fit_design(features, task, outcome, options, rng, splitting.blocks)
+            held = None
             if eval_pair:
                 rows, eval_offset = split_offset(columns, eval_pair[0], eval_offset, "eval_offset")
                 known = task.read(eval_pair[1], eval_sample_weight, eval_offset, "eval_")
-                held = (
-                    readers.matrix(design.reader, rows, options.owner, known, "eval_set's X"),
-                    known,
-                )
+                tensor = readers.matrix(design.reader, rows, options.owner, known, "eval_set's X")
+                held = tensor, known
             data = TrainingSet(design, x, outcome, held, splitting, clock, [X, *eval_pair[:1]])
             fitted, interrupt = fit_committee(data, families, options, rng)
             return self._adopt(fitted, options.device, interrupt)

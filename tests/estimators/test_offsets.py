@@ -159,7 +159,8 @@ def test_reasons_and_the_graph_are_of_the_rate(tmp_path):
         ({}, {"offset": OFFSET}, "pass only one"),
         ({}, {"eval_set": (X, Y)}, "lacks the offset_column"),
         ({"monotonic_cst": {"known": 1}}, {}, "which is the offset_column"),
-        ({"monotonic_cst": [1, 0]}, {}, "an entry for each of 7 columns"),
+        ({"monotonic_cst": [1, 0]}, {}, "an entry for each of the 7 columns"),
+        ({"monotonic_cst": {"size": 1, 0: 0}}, {}, "two signs"),
         ({"categorical_features": [1]}, {}, "which is the offset_column"),
     ],
 )

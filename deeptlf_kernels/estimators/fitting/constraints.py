@@ -21,9 +21,8 @@ _RANKS = 64
 _FIRST_RISE = 1.0
 
 
-def read_signs(value: Any, reader: Reader) -> dict[int, int]:
+def read_signs(value: Any, names: list[str]) -> dict[int, int]:
     """1 or -1 for the position of each constrained column."""
-    names = reader.names
     if value is None:
         return {}
     if hasattr(value, "items"):
@@ -43,12 +42,10 @@ def read_signs(value: Any, reader: Reader) -> dict[int, int]:
             raise ValueError(f"monotonic_cst must be 1, -1 or 0, got {sign!r} for {names[j]!r}")
         if signs.setdefault(j, int(float(sign))) != sign:
             raise ValueError(f"monotonic_cst gives column {names[j]!r} two signs")
-        if sign:
-            _check_column(j, reader)
     return {j: sign for j, sign in sorted(signs.items()) if sign}
 
 
-def _check_column(j: int, reader: Reader) -> None:
+def require_ordered(j: int, reader: Reader) -> None:
     name, rules = reader.names[j], reader.rules if isinstance(reader, SourceReader) else None
     is_text = isinstance(reader, Schema) and reader.columns[j].kind == "text"
     if is_text or reader.n_labels[j] or (rules and j in rules.categorical):

@@ -24,7 +24,7 @@ from ..training.loss import Objective
 from ..training.target import Target
 from . import ensembles, priors
 from .booster import Grown
-from .constraints import make_steps, read_signs
+from .constraints import make_steps, read_signs, require_ordered
 from .cross_fitting import Learned
 from .derived import derive
 from .options import FitOptions
@@ -92,7 +92,9 @@ def fit_design(
         # A label seen once cannot be learned. Taking it as unseen also disarms identifiers.
         missing = ensembles.missing_of(given.estimator) if given else None
         reader = Schema.fit(X, options.categorical_features, 2, missing, options.text_features)
-    signs = read_signs(options.monotonic_cst, reader)
+    signs = read_signs(options.monotonic_cst, reader.names)
+    for j in signs:
+        require_ordered(j, reader)
     # An ensemble's own settings may have an entry for each column of X, and no more. And through
     # its weekday, a constrained date could move the prediction either way.
     if isinstance(reader, Schema) and not given:

@@ -14,6 +14,7 @@ from ..arguments import listed
 from ..tables.readers import is_dataset
 from ..tables.schema import column_position
 from ..tables.targets import read_numbers
+from .constraints import read_signs
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,8 @@ class OffsetColumns:
 
     def signs(self, given: Any) -> Any:
         """`monotonic_cst`, for the other columns."""
-        if np.ndim(given) == 1 and not hasattr(given, "items"):
-            if len(given) != len(self.names):
-                raise ValueError(
-                    f"monotonic_cst needs an entry for each of {len(self.names)} columns"
-                )
-            given = {self.names[j] if self.named else j: sign for j, sign in enumerate(given)}
-        if not hasattr(given, "items"):
-            return given
-        return {self.renumbered("monotonic_cst", c): sign for c, sign in given.items() if sign != 0}
+        signs = read_signs(given, list(self.names))
+        return {self.renumbered("monotonic_cst", self.names[j]): sign for j, sign in signs.items()}
 
     def renumbered(self, parameter: str, column: Any) -> Any:
         """How to refer to a column of X once these are dropped."""

@@ -102,10 +102,8 @@ def fit_shift(
             total = misfit(found)[0] + (found[free].square() / variance[free, None]).sum() / 2
             return total.item(), torch.autograd.grad(total, given)[0].numpy()
 
-        values, options = (
-            (start[free] / unit).flatten().numpy(),
-            {"maxfun": _EVALUATIONS, "ftol": 1e-6},
-        )
+        values = (start[free] / unit).flatten().numpy()
+        options = {"maxfun": _EVALUATIONS, "ftol": 1e-6}
         found = minimize(penalized, values, jac=True, method="L-BFGS-B", options=options)
         return placed(torch.from_numpy(found.x))
 

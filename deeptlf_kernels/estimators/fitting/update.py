@@ -159,11 +159,8 @@ class _Anchored:
 
 
 def _anchors(design: Design, rows: Batch, rng: np.random.Generator) -> Batch:
-    x, normalizer, n_labels = (
-        rows.inputs[0],
-        design.normalizer,
-        torch.tensor(design.reader.n_labels),
-    )
+    x, normalizer = rows.inputs[0], design.normalizer
+    n_labels = torch.tensor(design.reader.n_labels)
     ranks = rng.random(x.shape)
     drawn = (torch.from_numpy(ranks) * n_labels).floor().to(x).where(n_labels > 0, x)
     knots = torch.from_numpy(KNOT_RANKS[:-1].searchsorted(ranks))[:, normalizer.numbers]

@@ -119,10 +119,8 @@ class FeatureLayer(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (out, scale, dense, codes, embedding, means, *waves), scaling = (
-            ctx.saved_tensors,
-            ctx.scaling,
-        )
+        out, scale, dense, codes, embedding, means, *waves = ctx.saved_tensors
+        scaling = ctx.scaling
         embedding, logs, *curves = _ops._features_backward_cpu.default(
             grad, out, dense, codes, embedding, means, waves, scaling and scaling.values
         )
