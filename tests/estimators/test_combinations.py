@@ -111,7 +111,7 @@ def test_forced_crosses_do_not_leak_into_the_validation_rows(monkeypatch):
 def test_a_pair_that_only_names_a_group_or_a_period_is_not_taken(by):
     rng, block = np.random.default_rng(0), np.arange(3000) // 600
     pair = block * 120 + rng.integers(120, size=3000)
-    labels = np.divmod(rng.permutation(900)[pair], 30)
+    labels = np.divmod(rng.permutation(6400)[pair], 80)
     X = pd.DataFrame(dict(zip("ab", labels, strict=True))).astype("category")
     y = rng.normal(size=600)[pair] + 0.5 * rng.normal(size=3000)
     assert found(HybridRegressor(**BOOSTERS).fit(X, y))[1] == ((0, 1),)

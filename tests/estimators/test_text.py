@@ -61,7 +61,7 @@ def test_short_and_long_texts_are_read_in_any_script(script, length):
         lambda k: f"INV-2024-{k:04}",
         lambda k: f"user{k}@example.com",
         lambda k: f"DE89 {k % 50:04} {k:04}",
-        lambda k: f"{'New Old Port Saint'.split()[k % 4]} {'abcdefghijklm'[k % 13]}town",
+        lambda k: f"{['New', 'Old', 'Port', 'Saint'][k % 4]} {'abcdefghijklm'[k % 13]}town",
     ],
 )
 def test_identifiers_and_labels_are_no_text(make):

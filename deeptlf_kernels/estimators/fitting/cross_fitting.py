@@ -25,14 +25,14 @@ def residuals(rows: Batch, objective: Objective, outputs: Tensor | None = None) 
 
     Without them it is that at the start, which stands for the target under every link and offset.
     """
-    if outputs is None:
-        width = objective.loss.n_outputs(len(objective.start))
-        outputs = rows.weight.new_zeros(1).expand(len(rows.weight), width)
-    size = chunk_rows(outputs.shape[1])
+    width = objective.loss.n_outputs(len(objective.start))
+    size = chunk_rows(width)
 
     def chunks() -> Iterator[tuple[Tensor, Tensor]]:
-        for chunk, output in zip(rows.split(size), outputs.split(size), strict=True):
-            start = output.clone().requires_grad_()
+        for k, chunk in enumerate(rows.split(size)):
+            start = chunk.weight.new_zeros(len(chunk.weight), width)
+            start += 0 if outputs is None else outputs[k * size : (k + 1) * size]
+            start.requires_grad_()
             (slope,) = torch.autograd.grad(objective(start, chunk).sum(), start)
             yield chunk.weight.cpu().double(), -slope.where(chunk.weight > 0, 0).cpu().double()
 
