@@ -39,7 +39,7 @@ from benchmarks.accuracy_rivals import (
     blend,
     installed,
 )
-from benchmarks.datasets import Dataset, catalogue, load
+from benchmarks.datasets import WITH_TEXT, Dataset, catalogue, load
 from benchmarks.measure import hardware, peak_bytes
 
 FITS = RIVALS | OPTIONAL | MODELS | VARIANTS
@@ -120,8 +120,8 @@ def evaluate(
         return loss | {"ndcg": ndcg(truth, prediction, np.asarray(data.group)[test])}
 
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
-        prediction = timed("predict", timed("fit", fit, problem), X.iloc[test])
-    return {name: round(float(value), 7) for name, value in (result | scores(prediction)).items()}
+        found = scores(timed("predict", timed("fit", fit, problem), X.iloc[test]))
+    return {name: round(float(value), 7) for name, value in (result | found).items()}
 
 
 def workers(count: int) -> ProcessPoolExecutor:
@@ -211,6 +211,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.data:
         # The longest fits come first, so that the processes end together.
         usual = [name for name in accuracy_report.TABLES[::-1] if name in catalogue(args.data)]
+        usual += [name + WITH_TEXT for name in usual if "text" in catalogue(args.data)[name]]
         wanted = list(jobs(args.tables or usual, args.models, args.folds))
         record(args.data, wanted, args.results, args.processes)
     figures = accuracy_report.Figures(read(args.results))

@@ -11,27 +11,33 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.datasets import WITH_TEXT
+
 # From quick to slow.
 TABLES = [
-    *("titanic", "boston", "telco", "lambdarank", "mslr", "higgs", "credit_default", "california"),
-    *("covertype", "adult", "cell2cell", "avocado", "letter", "fremtpl2"),
+    *("titanic", "boston", "telco", "wine_quality_white", "lambdarank", "mslr", "higgs"),
+    *("credit_default", "clothing_reviews", "bank_marketing", "california", "california_raw"),
+    *("bike_sharing", "amazon_access", "covertype", "adult", "cell2cell", "avocado", "protein"),
+    *("letter", "fremtpl2"),
 ]
 # Every model is run on these.
 COMMON = ["higgs", "credit_default", "california"]
 BOOSTERS = {"xgboost": "XGBoost", "lightgbm": "LightGBM", "catboost": "CatBoost"}
 BLEND = "bagged_blend"
+BAGS = {f"{model}_bagged": f"{name}, bagged" for model, name in BOOSTERS.items()} | {
+    BLEND: "Blend of the bags"
+}
 OURS = {"deeptlf": "DeepTLF", "neurotree": "NeuroTree", "hybrid": "Hybrid"}
 OTHERS = {
     "hybrid_single": "Hybrid, n_networks=1",
     "realmlp": "RealMLP",
-    "xgboost_bagged": "XGBoost, bagged",
     "mlp": "MLP",
     "deeptlf_paper": "DeepTLF, paper's recipe",
     "random_forest": "Random forest",
     "leaves_linear": "Leaves + linear",
     "linear": "Linear",
 }
-NAMES = BOOSTERS | OURS | OTHERS
+NAMES = BOOSTERS | BAGS | OURS | OTHERS
 _PUBLISHED = [
     ("deeptlf", "california", "0.215"),
     ("deeptlf", "avocado", "0.021"),
@@ -49,16 +55,17 @@ def boosters_for(table: str) -> list[str]:
 
 
 def models_for(table: str) -> list[str]:
-    if table == "fremtpl2":
-        return ["hybrid", *BOOSTERS]
-    return list(NAMES if table in COMMON else BOOSTERS | OURS)
+    """`BLEND` stands for the bags too."""
+    if table.endswith(WITH_TEXT):
+        return ["hybrid"]
+    ours = ["hybrid"] if table == "fremtpl2" else OURS
+    return [*ours, BLEND, *boosters_for(table), *(OTHERS if table in COMMON else ())]
 
 
 class Figures:
     """Means over the folds that all of a table's models have, so that they can be compared."""
 
     def __init__(self, results: Mapping[str, Mapping[str, Any]]) -> None:
-        self.machines = sorted({result["machine"] for result in results.values()})
         self.runs: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
         for key, result in results.items():
             table, model, fold = key.split("/")
@@ -81,6 +88,11 @@ class Figures:
         own, *rivals = (self.get("loss", table, each) for each in (model, *BOOSTERS))
         return own / min(filter(None, rivals)) if own and all(rivals) else None
 
+    def over_bags(self, table: str, model: str) -> float | None:
+        """The loss over that of the best bagged rival."""
+        own, *rivals = (self.get("loss", table, each) for each in (model, *BAGS))
+        return own / min(filter(None, rivals)) if own and any(rivals) else None
+
     def summary(self, model: str, tables: Sequence[str]) -> tuple[float, float] | None:
         """Geometric means of the ratio and of the fit's time, if every table has both."""
         pairs = [(self.ratio(table, model), self.get("fit_s", table, model)) for table in tables]
@@ -94,18 +106,18 @@ def sections(figures: Figures) -> dict[str, str]:
     def measure(name: str) -> Callable[[str, str], float | None]:
         return lambda table, model: figures.get(name, table, model)
 
-    main = [m for m in figures.models if m not in OTHERS]
+    main = [m for m in figures.models if m not in OTHERS | BAGS]
+    bagged = [*BAGS, "hybrid"]
+    singles = [t for t in figures.tables if figures.runs[t].keys() & BOOSTERS.keys()]
+    texts = [t for t in figures.tables if t.removesuffix(WITH_TEXT) + WITH_TEXT in figures.tables]
     return {
-        "machine": "Recorded on " + " and ".join(figures.machines) + ".",
+        "bagged": _bagged(figures),
+        "fit": _grid(figures, "Fit, seconds", bagged, measure("fit_s"), ".0f"),
+        "text": _grid(figures, "AUC", bagged, measure("auc"), ".3f", texts),
         "summary": _summary(figures),
-        "loss": _grid(figures, "Test loss", main, measure("loss"), "#.4g"),
-        "ratio": _ratios(figures),
-        "gini": _grid(figures, "Gini", main, measure("gini"), ".3f"),
-        "ndcg": _grid(figures, "NDCG@10", main, measure("ndcg"), ".3f"),
-        "fit": _grid(figures, "Fit, seconds", main, measure("fit_s"), ".1f"),
-        "memory": _grid(
-            figures, "Added by the fit, GB", main, measure("fit_gb"), ".2f", TABLES[-1:]
-        ),
+        "loss": _grid(figures, "Test loss", main, measure("loss"), "#.4g", singles),
+        "gini": _grid(figures, "Gini", bagged, measure("gini"), ".3f"),
+        "ndcg": _grid(figures, "NDCG@10", bagged, measure("ndcg"), ".3f"),
         "published": _published(figures),
     }
 
@@ -123,13 +135,15 @@ def _grid(
     return _markdown(head, (row for row in rows if any(row[1:])))
 
 
-def _ratios(figures: Figures) -> str:
-    models = [model for model in figures.models if model not in BOOSTERS | OTHERS]
-    tables = [t for t in figures.tables if all(figures.ratio(t, model) for model in models)]
-    means = [figures.summary(model, tables) for model in models]
-    grid = _grid(figures, "Loss over the best booster's", models, figures.ratio, ".3f")
-    last = [f"Geometric mean of the {len(tables)} full rows"]
-    return f"{grid}\n{_row([*last, *(_cell(each and each[0], '.3f') for each in means)])}"
+def _bagged(figures: Figures) -> str:
+    ratios = {t: ratio for t in figures.tables if (ratio := figures.over_bags(t, "hybrid"))}
+    rows = [
+        [t, *(_cell(figures.get("loss", t, m), "#.4g") for m in (*BAGS, "hybrid")), f"{ratio:.3f}"]
+        for t, ratio in sorted(ratios.items(), key=lambda pair: pair[1])
+    ]
+    if ratios:
+        rows.append(["Geometric mean", *[""] * 5, f"{geometric_mean(ratios.values()):.3f}"])
+    return _markdown(["Test loss", *BAGS.values(), "Hybrid", "Hybrid over the best"], rows)
 
 
 def _summary(figures: Figures) -> str:

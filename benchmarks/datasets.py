@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+# After a table's name, it keeps the free text that is otherwise left out.
+WITH_TEXT = "+text"
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -30,6 +33,8 @@ def catalogue(directory: Path | str) -> dict[str, dict[str, Any]]:
 
 def load(directory: Path | str, name: str) -> Dataset:
     entries = catalogue(directory)
+    if name.endswith(WITH_TEXT):
+        return replace(load(directory, name.removesuffix(WITH_TEXT)), name=name, text=[])
     if name not in entries:
         raise ValueError(f"{directory} has no table {name!r}; it has {', '.join(entries)}")
     entry = entries[name]

@@ -11,6 +11,8 @@ from xgboost import XGBClassifier
 
 from deeptlf_kernels import DeepTLFClassifier, HybridClassifier, NeuroTreeClassifier, load
 from deeptlf_kernels.estimators.tables.schema import Schema
+from deeptlf_kernels.estimators.tables.words import Words
+from deeptlf_runtime.reading.columns import from_objects
 
 from .common import CLASSIFIERS, quick
 
@@ -66,6 +68,13 @@ def test_short_and_long_texts_are_read_in_any_script(script, length):
 )
 def test_identifiers_and_labels_are_no_text(make):
     assert kind([make(k) for k in range(500)]) == "category"
+
+
+def test_saved_models_depend_on_how_words_are_parted():
+    text = "Don\u2019t BUY\u2014\uff21\uff11, किताब। 好吃😀!"
+    column = from_objects("c", [text, text])
+    words = {term for term in Words.fit(0, column).terms if " " not in term}
+    assert words == {"don't", "buy", "a1", "किताब", "好", "吃", "😀", "!"}
 
 
 def test_the_user_has_the_last_word():

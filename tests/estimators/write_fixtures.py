@@ -23,6 +23,7 @@ from deeptlf_kernels.estimators import hybrid
 from deeptlf_kernels.estimators.fitting import committee, hybrid_booster
 from deeptlf_kernels.estimators.fitting.families import hybrid_families
 from deeptlf_kernels.estimators.fitting.folds import Growth
+from deeptlf_kernels.estimators.fitting.search import Search
 from deeptlf_kernels.estimators.storage.model_file import FORMAT_VERSION
 
 from .common import (
@@ -84,6 +85,11 @@ def models():
     constrained = quick(NeuroTreeRegressor, loss="quantile", monotonic_cst=signs, n_trees=2)
     yield "constrained", constrained.fit(X, y, offset=y / 4)
     yield "multilabel", quick(NeuroTreeClassifier, n_trees=2).fit(X, y[:, None] > [0, 1])
+    found = [(0, "/", 1), (0, "-", 1)], [(2, 3), (2, 3, 4)]
+    with mock.patch.object(Search, "run", lambda *_: found):
+        yield "combined", small_hybrid(HybridRegressor, X, y)
+    words = quick(NeuroTreeRegressor, n_trees=2, text_features=["colour", "town"])
+    yield "words", words.fit(X, y)
     X = X[["size", "count", "town"]].astype({"town": "category"})
     booster = FrozenEstimator(HistGradientBoostingRegressor(max_iter=4, max_depth=3).fit(X, y))
     yield "frozen", quick(DeepTLFRegressor, estimator=booster, loss="poisson").fit(X, abs(y))

@@ -125,6 +125,16 @@ def test_accuracy_resumes_and_fills_its_page(tables, monkeypatch):
     assert "stale" not in page.read_text()
 
 
+def test_one_job_records_the_bags_and_their_blend(tables, monkeypatch):
+    monkeypatch.setattr(accuracy, "workers", lambda _: ThreadPoolExecutor(1))
+    monkeypatch.setattr("benchmarks.accuracy_rivals.ROUNDS", 5)
+    results = tables / "results.json"
+    accuracy.main(["--data", str(tables), "--results", str(results), "--models", "bagged_blend"])
+    *bags, blend = sorted(accuracy.read(results).values(), key=lambda result: result["fit_s"])
+    assert len(bags) == 3 and blend["fit_s"] >= sum(bag["fit_s"] for bag in bags)
+    assert blend["loss"] < max(bag["loss"] for bag in bags)
+
+
 def test_a_setting_is_scored_without_the_test_rows(tables):
     data = datasets.load(tables, "adult")
     parts = [*defaults.validation_split(data), accuracy.split(data, 0)[1]]
