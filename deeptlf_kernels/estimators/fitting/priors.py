@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deeptlf_runtime.trees import Trees, number_tests, selected
+from deeptlf_runtime.trees import number_tests, selected
 
-from ...forest import Forest, from_trees
+from ...forest import Forest, from_trees, trees_of
 from ...ops import encode, unpack
 from ..networks.columns import Normalizer
 from ..networks.deeptlf import Bits
@@ -48,7 +48,7 @@ def bits(grown: Grown, x: Tensor, unique: bool, normalize: bool) -> Bits:
         if unique:
             keep = np.zeros(len(gain), bool)
             keep[np.argsort(-gain, kind="stable")[: max(len(gain) // 2, _LEAST_TESTS)]] = True
-            forest, scales = from_trees(selected(_trees(forest), keep)), scales[keep]
+            forest, scales = from_trees(selected(trees_of(forest), keep)), scales[keep]
     return Bits(forest, _bit_means(forest, x), scales * min(_MOST_BITS / len(scales), 1))
 
 
@@ -81,8 +81,4 @@ def curved(normalizer: Normalizer, most: int, importance: Tensor | None = None) 
 
 def _gain_of_tests(grown: Grown) -> np.ndarray:
     """For each distinct test, the gain of all the nodes that make it."""
-    return np.bincount(number_tests(_trees(grown.forest)), grown.gain)
-
-
-def _trees(forest: Forest) -> Trees:
-    return Trees(*(getattr(forest, name).numpy() for name in Trees._fields))
+    return np.bincount(number_tests(trees_of(grown.forest)), grown.gain)

@@ -108,6 +108,8 @@ def fit_shift(
         return placed(torch.from_numpy(found.x))
 
     amounts, clear = output.new_zeros(len(count), width), torch.zeros_like(sets.tested)
+    # The largest of n squared normal scores is seldom above 2 log n. A small table gets a margin.
+    by_chance = 2 * math.log(width * int(sets.tested.sum()) + 100)
     for _ in range(_MOST_CLEAR * tested):
         (slope,) = torch.autograd.grad(*misfit(amounts.clone().requires_grad_()))
         total, own = sets.sums(x, slope, slope.square())
@@ -115,7 +117,7 @@ def fit_shift(
         # and all rows may lack them, so it gets that of two more.
         own = own - total.square() / (count.square() / squares + 2)
         variance = own.maximum(squares * slope.square().sum(0) / weight.square().sum()) + 2
-        unlikely = total.square() / variance > 2 * math.log(total.numel() + 100)
+        unlikely = total.square() / variance > by_chance
         if not (new := unlikely.any(1) & sets.tested & ~clear).any():
             break
         # Of two sets that hold the same new rows, the smaller changes less of what was known.

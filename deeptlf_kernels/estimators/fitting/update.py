@@ -71,6 +71,7 @@ def update(
     rows = data.take(data.rows)._replace(weight=torch.from_numpy(outcome.weight[data.rows, None]))
     commonest = np.unique(outcome.y[data.rows], axis=0, return_counts=True)[1].max()
     varied = bool(len(data.rows) - commonest >= _LEAST_EVENTS)
+    # Without events, a regression cannot tell its noise. A classifier knows its own.
     tested, ranges = varied or task.loss.classifies, share < 0.5
     added, output[data.rows] = shift.fit_shift(design, rows, output[data.rows], tested, ranges)
     earlier = committee.members.pop(-1) if shift.ARCHITECTURE in architectures else None
@@ -79,7 +80,7 @@ def update(
         architectures.append(shift.ARCHITECTURE)
         committee.weights = torch.cat([committee.weights, committee.weights.new_ones(1)])
 
-    # Half as many as the fit took, since more are worth their time only where it found much.
+    # Half as many epochs as the fit took, since more are worth their time only where it found much.
     first = [entry.get("network") for entry in fitted.history if "update" not in entry]
     epochs = int(np.clip(math.ceil(len(first) / (2 * len({*first}) or 1)), 2, _MOST_EPOCHS))
     number = 1 + (fitted.history or [{}])[-1].get("update", 0)
@@ -91,18 +92,13 @@ def update(
         recipe = recipes[family]._replace(max_epochs=epochs, patience=_PATIENCE, annealed=False)
         recipe = recipe._replace(learning_rate=rate, weight_decay=0)
         moved = _Moved(copy.deepcopy(committee.members[k]), share).to(options.device, torch.float32)
-        names = {
-            "update": number,
-            "network": networks.index(k),
-            "family": family,
-            "fold": fold.number,
-        }
+        names = {"update": number, "network": fold.number, "family": family, "fold": fold.number}
         history, is_better = _train(moved.eval(), anchored, fold, output, recipe, options, names)
         if is_better:
             committee.members[k] = moved.network.cpu()
         return history
 
-    history = [*fitted.history]
+    history = [*fitted.history]  # in the order of the networks, whichever ends first
     if varied and len(data.rows) >= _LEAST_ROWS:
         options.progress.plan(architectures[k].family for k in networks)
         workers = options.threads.workers(len(networks)) if options.concurrent else 1
@@ -159,9 +155,8 @@ class _Anchored:
 
 
 def _anchors(design: Design, rows: Batch, rng: np.random.Generator) -> Batch:
-    x, normalizer = rows.inputs[0], design.normalizer
-    n_labels = torch.tensor(design.reader.n_labels)
-    ranks = rng.random(x.shape)
+    x, n_labels = rows.inputs[0], torch.tensor(design.reader.n_labels)
+    normalizer, ranks = design.normalizer, rng.random(x.shape)
     drawn = (torch.from_numpy(ranks) * n_labels).floor().to(x).where(n_labels > 0, x)
     knots = torch.from_numpy(KNOT_RANKS[:-1].searchsorted(ranks))[:, normalizer.numbers]
     drawn[:, normalizer.numbers] = normalizer.knots.T.gather(0, knots).to(x)
@@ -193,22 +188,19 @@ def _train(
         return metric(fold.data.outputs(network, held.table)[: len(rows)]) if metric else -math.inf
 
     def losses() -> Tensor:
-        return (
-            anchored(fold.data.outputs(moved, held.table), held.table).sum(1, True)
-            * held.table.weight
-        )
+        values = anchored(fold.data.outputs(moved, held.table), held.table)
+        return values.sum(1, keepdim=True) * held.table.weight
 
     def note(**values: Any) -> bool:
         values |= {name: target.in_units(values[name]) for name in ("train_loss", "valid_loss")}
         history.append(entry := names | {"epoch": trainer.epoch} | values)
-        options.progress.advance(
-            fold.number, names["family"], trainer.epoch / recipe.max_epochs, text
-        )
+        show(trainer.epoch / (recipe.max_epochs + 1))
         return options.callback is not None and options.callback(entry)
 
-    text, first_score, gains = f"network {names['network'] + 1}", score(moved), losses()
+    show = partial(options.progress.advance, fold.number, names["family"], text="updating")
+    first_score, gains = score(moved), losses()
     trainer.run(batches, held, note, late, score if metric else None)
-    options.progress.advance(fold.number, names["family"], 1, text)
+    show(1)
     # The best of several epochs would often win by chance, so it must gain two standard errors.
     gains -= losses()
     return history, bool(gains.sum() > 2 * gains.norm()) and trainer.best_score >= first_score
