@@ -65,6 +65,20 @@ def test_claims(tmp_path):
     assert written == {"claims.safetensors", "calibration.png", "reasons.png"}
 
 
+def test_weekly(tmp_path):
+    """Made-up customers with savings make a deposit. In the last fifth, so do all the students."""
+    rng = np.random.default_rng(0)
+    calls = pd.DataFrame({"balance": rng.normal(size=2500), "duration": 0})
+    calls["job"] = rng.choice(["student", "retired", "services"], 2500)
+    keen = (calls.job == "student") & (calls.index >= 2000)
+    calls["y"] = np.where(calls.balance + 4 * keen > rng.normal(1, 0.5, 2500), "yes", "no")
+
+    found = run("weekly", calls, tmp_path, n_trees=8, max_epochs=3)
+    assert 0.1 < found["threshold"] < 0.9
+    assert found["after"] < found["before"] / 2
+    assert {path.name for path in tmp_path.iterdir()} == {"deposits.safetensors", "weekly.png"}
+
+
 def test_read_the_trees(tmp_path):
     weights, rules = run("read_the_trees", tmp_path / "trees.png", steps=100)
     assert set(weights.nlargest(2).index) <= {"bmi", "bp", "s5", "s1", "s3"}

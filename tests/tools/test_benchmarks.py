@@ -23,6 +23,7 @@ from benchmarks import (
     raw_rows,
     reading,
     sweep,
+    updates,
     workloads,
 )
 from tests.estimators.common import table
@@ -139,6 +140,18 @@ def test_a_setting_is_scored_without_the_test_rows(tables):
     data = datasets.load(tables, "adult")
     parts = [*defaults.validation_split(data), accuracy.split(data, 0)[1]]
     assert sorted(row for part in parts for row in part) == list(range(100))
+
+
+def test_updates_are_scored_on_the_rows_that_follow(tmp_path, capsys):
+    X, y = table(400)
+    late = X.day > X.day.quantile(0.6)
+    X.assign(y=y + 5 * late).to_parquet(tmp_path / "rows.parquet")
+    entry = {"file": "rows.parquet", "task": "regression", "target": "y"}
+    (tmp_path / "datasets.json").write_text(json.dumps({"rows": entry}))
+    updates.main(["--data", str(tmp_path), "--tables=rows", "--models=NeuroTree", "--networks=1"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[1] for row in rows] == ["XGBoost", "NeuroTree"]
+    assert all(float(row[3]) < float(row[2]) / 3 for row in rows)
 
 
 def test_deploy_prints_each_way_beside_xgboost(monkeypatch, capsys):
