@@ -96,6 +96,8 @@ def rebuild(
     target = Target(loss, center, scale, bool(document["had_offset"]), float(document["spread"]))
     if "target.class_weights" in stored:
         factors = stored.reals("target.class_weights", len(classes)).numpy()
+        if not (factors.min() >= 0 and 0 < factors.sum() < np.inf):
+            raise ValueError("its class weights are out of range")
         target = replace(target, class_weights=factors)
     architectures = [architecture_from_json(each) for each in document["architectures"]]
     offsets = document["offset_columns"]

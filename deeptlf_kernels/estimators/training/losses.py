@@ -266,7 +266,7 @@ class OwnLoss(Loss):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(unit=float(data.get("unit", 0)))
+        return cls(unit=arguments.real("its loss's unit", data.get("unit", 0), 0))
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "unit": self.unit}
