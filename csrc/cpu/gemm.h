@@ -18,20 +18,24 @@ struct Product {
   T* c;
   int64_t c_stride;
   bool accumulate;
+  const T* bias = nullptr;  // a first term for each row of C
 };
 
+// A last vector that would run past C's row is moved back over its neighbour, since masked stores
+// are slow. Both then hold the same sums in the lanes that they share.
 template <int M, int V, class T>
 DEEPTLF_INLINE void multiply_block(const Product<T>& p, int64_t m, int64_t n) {
   constexpr int W = kLanes<T>;
+  const int64_t last = V == 1 ? 0 : lesser<int64_t>((V - 1) * W, p.n - n - W);
   Vec<T> sum[M][V];
-  DEEPTLF_UNROLL
-  for (int i = 0; i < M * V; ++i) sum[i / V][i % V] = Vec<T>{};
   const T *a = p.a + m * p.a_m_stride, *b = p.b + n;
+  DEEPTLF_UNROLL
+  for (int i = 0; i < M * V; ++i) sum[i / V][i % V] = p.bias ? splat(p.bias[m + i / V]) : Vec<T>{};
   int64_t k = p.k;
   do {
     Vec<T> row[V];
     DEEPTLF_UNROLL
-    for (int v = 0; v < V; ++v) row[v] = load(b + v * W);
+    for (int v = 0; v < V; ++v) row[v] = load(b + (v == V - 1 ? last : v * W));
     DEEPTLF_UNROLL
     for (int i = 0; i < M; ++i) {
       const Vec<T> element = splat(a[i * p.a_m_stride]);
@@ -41,29 +45,38 @@ DEEPTLF_INLINE void multiply_block(const Product<T>& p, int64_t m, int64_t n) {
     a += p.a_k_stride, b += p.b_stride;
   } while (--k);
 
-  T* c = p.c + m * p.c_stride + n;
-  const int64_t tail = p.n - n - (V - 1) * W;
+  const int64_t count = V == 1 ? p.n - n : W;
   auto each = [&](auto act) DEEPTLF_INLINE_LAMBDA {
+    T* c = p.c + m * p.c_stride + n;
     DEEPTLF_UNROLL
-    for (int i = 0; i < M * V; ++i) {
-      act(sum[i / V][i % V], c + i / V * p.c_stride + i % V * W, i % V == V - 1 ? tail : W);
+    for (int i = 0; i < M; ++i, c += p.c_stride) {
+      asm("" : "+r"(c));  // or GCC keeps a pointer for each vector, on the stack
+      DEEPTLF_UNROLL
+      for (int v = 0; v < V; ++v) act(sum[i][v], c + (v == V - 1 ? last : v * W));
     }
   };
-  // All loads come first: one that overlaps a masked store would wait for it to retire.
-  if (p.accumulate) {
-    each([](Vec<T>& s, T* at, int64_t count) DEEPTLF_INLINE_LAMBDA { s += load(at, count); });
+  // All loads come first: none may see the store of a neighbour, or wait for a masked one.
+  if (p.accumulate) each([&](Vec<T>& s, T* at) DEEPTLF_INLINE_LAMBDA { s += load(at, count); });
+  each([&](Vec<T>& s, T* at) DEEPTLF_INLINE_LAMBDA { store(at, s, count); });
+}
+
+// The rows from m on, in `blocks` nearly equal blocks: a short one would wait for its own sums.
+template <int M, int V, class T>
+__attribute__((noinline)) void multiply_rows(const Product<T>& shared, int64_t m, int64_t n,
+                                             int64_t blocks) {
+  const Product<T> p = shared;  // a copy that no store can alias
+  for (; p.m - m > (M - 1) * blocks; m += M, --blocks) multiply_block<M, V>(p, m, n);
+  if constexpr (M > 1) {
+    if (blocks) multiply_rows<M - 1, V>(shared, m, n, blocks);
   }
-  each([](Vec<T>& s, T* at, int64_t count) DEEPTLF_INLINE_LAMBDA { store(at, s, count); });
 }
 
 template <int V, class T>
-__attribute__((noinline)) void multiply_columns(const Product<T> p, int64_t n) {
+DEEPTLF_INLINE void multiply_columns(const Product<T>& p, int64_t n) {
   constexpr int M = V == 1 ? 8 : 6;
-  int64_t m = 0;
-  for (; m + M <= p.m; m += M) multiply_block<M, V>(p, m, n);
-  if (m + 4 <= p.m) multiply_block<4, V>(p, m, n), m += 4;
-  if (m + 2 <= p.m) multiply_block<2, V>(p, m, n), m += 2;
-  if (m < p.m) multiply_block<1, V>(p, m, n);
+  // With AVX2 a short product runs best on eight sums, whose stores then hide behind the next block.
+  const bool low = kVectorBytes == 32 && V == 2 && p.k <= 32;
+  multiply_rows<M, V>(p, 0, n, greater(ceil_div(p.m, M), low * (p.m / 4)));
 }
 
 // k must be positive.

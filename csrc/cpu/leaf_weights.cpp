@@ -9,14 +9,14 @@ namespace {
 // One array in heap order, leaves after nodes. Gradients replace the gates.
 template <class T, bool Backward>
 struct Heap {
-  T* values;
+  T *values, *leaves;
 
   T* at(int64_t node) const { return values + (node - 1) * kLanes<T>; }
   Vec<T> gate(int64_t node, int) const { return load(at(node)); }
-  void gate_gradient(int64_t node, int, Vec<T>, Vec<T> d) const { store(at(node), d); }
-  Vec<T> leaf(int64_t node, Vec<T> reach) const {
-    if (!Backward) store(at(node), reach);
-    return load(at(node));
+  void gradient(int64_t node, int, Vec<T> d, Vec<T>) const { store(at(node), d); }
+  Vec<T> leaf(int64_t index, Vec<T> reach) const {
+    if (!Backward) store(leaves + index * kLanes<T>, reach);
+    return load(leaves + index * kLanes<T>);
   }
 };
 
@@ -28,7 +28,7 @@ void run(const LeafWeightsParams& p, const Threads& threads) {
   parallel_ranges(threads, p.nodes.rows, W, leaves, [&](Range range) {
     const FlushDenormals flush;
     const Scratch<T> scratch((nodes + leaves) * W);
-    const Heap<T, Backward> heap{scratch.data()};
+    const Heap<T, Backward> heap{scratch.data(), scratch.data() + nodes * W};
     for (int64_t row = range.begin; row < range.end; row += W) {
       const int64_t rows = lesser<int64_t>(W, range.end - row);
       rows_to_lanes(p.nodes, row, rows, 0, nodes, heap.at(1), W);

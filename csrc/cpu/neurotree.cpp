@@ -10,7 +10,7 @@ namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
 constexpr int64_t kTile = NeuroTreeParams::kTile;
-constexpr int64_t kBunchLeaves = 48;
+constexpr int64_t kBunchLeaves = 64;
 constexpr int64_t kBlockBytes = 384 * 1024;
 
 // One tree on one vector of rows. Gates and leaves are each a line of kTile values. With a `Single`
@@ -18,8 +18,7 @@ constexpr int64_t kBlockBytes = 384 * 1024;
 template <class T, bool Oblivious, bool Backward, bool Single>
 struct Tree {
   T *gates, *logit_grads, *leaves;  // a full tree's gradients may replace its gates
-  const T* values;
-  int64_t n_leaves;
+  const T* values;      // a vector of each
 
   static int64_t line(int64_t node, int level) { return (Oblivious ? level : node - 1) * kTile; }
 
@@ -27,17 +26,16 @@ struct Tree {
     return load(gates + line(node, level));
   }
 
-  DEEPTLF_INLINE Vec<T> leaf(int64_t node, Vec<T> reach) const {
-    T* at = leaves + (node - n_leaves) * kTile;
-    const Vec<T> value = Single ? splat(values[node - n_leaves]) : Backward ? load(at) : reach;
+  DEEPTLF_INLINE Vec<T> leaf(int64_t index, Vec<T> reach) const {
+    T* at = leaves + index * kTile;
+    const Vec<T> value = Single ? load(values + index * kLanes<T>) : Backward ? load(at) : reach;
     if (Backward || !Single) store(at, reach);
     return value;
   }
 
-  DEEPTLF_INLINE void gate_gradient(int64_t node, int level, Vec<T> gate, Vec<T> derivative) const {
+  DEEPTLF_INLINE void gradient(int64_t node, int level, Vec<T>, Vec<T> grad) const {
     if (!Backward) return;
     T* at = logit_grads + line(node, level);
-    const Vec<T> grad = derivative * (gate - gate * gate);
     store(at, Oblivious ? load(at) + grad : grad);
   }
 };
@@ -51,11 +49,13 @@ struct Sums {
 template <class T, bool Backward>
 class Worker {
   static constexpr int W = kLanes<T>;
+  // An odd number of cache lines, so that a column of a tile spreads over all sets of the cache.
+  static constexpr int64_t kStride = kTile + 64 / sizeof(T);
   using Grad = GradTile<T, kTile>;
 
   struct Tile {
     int64_t rows, lanes;
-    T *x, *by_row;  // [feature or output][kTile]
+    T *x, *by_row;  // [feature or output][kStride]
     T* x_rows;      // row-major and padded
     Grad grad;
   };
@@ -69,11 +69,13 @@ class Worker {
         oblivious_(p.gates != leaves_ - 1),
         bunch_(greater<int64_t>(1, kBunchLeaves / leaves_)),
         by_row_width_(Backward ? features_ : p.outputs),
-        tile_size_(kTile * (features_ + by_row_width_) +
+        tile_size_(kStride * (features_ + by_row_width_) +
                    Backward * (kTile * padded(features_) + Grad::size(p.outputs))),
         block_(lesser<int64_t>(8, ceil_div(kBlockBytes, tile_size_ * sizeof(T)))),
         gates_(bunch_ * p.gates * kTile * (oblivious_ ? 2 : 1)),
         reach_(bunch_ * leaves_ * kTile),
+        scaled_(bunch_ * p.gates * (features_ + 1)),
+        values_(bunch_ * leaves_ * W),
         tiles_(lesser(block_, ceil_div(p.x.rows, kTile)) * tile_size_) {}
 
   void run(Range rows, Range trees) {
@@ -84,9 +86,10 @@ class Worker {
       };
       each_tile([&](const Tile& t, int64_t row) { read(t, row); });
       for (int64_t tree = trees.begin; tree < trees.end; tree += bunch_) {
+        const int64_t count = lesser(bunch_, trees.end - tree);
+        prepare(tree, count);
         each_tile([&](const Tile& t, int64_t row) {
-          step(t, row, tree, lesser(bunch_, trees.end - tree), row > rows.begin,
-               tree > trees.begin);
+          step(t, row, tree, count, row > rows.begin, tree > trees.begin);
         });
       }
       if (sums_.by_row) each_tile([&](const Tile& t, int64_t row) { write(t, row); });
@@ -99,16 +102,16 @@ class Worker {
   Tile tile(int64_t offset, int64_t rows_left) const {
     Tile t{lesser(kTile, rows_left), padded(lesser(kTile, rows_left))};
     t.x = tiles_.data() + offset / kTile * tile_size_;
-    t.by_row = t.x + features_ * kTile;
+    t.by_row = t.x + features_ * kStride;
     if (Backward) {
-      t.x_rows = t.by_row + by_row_width_ * kTile;
+      t.x_rows = t.by_row + by_row_width_ * kStride;
       t.grad = {t.x_rows + padded(features_) * kTile, t.rows, p_.outputs};
     }
     return t;
   }
 
   void read(const Tile& t, int64_t row) const {
-    rows_to_lanes(p_.x, row, t.rows, 0, features_, t.x, kTile);
+    rows_to_lanes(p_.x, row, t.rows, 0, features_, t.x, kStride);
     if (!Backward) return;
     t.grad.read(p_.grad, row, T(1) / p_.trees);
     pad_rows(p_.x, row, t.rows, 0, features_, T(1), t.x_rows, padded(features_));
@@ -116,44 +119,46 @@ class Worker {
 
   void write(const Tile& t, int64_t row) const {
     for (int64_t r = 0; !Backward && r < t.lanes; r += W) {
-      for (T* at = t.by_row + r; at < t.by_row + p_.outputs * kTile; at += kTile) {
+      for (T* at = t.by_row + r; at < t.by_row + p_.outputs * kStride; at += kStride) {
         store(at, load(at) * (T(1) / p_.trees));
       }
     }
-    lanes_to_rows(t.by_row, kTile, t.rows, by_row_width_, sums_.by_row + row * by_row_width_,
+    lanes_to_rows(t.by_row, kStride, t.rows, by_row_width_, sums_.by_row + row * by_row_width_,
                   by_row_width_);
   }
 
-  // Logits become gates, four vectors at a time where there are as many: their divisions overlap.
-  void open_gates(const T* bias, int64_t count, int64_t lanes, T* out) const {
-    const T* line = gates_.data();
-    for (int64_t g = 0; g < count; ++g, line += kTile, out += kTile) {
-      const T shift = bias[g];
-      auto gate = [&](int64_t r)
-                      DEEPTLF_INLINE_LAMBDA { return sigmoid<T>(load(line + r) + shift); };
-      int64_t r = 0;
-      for (; r + 4 * W <= lanes; r += 4 * W) {
-        const Vec<T> four[] = {gate(r), gate(r + W), gate(r + 2 * W), gate(r + 3 * W)};
-        for (int i = 0; i < 4; ++i) store(out + r + i * W, four[i]);
-      }
-      for (; r < lanes; r += W) store(out + r, gate(r));
+  // What a block's tiles share: gates whose logits are powers of two, and single leaves as vectors.
+  void prepare(int64_t tree, int64_t trees) const {
+    auto scale = [](const void* from, int64_t first, int64_t n, T* __restrict to) {
+      for (int64_t i = 0; i < n; ++i) to[i] = static_cast<const T*>(from)[first + i] * kMinusLog2E<T>;
+    };
+    if (!Backward || !p_.kept) {
+      const int64_t gate = tree * p_.gates, G = trees * p_.gates;
+      scale(p_.weight, gate * features_, G * features_, scaled_.data());
+      scale(p_.bias, gate, G, scaled_.data() + G * features_);
+    }
+    const T* values = static_cast<const T*>(p_.leaves) + tree * leaves_;
+    T* vectors = values_.data();
+    for (int64_t i = 0, n = p_.outputs == 1 ? trees * leaves_ : 0; i < n; ++i) {
+      store(vectors + i * W, splat(values[i]));
     }
   }
 
   template <bool Oblivious, bool Single>
-  void walk(const Tile t, int64_t trees, const T* values, T* gates, T* logit_grads) const {
-    for (int64_t i = 0; i < trees; ++i, values += leaves_) {
+  __attribute__((noinline)) void walk(const Tile t, int64_t trees, T* gates, T* logit_grads) const {
+    const int64_t depth = p_.depth, gate_stride = p_.gates * kTile, leaves = leaves_;
+    T *reach = reach_.data(), *values = values_.data();
+    for (int64_t i = 0; i < trees; ++i) {
       for (int64_t r = 0; r < t.lanes; r += W) {
-        const int64_t gate = i * p_.gates * kTile + r;
-        const Tree<T, Oblivious, Backward, Single> tree{gates + gate, logit_grads + gate,
-                                                        reach_.data() + i * leaves_ * kTile + r,
-                                                        values, leaves_};
+        const int64_t gate = i * gate_stride + r;
+        const Tree<T, Oblivious, Backward, Single> tree{
+            gates + gate, logit_grads + gate, reach + i * leaves * kTile + r, values + i * leaves * W};
         if constexpr (Backward) {
-          fold(tree, p_.depth, Single ? load(t.grad.lines + r) : splat(T(1)));
+          fold(tree, depth, Single ? load(t.grad.lines + r) : splat(T(1)));
         } else if constexpr (Single) {
-          store(t.by_row + r, load(t.by_row + r) + fold(tree, p_.depth, Vec<T>{}));
+          store(t.by_row + r, load(t.by_row + r) + fold(tree, depth, Vec<T>{}));
         } else {
-          descend(tree, p_.depth, splat(T(1)));
+          descend(tree, depth, splat(T(1)));
         }
       }
     }
@@ -164,20 +169,23 @@ class Worker {
     const int64_t F = features_, P = p_.outputs, G = trees * p_.gates, L = trees * leaves_;
     const int64_t gate = tree * p_.gates, leaf = tree * leaves_, lanes = t.lanes;
     const T* weight = static_cast<const T*>(p_.weight) + gate * F;
-    const T* bias = static_cast<const T*>(p_.bias) + gate;
     const T* values = static_cast<const T*>(p_.leaves) + leaf * P;
     T *logits = gates_.data(), *reach = reach_.data(), *kept = static_cast<T*>(p_.kept);
     T* gates = kept ? kept + row * p_.trees * p_.gates + gate * kTile : logits;
     T* grads = Backward && oblivious_ ? logits + G * kTile : logits;
 
     if (!Backward || !kept) {
-      multiply<T>({G, lanes, F, weight, F, 1, t.x, kTile, logits, kTile, false});
-      open_gates(bias, G, lanes, gates);
+      const T* scaled = scaled_.data();
+      multiply<T>({G, lanes, F, scaled, F, 1, t.x, kStride, logits, kTile, false, scaled + G * F});
+      if (lanes == kTile) open_gates(logits, G * kTile, gates);
+      for (int64_t at = 0; lanes < kTile && at < G * kTile; at += kTile) {
+        open_gates(logits + at, lanes, gates + at);
+      }
     }
     if (Backward && oblivious_) memset(grads, 0, G * kTile * sizeof(T));
     auto walk_all = [&]<bool Single>() {
-      oblivious_ ? walk<true, Single>(t, trees, values, gates, grads)
-                 : walk<false, Single>(t, trees, values, gates, grads);
+      oblivious_ ? walk<true, Single>(t, trees, gates, grads)
+                 : walk<false, Single>(t, trees, gates, grads);
     };
     if (P == 1) {
       if (!Backward && !more_trees) memset(t.by_row, 0, kTile * sizeof(T));
@@ -190,14 +198,14 @@ class Worker {
       t.grad.add_to_leaves(reach, L, sums_.leaves + leaf * P, more_rows);
     } else {
       walk_all.template operator()<false>();
-      return multiply<T>({P, lanes, L, values, 1, P, reach, kTile, t.by_row, kTile, more_trees});
+      return multiply<T>({P, lanes, L, values, 1, P, reach, kTile, t.by_row, kStride, more_trees});
     }
 
     sum_lines<kTile>(grads, G, lanes, nullptr, sums_.bias + gate, 1, more_rows);
     multiply<T>({G, F, t.rows, grads, kTile, 1, t.x_rows, padded(F), sums_.weight + gate * F, F,
                  more_rows});
     if (sums_.by_row) {
-      multiply<T>({F, lanes, G, weight, 1, F, grads, kTile, t.by_row, kTile, more_trees});
+      multiply<T>({F, lanes, G, weight, 1, F, grads, kTile, t.by_row, kStride, more_trees});
     }
   }
 
@@ -206,7 +214,7 @@ class Worker {
   const int64_t features_, leaves_;
   const bool oblivious_;
   const int64_t bunch_, by_row_width_, tile_size_, block_;
-  const Scratch<T> gates_, reach_, tiles_;
+  const Scratch<T> gates_, reach_, scaled_, values_, tiles_;
 };
 
 template <class T, bool Backward>
