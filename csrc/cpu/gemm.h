@@ -74,7 +74,8 @@ __attribute__((noinline)) void multiply_rows(const Product<T>& shared, int64_t m
 template <int V, class T>
 DEEPTLF_INLINE void multiply_columns(const Product<T>& p, int64_t n) {
   constexpr int M = V == 1 ? 8 : 6;
-  // With AVX2 a short product runs best on eight sums, whose stores then hide behind the next block.
+  // With AVX2 a short product runs best on eight sums, whose stores then hide behind the next
+  // block.
   const bool low = kVectorBytes == 32 && V == 2 && p.k <= 32;
   multiply_rows<M, V>(p, 0, n, greater(ceil_div(p.m, M), low * (p.m / 4)));
 }

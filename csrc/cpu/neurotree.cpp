@@ -18,7 +18,7 @@ constexpr int64_t kBlockBytes = 384 * 1024;
 template <class T, bool Oblivious, bool Backward, bool Single>
 struct Tree {
   T *gates, *logit_grads, *leaves;  // a full tree's gradients may replace its gates
-  const T* values;      // a vector of each
+  const T* values;                  // a vector of each
 
   static int64_t line(int64_t node, int level) { return (Oblivious ? level : node - 1) * kTile; }
 
@@ -130,7 +130,8 @@ class Worker {
   // What a block's tiles share: gates whose logits are powers of two, and single leaves as vectors.
   void prepare(int64_t tree, int64_t trees) const {
     auto scale = [](const void* from, int64_t first, int64_t n, T* __restrict to) {
-      for (int64_t i = 0; i < n; ++i) to[i] = static_cast<const T*>(from)[first + i] * kMinusLog2E<T>;
+      for (int64_t i = 0; i < n; ++i)
+        to[i] = static_cast<const T*>(from)[first + i] * kMinusLog2E<T>;
     };
     if (!Backward || !p_.kept) {
       const int64_t gate = tree * p_.gates, G = trees * p_.gates;
@@ -151,8 +152,9 @@ class Worker {
     for (int64_t i = 0; i < trees; ++i) {
       for (int64_t r = 0; r < t.lanes; r += W) {
         const int64_t gate = i * gate_stride + r;
-        const Tree<T, Oblivious, Backward, Single> tree{
-            gates + gate, logit_grads + gate, reach + i * leaves * kTile + r, values + i * leaves * W};
+        const Tree<T, Oblivious, Backward, Single> tree{gates + gate, logit_grads + gate,
+                                                        reach + i * leaves * kTile + r,
+                                                        values + i * leaves * W};
         if constexpr (Backward) {
           fold(tree, depth, Single ? load(t.grad.lines + r) : splat(T(1)));
         } else if constexpr (Single) {

@@ -1,8 +1,8 @@
 // The arithmetic of a complete soft tree, depth first, on a vector of rows. Nodes are numbered
 // from 1 in heap order. The last levels are unrolled, so partial results stay in registers.
 //
-// A Tree provides gate(node, level), the share that goes to the first child, and leaf(index, reach),
-// where leaves are numbered from 0.
+// A Tree provides gate(node, level), the share that goes to the first child, and leaf(index,
+// reach), where leaves are numbered from 0.
 #pragma once
 
 #include "cpu/simd.h"
@@ -61,14 +61,16 @@ DEEPTLF_INLINE V fold_unrolled(const Tree& tree, int64_t base, int level, V reac
   if constexpr (Levels == 0) {
     return tree.leaf(base - (int64_t(1) << level) + offset, reach);
   } else {
-    return fold_node(tree, base + offset, level, reach, [&](int side, V share) DEEPTLF_INLINE_LAMBDA {
-      return fold_unrolled<Levels - 1>(tree, 2 * base, level + 1, share, 2 * offset + side);
-    });
+    return fold_node(
+        tree, base + offset, level, reach, [&](int side, V share) DEEPTLF_INLINE_LAMBDA {
+          return fold_unrolled<Levels - 1>(tree, 2 * base, level + 1, share, 2 * offset + side);
+        });
   }
 }
 
 template <class Tree, class V>
-__attribute__((noinline)) V fold_deep(const Tree& shared, int levels, V reach, int64_t node, int level) {
+__attribute__((noinline)) V fold_deep(const Tree& shared, int levels, V reach, int64_t node,
+                                      int level) {
   const Tree tree = shared;  // a copy that no store can alias
   if (levels == 4) return fold_unrolled<4>(tree, node, level, reach);
   return fold_node(tree, node, level, reach, [&](int side, V share) {

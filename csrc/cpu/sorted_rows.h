@@ -11,19 +11,25 @@ struct SortedRows {
   // Each bin ends in a mispredicted branch, which takes this many rows to repay.
   static constexpr int kRowsPerBin = 8;
 
-  // Bin b holds row[start[b]] up to row[start[b + 1]], counted from the range's beginning.
-  uint16_t start[kGradRows / kRowsPerBin + 2], row[kGradRows];
+  // A list for each bin, of rows counted from the range's beginning. It ends in -1.
+  int16_t first[kGradRows / kRowsPerBin], next[kGradRows];
 
   static bool repay(const Group& group, Range rows) {
     return int64_t(kRowsPerBin) * group.n_bins() <= rows.end - rows.begin;
   }
 
-  // A stable counting sort, of at most kGradRows rows that `repay` it.
-  void sort(const Bins& bins, const Group& group, int32_t g, Range rows) {
-    memset(start, 0, sizeof start);
-    bins.each_row(g, rows, [&](int64_t, int32_t bin) { ++start[bin + 2]; });
-    for (int32_t bin = 2; bin <= group.n_bins(); ++bin) start[bin] += start[bin - 1];
-    bins.each_row(g, rows, [&](int64_t i, int32_t bin) { row[start[bin + 1]++] = uint16_t(i); });
+  // Of at most kGradRows rows that `repay` it.
+  void sort(const Bins& bins, int32_t g, Range rows) {
+    memset(first, -1, sizeof first);
+    bins.each_row(g, rows, [&](int64_t i, int32_t bin) {
+      next[i] = first[bin];
+      first[bin] = int16_t(i);
+    });
+  }
+
+  template <class F>
+  DEEPTLF_INLINE void each_row(int32_t bin, const F& body) const {
+    for (int64_t row = first[bin]; row >= 0; row = next[row]) body(row);
   }
 };
 

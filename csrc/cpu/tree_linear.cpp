@@ -1,9 +1,9 @@
-// An output to a lane, one chunk of the table at a time (TableShape), so that a chunk is built and
-// read while it is in the L2 cache. Rows are binned a block at a time, once for all chunks.
+// An output to a lane, one chunk of the table at a time (TableShape). A bunch of groups is built
+// and read while it is in the L2 cache. Rows are binned a block at a time, once for all chunks.
 //
 // The backward pass adds the gradient into a histogram over one group's bins, in the L1 cache, and
-// folds it back to the nodes. Both passes are bound by the L2 cache's bandwidth. Threads own whole
-// (chunk, group) pairs, so no sum is shared.
+// folds it back to the nodes. In both passes the rows are bound by the L2 cache's bandwidth, and
+// the nodes by the latency of memory. Threads own whole (chunk, group) pairs, so no sum is shared.
 #include <numeric>
 
 #include "cpu/sorted_rows.h"
@@ -11,7 +11,10 @@
 namespace deeptlf::cpu::DEEPTLF_ISA {
 namespace {
 
-constexpr int kPrefetchEntries = 16;
+constexpr int kPrefetchEntries = 12;
+// Between two bunches, the sums of up to kSumRows rows wait in memory. Fewer groups do not repay
+// that.
+constexpr int64_t kBunchBytes = 128 * 1024, kLeastGroups = 4, kSumRows = 1024;
 
 // One row of a chunk of the table, in registers.
 template <class T, int Width>
@@ -31,12 +34,21 @@ struct Line {
     return make([&](int i) DEEPTLF_INLINE_LAMBDA { return load(from + i * W, n - i * W); });
   }
   DEEPTLF_INLINE void write(T* to, int64_t n = Width) const {
-    DEEPTLF_UNROLL
-    for (int i = 0; i < V; ++i) store(to + i * W, v[i], n - i * W);
+    auto put = [&](int64_t count) DEEPTLF_INLINE_LAMBDA {
+      DEEPTLF_UNROLL
+      for (int i = 0; i < V; ++i) store(to + i * W, v[i], count - i * W);
+    };
+    n == Width ? put(Width) : put(n);
   }
   DEEPTLF_INLINE Line plus(const Line& other, T sign = 1) const {
     return make([&](int i) DEEPTLF_INLINE_LAMBDA { return v[i] + sign * other.v[i]; });
   }
+};
+
+template <class T>
+struct Lines {
+  T* data;
+  int64_t stride, width;
 };
 
 template <class T, int Width>
@@ -51,42 +63,103 @@ struct Chunk {
         column(index * Width),
         columns(lesser<int64_t>(Width, p.outputs - column)) {}
 
-  // Entries visit the weights in no order that the hardware could foresee.
-  DEEPTLF_INLINE void prefetch(const T* weight, int64_t entry) const {
-    const T* row = weight + forest.entry(bounded(entry, forest.n_entries - 1)).node * outputs;
+  static DEEPTLF_INLINE void prefetch(const T* line) {
     DEEPTLF_UNROLL
-    for (int i = 0; i < Width; i += 64 / sizeof(T)) __builtin_prefetch(row + column + i);
+    for (int i = 0; i < Width; i += 64 / sizeof(T)) __builtin_prefetch(line + i);
   }
 
-  // A group's gaps take up to half of its entries, so their row is left out unless has_gap(group).
+  // An entry's part of the weights, or of their gradient. Its place is nothing that the hardware
+  // could foresee. Any index will do.
+  template <class U>
+  DEEPTLF_INLINE U* line_of(U* weight, int64_t entry) const {
+    return weight + forest.entry(bounded(entry, forest.n_entries - 1)).node * outputs + column;
+  }
+
+  // The entries of a group's bins from `bin` on.
+  DEEPTLF_INLINE Range entries_from(const Group& group, int32_t bin) const {
+    return {forest.first_entry(group.first_bin + bin),
+            forest.first_entry(group.first_bin + group.n_bins())};
+  }
+
+  // Calls body(entry, bin) for a numeric group's cuts. Each has an entry, and there is no loop over
+  // a bin's own, whose end would be mispredicted.
   template <class F>
-  void build(const T* weight, T* table, const F& has_gap) const {
-    for (int32_t g = 0; g < forest.n_groups; ++g) {
-      const Group group = forest.group(g);
-      Row parent{};
-      for (int32_t i = has_gap(g) ? kMissingBin : kBaseBin; i < group.n_bins(); ++i) {
-        const int32_t bin = group.first_bin + i, end = forest.first_entry(bin + 1);
-        Row sum = parent;
-        for (int32_t e = forest.first_entry(bin); e < end; ++e) {
-          prefetch(weight, e + kPrefetchEntries);
-          const auto [node, subtract] = forest.entry(e);
-          sum = sum.plus(Row::read(weight + node * outputs + column, columns), subtract ? -1 : 1);
-        }
-        sum.write(table + int64_t(bin) * Width);
-        if (i == kBaseBin || (i > kBaseBin && !group.categorical())) parent = sum;
-      }
+  DEEPTLF_INLINE void each_cut_entry(const Group& group, const F& body) const {
+    auto [e, end] = entries_from(group, kFirstCutBin);
+    for (int32_t bin = group.first_bin + kFirstCutBin; e < end;) {
+      body(e, bin);
+      bin += ++e >= forest.first_entry(bin + 1);
     }
   }
 
-  void look_up(const T* table, const Bins& bins, Range rows, const T* bias, T* out) const {
-    const Row start = bias ? Row::read(bias + column, columns) : Row{};
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const int32_t* bin = bins.at(row, 0);
-      Row sum = start;
-      for (int32_t g = 0; g < forest.n_groups; ++g, bin += kBinRows) {
-        sum = sum.plus(Row::read(table + int64_t(*bin) * Width));
+  DEEPTLF_INLINE Row plus_entries(Row sum, const T* weight, int32_t bin) const {
+    for (int32_t e = forest.first_entry(bin), end = forest.first_entry(bin + 1); e < end; ++e) {
+      prefetch(line_of(weight, e + kPrefetchEntries));
+      sum = sum.plus(Row::read(line_of(weight, e), columns), forest.entries[e] < 0 ? -1 : 1);
+    }
+    return sum;
+  }
+
+  // The rows of a group's bins. Its gaps take up to half of its entries, so they need `has_gap`.
+  void build(int32_t g, const T* weight, bool has_gap, T* table) const {
+    const Chunk self = *this;  // a copy that no store can alias
+    const Group group = forest.group(g);
+    auto row = [&](int64_t bin) { return table + bin * Width; };
+    const int32_t gap = group.first_bin + kMissingBin, base = group.first_bin + kBaseBin;
+    if (has_gap) self.plus_entries({}, weight, gap).write(row(gap));
+    Row sum = self.plus_entries({}, weight, base);
+    sum.write(row(base));
+    if (group.categorical()) {
+      for (int32_t bin = base + 1; bin <= base + group.n_cuts; ++bin) {
+        self.plus_entries(Row::read(row(base)), weight, bin).write(row(bin));
       }
-      sum.write(out + row * outputs + column, columns);
+      return;
+    }
+    const int64_t end = entries_from(group, kFirstCutBin).end;
+    const int64_t next_gaps = entries_from(forest.group(g + 1), kBaseBin).begin - end;
+    self.each_cut_entry(group, [&](int64_t e, int64_t bin) DEEPTLF_INLINE_LAMBDA {
+      const int64_t ahead = e + kPrefetchEntries;
+      prefetch(self.line_of(weight, ahead + (ahead >= end) * next_gaps));
+      sum = sum.plus(Row::read(self.line_of(weight, e), self.columns));
+      sum.write(row(bin));
+    });
+  }
+
+  // to[i] = from[i] + the table's lines for the i-th row in these groups.
+  __attribute__((noinline)) void look_up(const T* table, const Bins& bins, Range groups, Range rows,
+                                         const T* from, int64_t from_stride, Lines<T> to) const {
+    const int64_t span = (groups.end - groups.begin) * kBinRows;
+    auto add = [&]<int N>(int64_t row) DEEPTLF_INLINE_LAMBDA {
+      const int32_t* bin = bins.at(row, groups.begin);
+      Row sums[N];
+      DEEPTLF_UNROLL
+      for (int i = 0; i < N; ++i, from += from_stride) {
+        sums[i] = Row::read(from);
+        if (to.stride > Width) prefetch(to.data + (i + 8) * to.stride);
+      }
+      for (int64_t at = 0; at < span; at += kBinRows) {
+        DEEPTLF_UNROLL
+        for (int i = 0; i < N; ++i) {
+          sums[i] = sums[i].plus(Row::read(table + int64_t(bin[at + i]) * Width));
+        }
+      }
+      DEEPTLF_UNROLL
+      for (int i = 0; i < N; ++i, to.data += to.stride) sums[i].write(to.data, to.width);
+    };
+    // Narrow lines take several rows at a time, whose additions overlap.
+    constexpr int kTogether = Row::V <= 2 ? 4 : Row::V <= 4 ? 2 : 1;
+    int64_t row = rows.begin;
+    for (; row + kTogether <= rows.end; row += kTogether) add.template operator()<kTogether>(row);
+    for (; row < rows.end; ++row) add.template operator()<1>(row);
+  }
+
+  // Rows of this chunk of the gradient, side by side.
+  void gather(const Matrix grad, int64_t row, int64_t rows, T* to) const {
+    if (grad.column_stride != 1) return pad_rows(grad, row, rows, column, columns, T(1), to, Width);
+    const T* from = grad.at<T>(row, column);
+    for (int64_t r = 0, count = columns; r < rows; ++r, from += grad.row_stride) {
+      prefetch(from + kPrefetchEntries * grad.row_stride);
+      Row::read(from, count).write(to + r * Width);
     }
   }
 
@@ -97,61 +170,120 @@ struct Chunk {
     });
   }
 
-  // The same sums as `count`, in the same order. No node goes right below its group's first cut.
-  void count(const SortedRows& sorted, const Group& group, const T* grad, T* histogram) const {
+  // The same sums as `count`. No node goes right below its group's first cut.
+  void count(const SortedRows& sorted, const Group group, const T* grad, bool begun,
+             T* histogram) const {
     for (int32_t bin = 0; bin < group.n_bins(); ++bin, histogram += Width) {
-      if (bin == kBaseBin && !group.categorical()) continue;
-      Row sum = Row::read(histogram);
-      for (int i = sorted.start[bin], end = sorted.start[bin + 1]; i < end; ++i) {
-        sum = sum.plus(Row::read(grad + int64_t(sorted.row[i]) * Width));
+      Row sum = begun ? Row::read(histogram) : Row{};
+      if (bin != kBaseBin || group.categorical()) {
+        sorted.each_row(bin, [&](int64_t row) DEEPTLF_INLINE_LAMBDA {
+          sum = sum.plus(Row::read(grad + row * Width));
+        });
       }
       sum.write(histogram);
     }
   }
 
+  DEEPTLF_INLINE void add_to_entries(const T* sum, int32_t bin, T* grad_weight) const {
+    for (int32_t e = forest.first_entry(bin), end = forest.first_entry(bin + 1); e < end; ++e) {
+      prefetch(line_of(grad_weight, e + kPrefetchEntries));
+      T* at = line_of(grad_weight, e);
+      Row::read(at, columns)
+          .plus(Row::read(sum), forest.entries[e] < 0 ? -1 : 1)
+          .write(at, columns);
+    }
+  }
+
   // `build`, transposed. A numeric node has one entry among the cuts, which come first here, so
   // with `overwrite` its gradient needs no initial value.
-  void fold(const Group& group, const T* histogram, bool has_gap, bool overwrite,
-            T* grad_weight) const {
-    Row below{};
-    for (int32_t i = group.n_bins() - 1; i >= (has_gap ? kMissingBin : kBaseBin); --i) {
-      Row sum = Row::read(histogram + int64_t(i) * Width);
-      if (i >= kBaseBin) below = below.plus(sum);
-      if (i == kBaseBin || (i > kBaseBin && !group.categorical())) sum = below;
-      const int32_t bin = group.first_bin + i, begin = forest.first_entry(bin);
-      for (int32_t e = forest.first_entry(bin + 1) - 1; e >= begin; --e) {
-        prefetch(grad_weight, e - kPrefetchEntries);
-        const auto [node, subtract] = forest.entry(e);
-        T* at = grad_weight + node * outputs + column;
-        const Row old = overwrite && i >= kFirstCutBin ? Row{} : Row::read(at, columns);
-        old.plus(sum, subtract ? -1 : 1).write(at, columns);
+  void fold(const Group group, T* histogram, bool has_gap, bool overwrite, T* grad_weight) const {
+    const Chunk self = *this;  // a copy that no store can alias
+    auto row = [&](int64_t bin) { return histogram + (bin - group.first_bin) * Width; };
+    const int32_t gap = group.first_bin + kMissingBin, base = group.first_bin + kBaseBin;
+    Row above{};
+    for (int32_t bin = base + group.n_cuts; bin >= base; --bin) {
+      above = above.plus(Row::read(row(bin)));
+      if (bin == base || !group.categorical()) above.write(row(bin));
+    }
+    if (group.categorical()) {
+      for (int32_t bin = base + group.n_cuts; bin >= base; --bin) {
+        self.add_to_entries(row(bin), bin, grad_weight);
+      }
+    } else {
+      const int64_t last = entries_from(group, kFirstCutBin).end - 1;
+      self.each_cut_entry(group, [&](int64_t e, int64_t bin) DEEPTLF_INLINE_LAMBDA {
+        prefetch(self.line_of(grad_weight, lesser(e + kPrefetchEntries, last)));
+        T* at = self.line_of(grad_weight, e);
+        const Row sum = Row::read(row(bin));
+        (overwrite ? sum : sum.plus(Row::read(at, self.columns))).write(at, self.columns);
+      });
+    }
+    if (has_gap) self.add_to_entries(row(gap), gap, grad_weight);
+  }
+};
+
+// Whether any of a block's rows may lack each group's value.
+struct Gaps : Scratch<bool> {
+  Gaps(const Bins& bins, int64_t rows, int32_t groups) : Scratch(groups) {
+    for (int32_t g = 0; g < groups; ++g) data()[g] = bins.may_have_gap(rows, g);
+  }
+};
+
+// The end of the bunch of groups that begins at g. None has a bin before g's, even if it is forged.
+inline int32_t end_of_bunch(const ForestView& forest, int32_t g, int64_t line_bytes) {
+  int32_t end = g + 1;
+  for (; end < forest.n_groups; ++end) {
+    const int64_t bytes = (forest.group(end).first_bin - forest.group(g).first_bin) * line_bytes;
+    if (bytes < 0 || (bytes >= kBunchBytes && end - g >= kLeastGroups)) break;
+  }
+  return end;
+}
+
+// Some chunks of the result, for some rows of the block whose result is `out`.
+template <class T, int Width>
+void forward_part(const TreeLinearParams& p, const Bins& bins, const Gaps& gaps, Range chunks,
+                  Range rows, T* out) {
+  const T *weight = static_cast<const T*>(p.weight), *bias = static_cast<const T*>(p.bias);
+  const int64_t size = TableShape(p.forest, p.outputs).chunk_size(), n_rows = rows.end - rows.begin;
+  const Scratch<T> own(weight ? size : 0), sums(weight ? lesser(n_rows, kSumRows) * Width : 0);
+  for (int64_t c = chunks.begin; c < chunks.end; ++c) {
+    const Chunk<T, Width> chunk(p, c);
+    using Row = Line<T, Width>;
+    alignas(64) T start[Width];
+    (bias ? Row::read(bias + chunk.column, chunk.columns) : Row{}).write(start);
+    for (int64_t row = rows.begin; row < rows.end; row += kSumRows) {
+      const Lines<T> result{out + row * p.outputs + chunk.column, p.outputs, chunk.columns};
+      for (int32_t g = 0, end = p.forest.n_groups; g < p.forest.n_groups; g = end) {
+        T* table = weight ? own.data() : static_cast<T*>(p.table) + c * size;
+        if (weight) end = end_of_bunch(p.forest, g, sizeof start);
+        // With one pass over the rows, all bunches can use the same, warm, memory.
+        if (weight && n_rows <= kSumRows) table -= int64_t(p.forest.group(g).first_bin) * Width;
+        for (int32_t i = g; weight && row == rows.begin && i < end; ++i) {
+          chunk.build(i, weight, gaps.data()[i], table);
+        }
+        chunk.look_up(table, bins, {g, end}, {row, lesser(row + kSumRows, rows.end)},
+                      g ? sums.data() : start, g ? Width : 0,
+                      end < p.forest.n_groups ? Lines<T>{sums.data(), Width, Width} : result);
       }
     }
   }
-};
+}
 
 template <class T, int Width>
 void forward(const TreeLinearParams& p, const Threads& threads) {
   const TableShape shape(p.forest, p.outputs);
   const Bins bins(p);
   bins.each_block(threads, [&](int64_t first, int64_t rows) {
+    const Gaps gaps(bins, rows, p.weight ? p.forest.n_groups : 0);
     const int64_t lines = rows * p.forest.n_groups + (p.weight ? 4 * shape.bins : 0);
     const int64_t tasks = threads_for(threads, lines * shape.chunks * Width / 8.0);
     // Threads that share a chunk each build it, so they divide the chunks if that comes out even.
     const int64_t chunk_parts = std::gcd(tasks, shape.chunks);
-    const int64_t row_parts = lesser(tasks / chunk_parts, rows);
+    const int64_t row_parts = lesser(tasks / chunk_parts, ceil_div(rows, kBinRows));
     parallel(threads, chunk_parts * row_parts, [&](int64_t task) {
-      const Scratch<T> own(p.weight ? shape.chunk_size() : 0);
-      const Range chunks = share(shape.chunks, task / row_parts, chunk_parts);
-      for (int64_t c = chunks.begin; c < chunks.end; ++c) {
-        const Chunk<T, Width> chunk(p, c);
-        T* table = p.weight ? own.data() : static_cast<T*>(p.table) + c * shape.chunk_size();
-        if (p.weight)
-          chunk.build(static_cast<const T*>(p.weight), table,
-                      [&](int32_t g) { return bins.may_have_gap(rows, g); });
-        chunk.look_up(table, bins, share(rows, task % row_parts, row_parts),
-                      static_cast<const T*>(p.bias), static_cast<T*>(p.out) + first * p.outputs);
-      }
+      forward_part<T, Width>(p, bins, gaps, share(shape.chunks, task / row_parts, chunk_parts),
+                             share(rows, task % row_parts, row_parts, kBinRows),
+                             static_cast<T*>(p.out) + first * p.outputs);
     });
   });
 }
@@ -169,6 +301,7 @@ void backward(const TreeLinearParams& p, const Threads& threads) {
   const bool sorts = shape.chunks > 1;
   const Scratch<SortedRows> sorted(sorts * ceil_div(bins.block(), kGradRows) * groups);
   bins.each_block(threads, [&](int64_t first, int64_t rows) {
+    const Gaps gaps(bins, rows, groups);
     const int64_t n_sorted = ceil_div(rows, kGradRows) * groups;
     if (sorts)
       parallel_ranges(threads, n_sorted, 1, 6.0 * lesser(rows, kGradRows), [&](Range range) {
@@ -176,7 +309,7 @@ void backward(const TreeLinearParams& p, const Threads& threads) {
           const int64_t row = i / groups * kGradRows, g = i % groups;
           const Range part{row, lesser(row + kGradRows, rows)};
           const Group group = p.forest.group(g);
-          if (SortedRows::repay(group, part)) sorted.data()[i].sort(bins, group, g, part);
+          if (SortedRows::repay(group, part)) sorted.data()[i].sort(bins, g, part);
         }
       });
     const double cycles = (rows + 4.0 * shape.bins / groups) * Width / 6;
@@ -186,23 +319,22 @@ void backward(const TreeLinearParams& p, const Threads& threads) {
         const Chunk<T, Width> chunk(p, c);
         for (int64_t row = 0; row < rows; row += kGradRows) {
           const Range part{row, lesser(row + kGradRows, rows)};
-          pad_rows(p.grad, first + row, part.end - row, chunk.column, chunk.columns, T(1),
-                   grad.data(), Width);
+          chunk.gather(p.grad, first + row, part.end - row, grad.data());
           const int64_t end = lesser(pairs.end - c * groups, groups);
           for (int64_t g = greater<int64_t>(pairs.begin - c * groups, 0); g < end; ++g) {
             const Group group = p.forest.group(g);
             // With one pass over the rows, all groups can use the same, warm, memory.
             T* histogram =
                 histograms.data() + (rows > kGradRows) * int64_t(group.first_bin) * Width;
-            if (row == 0) memset(histogram, 0, sizeof(T) * group.n_bins() * Width);
             if (sorts && SortedRows::repay(group, part)) {
-              chunk.count(sorted.data()[row / kGradRows * groups + g], group, grad.data(),
+              chunk.count(sorted.data()[row / kGradRows * groups + g], group, grad.data(), row > 0,
                           histogram);
             } else {
+              if (row == 0) memset(histogram, 0, sizeof(T) * group.n_bins() * Width);
               chunk.count(bins, g, part, grad.data(), histogram);
             }
             if (part.end == rows)
-              chunk.fold(group, histogram, bins.may_have_gap(rows, g), numeric && first == 0, out);
+              chunk.fold(group, histogram, gaps.data()[g], numeric && first == 0, out);
           }
         }
       }
@@ -230,9 +362,11 @@ void tree_table(const TreeLinearParams& p, const Threads& threads) {
   specialise(p, [&]<class T, int Width>() {
     parallel_ranges(threads, shape.chunks, 1, shape.chunk_size(), [&](Range chunks) {
       for (int64_t c = chunks.begin; c < chunks.end; ++c) {
-        Chunk<T, Width>(p, c).build(static_cast<const T*>(p.weight),
-                                    static_cast<T*>(p.table) + c * shape.chunk_size(),
-                                    [](int32_t) { return true; });
+        const Chunk<T, Width> chunk(p, c);
+        T* table = static_cast<T*>(p.table) + c * shape.chunk_size();
+        for (int32_t g = 0; g < p.forest.n_groups; ++g) {
+          chunk.build(g, static_cast<const T*>(p.weight), true, table);
+        }
       }
     });
   });
