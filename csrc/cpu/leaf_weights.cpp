@@ -25,12 +25,20 @@ void run(const LeafWeightsParams& p, const Threads& threads) {
   constexpr int W = kLanes<T>;
   const int64_t leaves = 1 << p.depth, nodes = leaves - 1;
   T* out = static_cast<T*>(p.out);
+  // Memory is the limit. The hardware foresees shorter rows, and longer ones, by itself.
+  constexpr int64_t kAhead = 1024 / sizeof(T);
+  const bool prefetches = p.depth >= 4 && p.depth <= 7 && p.nodes.row_stride == nodes;
   parallel_ranges(threads, p.nodes.rows, W, leaves, [&](Range range) {
     const FlushDenormals flush;
     const Scratch<T> scratch((nodes + leaves) * W);
     const Heap<T, Backward> heap{scratch.data(), scratch.data() + nodes * W};
     for (int64_t row = range.begin; row < range.end; row += W) {
       const int64_t rows = lesser<int64_t>(W, range.end - row);
+      for (int64_t i = kAhead; prefetches && i < kAhead + W * leaves; i += 64 / sizeof(T)) {
+        __builtin_prefetch(p.nodes.at<T>(row, 0) + i);
+        if (Backward) __builtin_prefetch(p.grad.at<T>(row, 0) + i);
+        __builtin_prefetch(out + row * (Backward ? nodes : leaves) + i);
+      }
       rows_to_lanes(p.nodes, row, rows, 0, nodes, heap.at(1), W);
       if constexpr (Backward) {
         rows_to_lanes(p.grad, row, rows, 0, leaves, heap.at(leaves), W);

@@ -20,7 +20,21 @@ void rows_to_lanes(const Matrix& from, int64_t row, int64_t rows, int64_t column
     return;
   }
   const int64_t step = from.row_stride;
-  for (int64_t r = 0; r < rows; r += W) {
+  int64_t r = 0;
+  // Whole squares, the last of which may overlap its neighbour.
+  for (; columns >= W && r + W <= rows; r += W) {
+    for (int64_t next = 0; next < columns; next += W) {
+      const int64_t c = lesser(next, columns - W);
+      const T* source = from.at<T>(row + r, column + c);
+      Vec<T> block[W];
+      DEEPTLF_UNROLL
+      for (int i = 0; i < W; ++i) block[i] = load(source + i * step);
+      transpose<T>(block);
+      DEEPTLF_UNROLL
+      for (int i = 0; i < W; ++i) store(tile + (c + i) * stride + r, block[i]);
+    }
+  }
+  for (; r < rows; r += W) {
     for (int64_t c = 0; c < columns; c += W) {
       const T* source = from.at<T>(row + r, column + c);
       Vec<T> block[W];
@@ -49,7 +63,20 @@ void lanes_to_rows(const T* tile, int64_t stride, int64_t rows, int64_t columns,
     }
     return;
   }
-  for (int64_t r = 0; r < rows; r += W) {
+  int64_t r = 0;
+  // Whole squares, the last of which may overlap its neighbour: masked stores are slow.
+  for (; columns >= W && r + W <= rows; r += W) {
+    for (int64_t next = 0; next < columns; next += W) {
+      const int64_t c = lesser(next, columns - W);
+      Vec<T> block[W];
+      DEEPTLF_UNROLL
+      for (int i = 0; i < W; ++i) block[i] = load(tile + (c + i) * stride + r);
+      transpose<T>(block);
+      DEEPTLF_UNROLL
+      for (int i = 0; i < W; ++i) store(to + (r + i) * row_stride + c, block[i]);
+    }
+  }
+  for (; r < rows; r += W) {
     for (int64_t c = 0; c < columns; c += W) {
       Vec<T> block[W];
       DEEPTLF_UNROLL
