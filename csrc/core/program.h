@@ -42,8 +42,9 @@ enum class StepKind {
   kClamp,
   // out = tree_linear(x), of the table in `weight`
   kTreeLinear,
-  // out += a line of soft trees of depth `size`, with logits in[count gates, line] and leaves
-  // weight[out, leaves, line]
+  // out += the sum of `count` lines of soft trees of depth `size`, which have index[0] gates. A
+  // line has weight[gates, in, line], and in `bias` its [gates, line] and then its leaves
+  // [out, leaves, line]. A gate is 1 / (1 + 2^logit).
   kSoftTrees,
   // out += hard_forest(in), with a value for each leaf in `weight` and each tree's output in
   // `index`

@@ -6,6 +6,14 @@
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 
+// Holds a pointer in a register as it is. GCC would work it out again at each use, or keep one for
+// each vector near it, on the stack.
+template <class T>
+DEEPTLF_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // C[m, n] (+)= sum over k of A[m, k] B[k, n]. B's rows are padded to whole vectors; C's need not
 // be.
 template <class T>
@@ -49,8 +57,7 @@ DEEPTLF_INLINE void multiply_block(const Product<T>& p, int64_t m, int64_t n) {
   auto each = [&](auto act) DEEPTLF_INLINE_LAMBDA {
     T* c = p.c + m * p.c_stride + n;
     DEEPTLF_UNROLL
-    for (int i = 0; i < M; ++i, c += p.c_stride) {
-      asm("" : "+r"(c));  // or GCC keeps a pointer for each vector, on the stack
+    for (int i = 0; i < M; ++i, c = opaque(c + p.c_stride)) {
       DEEPTLF_UNROLL
       for (int v = 0; v < V; ++v) act(sum[i][v], c + (v == V - 1 ? last : v * W));
     }

@@ -108,7 +108,7 @@ void run_step(const Step& step, const Matrix& x, Rows<T> in, Rows<T> out, double
     case StepKind::kWaves:
       return waves(step, in, out);
     case StepKind::kDense:
-      return DenseLayer<T>(step, in, out).run();
+      return dense(step, in, out);
     case StepKind::kClamp:
       return each(out.width, [&](int64_t r, int64_t j) {
         return lesser(greater(out[r][j], bias[j]), weight[j]);

@@ -195,13 +195,28 @@ class Builder:
         self._add(StepKind.TREE_LINEAR, out, weight=table, forest=self._forest(self.x, forest))
         return out
 
-    def add_soft_trees(self, logits: Span, leaves: Tensor, out: Span) -> None:
-        """`logits` are `[gates, line]`, and are overwritten. `leaves` are `[line, leaves, out]`."""
-        depth, n_gates = leaves.shape[1].bit_length() - 1, logits.width // self.line
+    def add_soft_trees(
+        self, source: Span, weight: Tensor, bias: Tensor, leaves: Tensor, out: Span
+    ) -> None:
+        """The sum of the trees of `neurotree`, with a tree to a lane."""
+        (n_trees, n_gates), depth = bias.shape, leaves.shape[1].bit_length() - 1
         require(depth > 0 and n_gates in (depth, 2**depth - 1))
-        weight = self._array(leaves.permute(2, 1, 0), (out.width, 2**depth, self.line))
+        n_lines, factor = self._padded(n_trees) // self.line, -1 / math.log(2)
+
+        def in_lines(trees: Tensor, size: int) -> np.ndarray:
+            lines = F.pad(trees, (0, 0, 0, -n_trees % self.line)).unflatten(0, (-1, self.line))
+            return self._array(lines.mT, (n_lines, size, self.line))
+
+        others = torch.cat([factor * bias, leaves.mT.flatten(1)], 1)
         self._add(
-            StepKind.SOFT_TREES, out, source=logits, size=depth, number=n_gates, weight=weight
+            StepKind.SOFT_TREES,
+            out,
+            source=source,
+            size=depth,
+            number=n_lines,
+            weight=in_lines(factor * weight.flatten(1), n_gates * source.width),
+            bias=in_lines(others, n_gates + out.width * 2**depth),
+            indices=np.array([n_gates], np.int32),
         )
 
     def add_hard_forest(

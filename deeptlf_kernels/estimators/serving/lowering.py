@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..networks.activations import HIDDEN, kernel_of
 from ..networks.booster import HardBooster
@@ -26,7 +25,7 @@ from .builder import Builder, NoProgram, Span, require
 
 # Rows in a block. A network's is a whole number of each step's tiles, and stays in the L2 cache.
 # `hard_forest` lays its trees out anew for each block, which takes as long as some hundred rows.
-_NETWORK_ROWS, _FOREST_ROWS = 192, 4096
+_NETWORK_ROWS, _FOREST_ROWS = 384, 4096
 
 
 class ScaledSpan(NamedTuple):
@@ -152,19 +151,10 @@ def _neurotree(
 
 
 def _add_trees(b: Builder, layer: Any, source: ScaledSpan, share: float, out: Span) -> None:
-    """A line of trees at a time, with a tree to a lane."""
     weight, bias, leaves = layer.effective()
-    spare = -len(weight) % b.line
-    weight, bias, leaves = (
-        F.pad(each, (0, 0, 0, 0, 0, spare)).split(b.line)
-        for each in (weight, bias[..., None], leaves * (share / len(leaves)))
-    )
-    for gates, biases, values in zip(weight, bias, leaves, strict=True):
-        with b.scope():
-            logits = b.buffer(biases.numel())
-            product = source.layer(gates.permute(2, 1, 0).flatten(1), biases[..., 0].T.flatten())
-            b.dense(*product, logits, add=False)
-            b.add_soft_trees(logits, values, out)
+    span, moved, shifted = source.layer(weight.flatten(0, 1).T, bias.flatten())
+    gates = moved.T.reshape(weight.shape), shifted.view(bias.shape)
+    b.add_soft_trees(span, *gates, leaves * (share / len(leaves)), out)
 
 
 def _with_means(b: Builder, booster: HardBooster, n: Normalizer) -> Span:
