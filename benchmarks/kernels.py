@@ -8,6 +8,7 @@ The CPU targets are set for AVX-512, and `encode` has one for DEEPTLF_CPU=avx2 a
 """
 
 import argparse
+import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -56,6 +57,11 @@ def cases(data: str | None, device: str) -> list[Case]:
         Case("neurotree 2,048 x 28, depth 6", neurotree(2048, 28, 6), torch_forms(4, 2.5)),
         Case("neurotree 2,048 x 90, depth 4", neurotree(2048, 90, 4), torch_forms(2, 1.3)),
         Case(
+            "vmap, 8 NeuroTrees of 16 trees, 256 x 28",
+            lambda: workloads.ensemble(8, 256, 28, 16, device),
+            {"loop": 1.3},
+        ),
+        Case(
             "soft_forest 2,048 x 28",
             lambda: workloads.soft_forest(table(depth=6), 2048, 1),
             torch_forms(4, 2),
@@ -102,6 +108,10 @@ def run(case: Case, args: argparse.Namespace) -> dict[str, Any]:
     }
     if args.device == "cpu":
         result["twice_the_threads"] = scaling(calls["kernel"], args.threads, args.seconds)
+        # What the machine allows a kernel that is bound by memory.
+        source, target = torch.ones(2, int(workload.bytes_moved) // 8)
+        copy = functools.partial(torch.neg, source, out=target)
+        result["twice_for_a_copy"] = scaling(copy, args.threads, args.seconds / 3)
     else:
         result["host_seconds"] = measure.apart(calls["kernel"], args.device)["host"]
     return result
@@ -111,6 +121,7 @@ def show(result: dict[str, Any], targets: dict[str, float]) -> None:
     line = f"\n{result['name']}: {result['share_of_limit']:.0%} of the {result['bound']} limit"
     if "twice_the_threads" in result:
         line += f", {result['twice_the_threads']:.2f}x on twice the threads"
+        line += f" ({result['twice_for_a_copy']:.2f}x for a copy of its bytes)"
     if "host_seconds" in result:
         line += f", {1e3 * result['host_seconds']:.3f} ms on the host"
     print(line)

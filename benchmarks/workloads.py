@@ -286,6 +286,26 @@ def neurotree(
     return replace(_both_passes(forms, inputs, (rows, outputs), products), tensor_cores=True)
 
 
+def ensemble(members: int, rows: int, features: int, trees: int, device: str) -> Workload:
+    """`vmap` over stacked `NeuroTree`s that share their rows, beside a loop over them."""
+    layers = [dk.NeuroTree(features, 1, trees, device=device) for _ in range(members)]
+    x, grad = torch.randn(rows, features).to(device), torch.randn(members, rows, 1).to(device)
+    state = torch.func.stack_module_state(layers)[0]
+    mapped = torch.vmap(lambda tensors: torch.func.functional_call(layers[0], tensors, x))
+    apart = [weight for layer in layers for weight in layer.parameters()]
+
+    def run(out: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        torch.autograd.grad(out, weights, grad)
+        return [out.detach()]
+
+    calls: dict[str, Callable[[], Sequence[Tensor]]] = {
+        "kernel": lambda: run(mapped(state), [*state.values()]),
+        "loop": lambda: run(torch.stack([layer(x) for layer in layers]), apart),
+    }
+    products = 4 * rows * (state["weight"].numel() + state["leaves"].numel())
+    return Workload(calls, products, 2 * sum(each.nbytes for each in (x, grad, *apart)))
+
+
 def soft_forest(table: Table, rows: int, outputs: int) -> Workload:
     # The public twin reads the trees at each call, so it is slower, and cannot be compiled.
     x, forest, levels = table.rows(rows), table.forest, levels_of(table.forest)

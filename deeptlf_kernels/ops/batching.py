@@ -1,6 +1,7 @@
-"""`torch.vmap` of an operator, as calls of it on tensors without the mapped dimension."""
+"""`torch.vmap` of an operator, as calls of it on plain tensors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +15,20 @@ from ..torch_private import (
     transform_level,
 )
 
+Operator = Callable[..., Any]
+_MOST_STACKED = 256  # since a GPU needs a workspace for each member
 
-def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) -> Callable[..., Any]:
+
+def batching_kernel(
+    op: Any, by_row: Sequence[int] = (0,), by_output: Sequence[int] = (), stacks: bool = False
+) -> Operator:
     """The operator's FuncTorchBatched kernel.
 
     `by_row` are the arguments whose first dimension is that of the result, and `by_output` those
     whose last is, unless there is a `tree_output`. If only one kind is mapped, the members join
-    that dimension, and make one call. `torch.library.register_vmap` would spend the time of
-    a thousand rows on walking a forest's tensors.
+    that dimension, and make one call. So they do if it `stacks`: its tensors, the least of which
+    are matrices, may all have a first dimension of members. `torch.library.register_vmap` would
+    spend the time of a thousand rows on walking a forest's tensors.
     """
     names = argument_names(op)
 
@@ -29,6 +36,9 @@ def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) ->
         level = transform_level()
         args, dims = _unwrapped(batched, level)
         mapped = {index for index, dim in enumerate(dims) if _is_mapped(dim)}
+        least = stacks and min(arg.dim() for arg in batched if isinstance(arg, Tensor))
+        if mapped and least == 3:
+            return each_member(op, *batched)
         with below_vmap():
             if not mapped:
                 return op(*batched)
@@ -37,6 +47,8 @@ def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) ->
                 out, dim = _joined(op, size, dims, args, by_row, last=False), 0
             elif size and mapped <= {*by_output} and named.get("tree_output") is None:
                 out, dim = _joined(op, size, dims, args, by_output, last=True), 1
+            elif least == 2 and 0 < size <= _MOST_STACKED:
+                out, dim = op(*map(partial(_members_first, size), args, dims)), 0
             else:
                 out, dim = _in_turn(op, size, dims, args), 0
         if isinstance(out, Tensor):
@@ -44,6 +56,17 @@ def batching_kernel(op: Any, by_row: Sequence[int], by_output: Sequence[int]) ->
         return tuple(add_batch_dim(part, dim, level) for part in out)
 
     return kernel
+
+
+def each_member(op: Operator, *args: Any) -> Any:
+    """`op` on each member of stacked tensors."""
+    return _in_turn(op, len(args[0]), [0 if isinstance(a, Tensor) else None for a in args], args)
+
+
+def _members_first(size: int, arg: Any, dim: int | None) -> Any:
+    if dim is None:
+        return arg.expand(size, *arg.shape) if isinstance(arg, Tensor) else arg
+    return arg.movedim(dim, 0) if dim else arg
 
 
 def _unwrapped(arg: Any, level: int) -> tuple[Any, Any]:
@@ -69,18 +92,13 @@ def _is_mapped(dim: int | list[int | None] | None) -> bool:
 
 
 def _joined(
-    op: Callable[..., Tensor],
-    size: int,
-    dims: Sequence[Any],
-    args: Sequence[Any],
-    places: Sequence[int],
-    last: bool,
+    op: Operator, size: int, dims: list[Any], args: list[Any], places: Sequence[int], last: bool
 ) -> Tensor:
     joined, axis = list(args), -1 if last else 0
     for index, (arg, dim) in enumerate(zip(args, dims, strict=True)):
         if index not in places or arg is None:
             continue
-        members = arg.expand(size, *arg.shape) if dim is None else arg.movedim(dim, 0)
+        members = _members_first(size, arg, dim)
         if members.dim() < 2:
             raise RuntimeError(f"under vmap, argument {index} must not be a scalar")
         each = members.shape[-1 if last else 1]
@@ -88,7 +106,7 @@ def _joined(
     return op(*joined).unflatten(axis, (size, each))
 
 
-def _in_turn(op: Callable[..., Any], size: int, dims: Sequence[Any], args: Sequence[Any]) -> Any:
+def _in_turn(op: Operator, size: int, dims: Sequence[Any], args: Sequence[Any]) -> Any:
     def members(arg: Any, dim: Any) -> Sequence[Any]:
         if not _is_mapped(dim):
             return [arg] * max(size, 1)

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from . import backend
 from .checks import MAX_DEPTH, check_float, check_like, depth_of
-from .register import register, widened
+from .register import register, soft_kernel
 
 _ops = torch.ops.deeptlf
 
@@ -55,27 +54,8 @@ def _check(node_weights: Tensor) -> tuple[int, int, int]:
     return rows, trees, nodes + 1
 
 
-def _forward(node_weights: Tensor) -> Tensor:
-    _check(node_weights)
-    if node_weights.is_cpu and not backend.TRITON_ON_CPU:
-        return widened(_ops._leaf_weights_cpu.default, node_weights, dtype=node_weights.dtype)
-    if not backend.has_triton(node_weights.device):
-        return reference.leaf_weights(node_weights)
-    from .triton.leaf_weights import forward
-
-    return forward(node_weights)
-
-
-def _backward(grad: Tensor, node_weights: Tensor) -> Tensor:
+def _check_backward(grad: Tensor, node_weights: Tensor) -> None:
     check_like("grad", grad, _check(node_weights), "node_weights", node_weights)
-    if grad.is_cpu and not backend.TRITON_ON_CPU:
-        op = _ops._leaf_weights_backward_cpu.default
-        return widened(op, grad, node_weights, dtype=grad.dtype)
-    if not backend.has_triton(node_weights.device):
-        return _backward_twin(grad, node_weights)
-    from .triton.leaf_weights import backward
-
-    return backward(grad, node_weights)
 
 
 def _backward_twin(grad: Tensor, node_weights: Tensor) -> Tensor:
@@ -85,14 +65,14 @@ def _backward_twin(grad: Tensor, node_weights: Tensor) -> Tensor:
 register(
     "leaf_weights(Tensor node_weights) -> Tensor",
     shape_rule=lambda node_weights: node_weights.new_empty(_check(node_weights)),
-    kernel=_forward,
+    kernel=soft_kernel("leaf_weights", _check, reference.leaf_weights),
     twin=reference.leaf_weights,
     with_grad=_LeafWeightsFunction,
 )
 register(
     "_leaf_weights_backward(Tensor grad, Tensor node_weights) -> Tensor",
     shape_rule=lambda grad, node_weights: node_weights.new_empty(node_weights.shape),
-    kernel=_backward,
+    kernel=soft_kernel("leaf_weights_backward", _check_backward, _backward_twin),
     twin=_backward_twin,
     by_row=(0, 1),
 )

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from .. import reference
 from ..torch_private import in_forward_mode, in_transform
-from . import backend
+from .batching import each_member
 from .blocks import gradients_in_blocks, in_blocks
 from .checks import MAX_DEPTH, check_float, check_like, depth_of
-from .register import register, widened
+from .register import register, soft_kernel
 
 _ops = torch.ops.deeptlf
 
@@ -19,7 +19,8 @@ def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor
     Parameters
     ----------
     x : Tensor of shape [B, F]
-        The rows. All four tensors have one dtype and one device.
+        The rows. All four tensors have one dtype and one device. For an ensemble, all four may
+        have a first dimension of members, and then so has the result.
     weight : Tensor of shape [T, N, F]
         Each gate's weights. N = L - 1 makes full trees, with gates in heap order. N = log2(L) makes
         oblivious ones, where level d shares gate d.
@@ -76,7 +77,12 @@ class NeuroTreeFunction(torch.autograd.Function):
         return grad_x if need_x else None, *others
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[int, int]:
+def _check(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[int, ...]:
+    if x.dim() == 3 and weight.dim() == 4:
+        counts = [list(each.shape[:1]) for each in (x, weight, bias, leaves)]
+        if counts.count(counts[0]) < 4 or x.shape[0] == 0:
+            raise RuntimeError(f"all four tensors need one positive count of members, got {counts}")
+        return x.shape[0], *_check(x[0], weight[0], bias[0], leaves[0])
     check_float("x", x, "rows, features")
     check_float("weight", weight, "trees, gates, features")
     check_float("leaves", leaves, "trees, leaves, outputs")
@@ -105,46 +111,27 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[int
     return x.shape[0], n_outputs
 
 
-def _forward(*inputs: Tensor) -> Tensor:
-    _check(*inputs)
-    if inputs[0].is_cpu and not backend.TRITON_ON_CPU:
-        return widened(_ops._neurotree_cpu.default, *inputs, dtype=inputs[0].dtype)
-    if not backend.has_triton(inputs[0].device):
-        return _twin(*inputs)
-    from .triton.neurotree import forward
-
-    return forward(*inputs)
+def _check_backward(grad: Tensor, x: Tensor, *others: Any) -> None:
+    check_like("grad", grad, _check(x, *others[:3]), "x", x)
 
 
-def _backward(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor, need_x: bool
-) -> tuple[Tensor, ...]:
-    check_like("grad", grad, _check(x, weight, bias, leaves), "x", x)
-    args = (grad, x, weight, bias, leaves, need_x)
-    if x.is_cpu and not backend.TRITON_ON_CPU:
-        return widened(_ops._neurotree_backward_cpu.default, *args, dtype=x.dtype)
-    if not backend.has_triton(x.device):
-        return _backward_twin(*args)
-    from .triton.neurotree import backward
-
-    return backward(*args)
-
-
-def _backward_shape(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor, need_x: bool
-) -> tuple[Tensor, ...]:
-    shapes = (x.shape if need_x else (0,), weight.shape, bias.shape, leaves.shape)
+def _backward_shape(grad: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    *parameters, need_x = others
+    shapes = x.shape if need_x else (*x.shape[:-2], 0), *(each.shape for each in parameters)
     return tuple(x.new_empty(shape) for shape in shapes)
 
 
 def _twin(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
+    if x.dim() == 3:
+        return each_member(_twin, x, weight, bias, leaves)
     cells = leaves.shape[0] * leaves.shape[1]
     return in_blocks(reference.neurotree, cells, x, weight, bias, leaves)
 
 
-def _backward_twin(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor, need_x: bool
-) -> tuple[Tensor, ...]:
+def _backward_twin(grad: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    if x.dim() == 3:
+        return each_member(_backward_twin, grad, x, *others)
+    weight, bias, leaves, need_x = others
     cells = leaves.shape[0] * leaves.shape[1]
     return gradients_in_blocks(reference.neurotree, cells, grad, x, (weight, bias, leaves), need_x)
 
@@ -152,15 +139,17 @@ def _backward_twin(
 register(
     "neurotree(Tensor x, Tensor weight, Tensor bias, Tensor leaves) -> Tensor",
     shape_rule=lambda x, *parameters: x.new_empty(_check(x, *parameters)),
-    kernel=_forward,
+    kernel=soft_kernel("neurotree", _check, _twin),
     twin=_twin,
     with_grad=NeuroTreeFunction,
+    stacks=True,
 )
 register(
     "_neurotree_backward(Tensor grad, Tensor x, Tensor weight, Tensor bias, Tensor leaves, "
     "bool need_x) -> (Tensor, Tensor, Tensor, Tensor)",
     shape_rule=_backward_shape,
-    kernel=_backward,
+    kernel=soft_kernel("neurotree_backward", _check_backward, _backward_twin),
     twin=_backward_twin,
     by_row=(),
+    stacks=True,
 )

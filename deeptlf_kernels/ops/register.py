@@ -4,6 +4,7 @@
 give forward-mode derivatives of zero.
 """
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..torch_private import AFTER_AUTOGRAD, below_autograd, in_forward_mode
-from .backend import has_cuda_kernels
+from . import backend
 from .batching import batching_kernel
 from .derivatives import derived_by_twin, recorder
 
@@ -34,15 +35,14 @@ def register(
     twin: Callable[..., Any],
     with_grad: type[torch.autograd.Function] | None = None,
     differentiable: slice = slice(None),
-    by_row: Sequence[int] = (0,),
-    by_output: Sequence[int] = (),
+    **batching: Any,
 ) -> None:
     """Define an operator whose first argument is a tensor.
 
     `kernel` serves CPU and CUDA tensors, and `shape_rule` fake ones; both check the arguments.
     `with_grad` records first derivatives in the `differentiable` arguments. The `twin` serves all
     else: other devices, forward mode, and any derivative if there is no `with_grad`. It should take
-    rows in blocks, as `blocks.py` does. `by_row` and `by_output` are those of `batching_kernel`.
+    rows in blocks, as `blocks.py` does. The other arguments are those of `batching_kernel`.
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.deeptlf, name).default
@@ -68,7 +68,7 @@ def register(
     LIBRARY.impl(name, checked_twin, "CompositeExplicitAutograd")
     LIBRARY.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(op, shape_rule, lib=LIBRARY)
-    register_batching(name, twin, by_row, by_output)
+    register_batching(name, twin, **batching)
     if with_grad is not None:
         for device in ("cpu", "cuda"):
             torch.library.register_autocast(op, device, torch.float32, lib=LIBRARY)
@@ -80,7 +80,7 @@ def register_native(name: str, shape_rule: Callable[..., Any], twin: Callable[..
     def checked_twin(*args: Any) -> Any:
         shape_rule(*args)
         if args[0].is_cuda:
-            has_cuda_kernels()  # warns that it has none
+            backend.has_cuda_kernels()  # warns that it has none
         return twin(*args)
 
     torch.library.register_fake(f"deeptlf::{name}", shape_rule, lib=LIBRARY)
@@ -93,11 +93,9 @@ def _any_requires_grad(args: Sequence[Any]) -> bool:
     return True in [getattr(arg, "requires_grad", False) for arg in args]
 
 
-def register_batching(
-    name: str, twin: Callable[..., Any], by_row: Sequence[int] = (0,), by_output: Sequence[int] = ()
-) -> None:
+def register_batching(name: str, twin: Callable[..., Any], **batching: Any) -> None:
     op = getattr(torch.ops.deeptlf, name).default
-    LIBRARY.impl(name, batching_kernel(op, by_row, by_output), "FuncTorchBatched")
+    LIBRARY.impl(name, batching_kernel(op, **batching), "FuncTorchBatched")
     # `jacobian(vectorize=True)` has an older vmap, for which Python cannot write a rule.
     LIBRARY.impl(name, twin, "Batched")
 
@@ -108,3 +106,20 @@ def widened(op: Callable[..., Any], *args: Any, dtype: torch.dtype) -> Any:
         return op(*args)
     result = op(*(a.float() if isinstance(a, Tensor) and a.dtype == dtype else a for a in args))
     return result.to(dtype) if isinstance(result, Tensor) else tuple(r.to(dtype) for r in result)
+
+
+def soft_kernel(name: str, check: Callable[..., Any], twin: Callable[..., Any]) -> Callable:
+    """An operator of soft trees, or its "_backward": in C++, in Triton, or else as its twin."""
+    native = getattr(torch.ops.deeptlf, f"_{name}_cpu").default
+    module, backward, _ = name.partition("_backward")
+
+    def kernel(*args: Any) -> Any:
+        check(*args)
+        if args[0].is_cpu and not backend.TRITON_ON_CPU:
+            return widened(native, *args, dtype=args[0].dtype)
+        if not backend.has_triton(args[0].device):
+            return twin(*args)
+        launchers = importlib.import_module(f"{__package__}.triton.{module}")
+        return (launchers.backward if backward else launchers.forward)(*args)
+
+    return kernel

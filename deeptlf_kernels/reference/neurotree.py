@@ -36,6 +36,8 @@ def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor
     >>> dk.reference.neurotree(torch.randn(100, 5), weight, bias, leaves).shape
     torch.Size([100, 2])
     """
+    if bias.dim() == 3:
+        return torch.stack(list(map(neurotree, x, weight, bias, leaves)))
     n_trees, n_gates = bias.shape
     logits = torch.nn.functional.linear(x, weight.flatten(0, 1), bias.flatten())
     gates = logits.sigmoid().unflatten(1, (n_trees, n_gates))

@@ -107,12 +107,7 @@ class Builder:
 
     def add(self, source: Span, factor: float, out: Span) -> None:
         require(source.width == out.width)
-        self._add(
-            StepKind.ADD,
-            out,
-            source=source,
-            weight=self._array(torch.tensor([factor], dtype=torch.float64)),
-        )
+        self._add(StepKind.ADD, out, source=source, weight=self._constant(factor, 1))
 
     def scores(self, columns: Tensor, knots: Tensor, scores: Tensor, out: Span) -> None:
         """Each column of x on its own polyline, which is level beyond its ends. A gap is 0."""
@@ -177,12 +172,7 @@ class Builder:
         self.dense(Span(), constant.new_empty(0, out.width), constant, out, add=True)
 
     def clamp(self, low: float, high: float, out: Span) -> None:
-        bias, weight = (
-            torch.tensor([[low], [high]], dtype=self.dtype)
-            .expand(2, out.width)
-            .contiguous()
-            .numpy()
-        )
+        bias, weight = self._constant(low, out.width), self._constant(high, out.width)
         self._add(StepKind.CLAMP, out, weight=weight, bias=bias)
 
     def tree_linear(self, forest: Forest, weight: Tensor) -> Span:
@@ -238,6 +228,9 @@ class Builder:
 
     def _padded(self, width: int) -> int:
         return -(-width // self.line) * self.line
+
+    def _constant(self, value: float, count: int) -> np.ndarray:
+        return torch.full([count], value, dtype=self.dtype).numpy()
 
     def _array(
         self,

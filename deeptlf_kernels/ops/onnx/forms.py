@@ -96,6 +96,8 @@ def hard_forest(
 def neurotree(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> Tensor:
     """A tree is worth its last leaf, plus, at each node, the share of the row that takes the first
     child times the difference between the last leaves of the two children."""
+    if x.dim() == 3:
+        return torch.stack(list(map(neurotree, x, weight, bias, leaves)))
     n_trees, n_leaves, n_outputs = leaves.shape
     dtype, full = x.dtype, weight.shape[1] == n_leaves - 1
     x, weight, bias, leaves = (t.to(summed_in(x.dtype)) for t in (x, weight, bias, leaves))

@@ -136,4 +136,4 @@ def _plan(
         else:
             numbers += [row_stride, tree_stride, trees, last_stride]
     tile = leaf_weights_trees(depth)
-    return Launch(kernel, cdiv(rows * trees, tile), *numbers, rows * trees, depth, tile)
+    return Launch(kernel, (cdiv(rows * trees, tile),), *numbers, rows * trees, depth, tile)

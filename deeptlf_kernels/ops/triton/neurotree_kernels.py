@@ -24,7 +24,7 @@ from .products import (
     to_columns,
     zeros,
 )
-from .runtime import span
+from .runtime import of_member, span
 from .tree import fold, open_gates, pull_back, spread, stack, unstack, upper_turns
 
 # Triton would otherwise compile again whenever one of these became 1 or a multiple of 16.
@@ -57,6 +57,7 @@ def output_kernel(
     leaf_table: tl.tensor,
     out: tl.tensor,
     scratch: tl.tensor,
+    members: tl.tuple,
     x_row_stride: tl.tensor,
     x_column_stride: tl.tensor,
     n_rows: tl.tensor,
@@ -71,6 +72,8 @@ def output_kernel(
     LEAVES: tl.constexpr,
 ) -> None:
     """out[share, row, output], where share s takes tiles s, s + n_shares and so on."""
+    pointers = x_pointer, gate_table, leaf_table, out, scratch
+    x_pointer, gate_table, leaf_table, out, scratch = of_member(pointers, members)
     x = (x_pointer, x_row_stride, x_column_stride, n_rows, n_features)
     n_blocks = 1 << upper_levels if TREE.blocks else 1
     jobs = ((n_rows - 1) // GATES.rows + 1) * n_shares
@@ -111,6 +114,7 @@ def grad_x_kernel(
     leaf_table: tl.tensor,
     out: tl.tensor,
     scratch: tl.tensor,
+    members: tl.tuple,
     x_row_stride: tl.tensor,
     x_column_stride: tl.tensor,
     grad_row_stride: tl.tensor,
@@ -127,6 +131,8 @@ def grad_x_kernel(
     LEAVES: tl.constexpr,
 ) -> None:
     """out[share, row, feature], where share s takes tiles s, s + n_shares and so on."""
+    pointers = x_pointer, grad_pointer, gate_table, leaf_table, out, scratch
+    x_pointer, grad_pointer, gate_table, leaf_table, out, scratch = of_member(pointers, members)
     DTYPE: tl.constexpr = gate_table.dtype.element_ty
     x = (x_pointer, x_row_stride, x_column_stride, n_rows, n_features)
     grad = (grad_pointer, grad_row_stride, grad_column_stride, n_rows, n_outputs)
@@ -168,6 +174,7 @@ def grad_parameters_kernel(
     leaf_table: tl.tensor,
     gate_sums: tl.tensor,
     leaf_sums: tl.tensor,
+    members: tl.tuple,
     x_row_stride: tl.tensor,
     x_column_stride: tl.tensor,
     grad_row_stride: tl.tensor,
@@ -183,6 +190,10 @@ def grad_parameters_kernel(
     LEAVES: tl.constexpr,
 ) -> None:
     """Sums indexed [share, tile], where share s takes tiles of rows s, s + n_shares and so on."""
+    inputs = x_pointer, grad_pointer, gate_table, leaf_table, gate_sums, leaf_sums
+    x_pointer, grad_pointer, gate_table, leaf_table, gate_sums, leaf_sums = of_member(
+        inputs, members
+    )
     DTYPE: tl.constexpr = gate_table.dtype.element_ty
     SCALAR: tl.constexpr = LEAVES.chunk == 1
     HOLD_LEAVES: tl.constexpr = not LEAVES.wide and not TREE.blocks

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .products import count_chunks, split, zeros
-from .runtime import span
+from .runtime import of_member, span
 
 GATHERED_COLUMNS = tl.constexpr(16)
 COUNTS = ["n_trees", "n_tiles", "upper_levels", "n_shares", "n_gates", "n_features", "n_outputs"]
@@ -83,6 +83,7 @@ def pack_kernel(
     leaves: tl.tensor,
     gate_table: tl.tensor,
     leaf_table: tl.tensor,
+    members: tl.tuple,
     weight_tree: tl.tensor,
     weight_gate: tl.tensor,
     weight_feature: tl.tensor,
@@ -101,6 +102,8 @@ def pack_kernel(
     LEAVES: tl.constexpr,
 ) -> None:
     """A program writes one block: those of the gate table first, then those of the leaf table."""
+    pointers = weight, bias, leaves, gate_table, leaf_table
+    weight, bias, leaves, gate_table, leaf_table = of_member(pointers, members)
     DTYPE: tl.constexpr = gate_table.dtype.element_ty
     feature_chunks = count_chunks(n_features, GATES)
     output_chunks = count_chunks(n_outputs, LEAVES)
@@ -155,6 +158,7 @@ def gather_kernel(
     grad_weight: tl.tensor,
     grad_bias: tl.tensor,
     grad_leaves: tl.tensor,
+    members: tl.tuple,
     n_gates: tl.tensor,
     n_features: tl.tensor,
     n_outputs: tl.tensor,
@@ -167,6 +171,8 @@ def gather_kernel(
     LEAVES: tl.constexpr,
 ) -> None:
     """A program adds up a few columns of one block, in a fixed order: gates first, then leaves."""
+    pointers = gate_sums, leaf_sums, grad_weight, grad_bias, grad_leaves
+    gate_sums, leaf_sums, grad_weight, grad_bias, grad_leaves = of_member(pointers, members)
     GATE_GROUPS: tl.constexpr = GATES.columns // GATHERED_COLUMNS
     LEAF_GROUPS: tl.constexpr = LEAVES.columns // GATHERED_COLUMNS
     feature_chunks = count_chunks(n_features, GATES)

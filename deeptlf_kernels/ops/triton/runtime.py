@@ -37,9 +37,9 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: triton.JITFunction, programs: int, *numbers: object, **options: object
+        self, kernel: triton.JITFunction, grid: tuple[int, ...], *numbers: object, **options: object
     ) -> None:
-        self.kernel, self.grid, self.numbers = kernel, (programs, 1, 1), numbers
+        self.kernel, self.grid, self.numbers = kernel, (*grid, 1, 1)[:3], numbers
         self.options = options | {"enable_fp_fusion": True}
         self.found: dict[tuple[int, ...], Callable[..., None]] = {}
 
@@ -65,6 +65,18 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 def cdiv(count: int, size: int) -> int:
     # triton.cdiv costs microseconds a call on the host.
     return -(-count // size)
+
+
+@triton.jit
+def of_member(pointers: tl.tuple, strides: tl.tuple) -> tl.tuple:
+    """The grid's second dimension is the members of a stack. With no stack, `strides` is None."""
+    if strides is not None:
+        member = tl.program_id(1).to(tl.int64)
+        moved = (pointers[0] + member * strides[0],)
+        for i in tl.static_range(1, len(pointers)):
+            moved += (pointers[i] + member * strides[i],)  # type: ignore[assignment]
+        pointers = moved
+    return pointers
 
 
 if triton.knobs.runtime.interpret:

@@ -75,6 +75,7 @@ def test_tree_shap(forest, game):
 def test_neurotree(dtype, n_gates, n_leaves):
     shapes = (20, 6), (5, n_gates, 6), (5, n_gates), (5, n_leaves, 3)
     check("neurotree", *(torch.randn(shape, dtype=dtype) for shape in shapes))
+    check("neurotree", *(torch.randn(2, *shape, dtype=dtype) for shape in shapes))
 
 
 @every_forest

@@ -96,6 +96,25 @@ def test_older_gpus_and_rocm_take_the_twin(monkeypatch, capability, hip):
         assert not has_triton.__wrapped__(torch.device("cuda", 0))
 
 
+@pytest.mark.parametrize(("members", "rows", "threads"), [(1, 5, 1), (3, 70, 2), (2, 0, 1)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_members(backend, set_threads, members, rows, threads, dtype):
+    set_threads(threads)
+    each = [neurotree_args(rows, 9, 3, 3) for _ in range(members)]
+    args = [torch.stack(tensors) for tensors in zip(*each, strict=True)]
+    assert_matches_twin("neurotree", args, backend, dtype)
+
+
+def test_members_that_do_not_match_are_refused():
+    x, weight, bias, leaves = (torch.stack([t, t]) for t in neurotree_args())
+    with pytest.raises(RuntimeError, match=r"count of members, got \[\[2\], \[2\], \[1\], \[2\]\]"):
+        dk.neurotree(x, weight, bias[:1], leaves)
+    with pytest.raises(RuntimeError, match="positive count of members"):
+        dk.neurotree(x[:0], weight[:0], bias[:0], leaves[:0])
+    with pytest.raises(RuntimeError, match=r"bias must have shape \[2, 3\]"):
+        dk.neurotree(x, weight, bias[:, :1], leaves)
+
+
 def test_the_function_keeps_only_its_inputs(device):
     args = prepared("neurotree", neurotree_args(), device)
     assert_matches_twin("neurotree", args, device, function=dk.NeuroTreeFunction.apply)

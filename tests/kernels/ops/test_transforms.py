@@ -76,6 +76,30 @@ def test_nested_vmaps(name):
         assert_close(found[1], torch.stack([twin(x.flip(-1), *rest) for x, *rest in members]))
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_stacked_neurotrees_make_one_call_a_pass(set_threads, threads):
+    set_threads(threads)
+    args, dims, members = stacked(constants("neurotree", rows=70), {1, 2, 3})
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = vmap(grad(loss(dk.neurotree), (1, 2, 3)), dims)(*args)
+    calls = [event.name for event in profile.events() if event.name.endswith("_cpu")]
+    assert calls == ["deeptlf::_neurotree_cpu", "deeptlf::_neurotree_backward_cpu"]
+    each = [grad(loss(dk.reference.neurotree), (1, 2, 3))(*member) for member in members]
+    assert_close(found, tuple(map(torch.stack, zip(*each, strict=True))))
+
+
+def test_stacked_neurotrees_under_other_transforms():
+    (x, *parameters), dims, _ = stacked(constants("neurotree", dtype=torch.float64), {1, 2, 3})
+    ours, twin = (
+        lambda x, f=f: vmap(f, dims)(x, *parameters) for f in (dk.neurotree, dk.reference.neurotree)
+    )
+    assert_close(hessian(loss(ours))(x), hessian(loss(twin))(x))
+    assert_close(jacrev(grad(loss(ours)))(x), hessian(loss(twin))(x))
+    torch.compiler.reset()
+    compiled = torch.compile(loss(ours), fullgraph=True, backend="aot_eager")
+    assert_close(torch.autograd.grad(compiled(x.requires_grad_()), x)[0], grad(loss(twin))(x))
+
+
 def test_vmap_over_forests():
     forests = [dk.Forest.from_arrays([0, 1], [t, -t], [True, False]) for t in (0.5, 1.0)]
     x, both = torch.randn(9, 2), tree_map(lambda *fields: torch.stack(fields), *forests)

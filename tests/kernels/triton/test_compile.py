@@ -42,6 +42,11 @@ nodes = torch.rand(3 * 7 + 1)
 aligned, shifted = nodes[:-1].view(1, 3, 7), nodes[1:].view(1, 3, 7)
 with stub_driver.stub_driver() as launches:
     print(stub_driver.neurotree_cost(launches, repeats=1)[0])
+    shapes = (3, 9, 5), (3, 2, 3, 5), (3, 2, 3), (3, 2, 4, 1)
+    launches.value = 0
+    for _ in range(2):
+        torch.vmap(dk.neurotree)(*map(torch.rand, shapes))
+    print(launches.value)
     CudaLauncher.__call__ = record
     for tensor in (aligned, shifted, aligned.double(), aligned, shifted):
         dk.leaf_weights(tensor)
@@ -51,7 +56,7 @@ print(len({kernel for _, kernel, *_ in seen}), seen[:2] == seen[3:])
 
 @pytest.mark.every_triton
 def test_a_repeated_launch_is_the_one_that_triton_would_make():
-    assert compiled("-c", LAUNCHES).split() == ["6", "3", "True"]
+    assert compiled("-c", LAUNCHES).split() == ["6", "4", "3", "True"]
 
 
 FOLDED = """

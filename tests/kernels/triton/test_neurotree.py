@@ -144,6 +144,20 @@ def test_strides(make, outputs):
     check([operands[0][:1, :1].expand(9, outputs), *operands[1:]])
 
 
+@pytest.mark.parametrize(
+    ("rows", "features", "trees", "outputs"),
+    [pytest.param(9, 5, 9, 1, marks=pytest.mark.every_triton), (70, 33, 2, 33), (0, 5, 2, 2)],
+)
+def test_stacked_members(make, rows, features, trees, outputs):
+    """They share their rows, and each has its own workspaces."""
+    grad, x, *parameters = make(rows, features, trees, outputs=outputs)
+    members = [[grad * k, x, *(p.roll(k, 0) for p in parameters)] for k in (1, 2)]
+    stacked = [torch.stack(each) for each in zip(*members, strict=True)]
+    stacked[1] = x.expand(2, *x.shape)
+    for got, *expected in zip(run(*stacked), *(twin(*member) for member in members), strict=True):
+        torch.testing.assert_close(got, torch.stack(expected).float(), rtol=1e-4, atol=1e-5)
+
+
 def test_zero_rows(make):
     operands = make(rows=0, outputs=2)
     for got, expected in zip(run(*operands), twin(*operands), strict=True):
