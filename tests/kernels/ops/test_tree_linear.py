@@ -56,6 +56,16 @@ def test_many_rows_and_outputs_are_summed_in_the_order_of_their_bins(
 
 
 @pytest.mark.parametrize("path", ["table"], indirect=True)
+@pytest.mark.parametrize("rows", [37, 1024 + 37])
+def test_a_table_that_is_built_a_bunch_of_features_at_a_time(path, rows, set_threads):
+    set_threads(1)
+    feature = torch.arange(1500) % 21
+    forest = dk.Forest.from_arrays(feature, torch.randn(1500), feature % 2 == 0)
+    args = tree_linear_args(probing_rows(forest, rows), forest, 61)
+    assert_matches_twin("tree_linear", args, "cpu")
+
+
+@pytest.mark.parametrize("path", ["table"], indirect=True)
 @pytest.mark.parametrize("gap", [None, 0, 16, 36])
 def test_a_lone_gap_is_not_overlooked(backend, path, gap):
     forest = random_forest("numeric", n_trees=30)
