@@ -34,7 +34,8 @@ class XGBoost:
     """It stops on a fifth of each call's rows, and knows all the table's labels."""
 
     def __init__(self, data: Dataset) -> None:
-        self.numbers, self.booster = Numbers(data.X), None
+        self.numbers = Numbers(data.X)
+        self.booster: xgboost.Booster | None = None
         kinds = ["c" if n else "q" for n in self.numbers.n_labels] + ["q"] * len(self.numbers.dates)
         self.make = partial(
             xgboost.XGBRegressor if data.task == "regression" else xgboost.XGBClassifier,
