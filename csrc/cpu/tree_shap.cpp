@@ -2,6 +2,7 @@
 // to a lane. tree_shap_cover.h and tree_shap_background.h have the two methods. No sum crosses
 // lanes and no stage depends on the rows, so a row's result is the same in any batch.
 #include <atomic>
+#include <deque>
 
 #include "cpu/tree_shap_background.h"
 #include "cpu/tree_shap_cover.h"
@@ -26,16 +27,63 @@ void in_pieces(const Threads& threads, int64_t workers, int64_t pieces, const F&
   });
 }
 
+// Threads plan runs of trees side by side, since that takes as long as some hundred rows. Runs and
+// stages decide the order of additions, so neither depends on the threads.
 template <class Planner>
-std::vector<typename Planner::Planned> next_stages(Planner& planner, const TreeShapParams& p,
-                                                   int64_t budget) {
-  std::vector<typename Planner::Planned> stages;
-  for (int64_t bytes = 0; planner.more() && bytes < budget; bytes += stages.back().bytes()) {
-    stages.emplace_back().means.resize(p.outputs);
-    planner.fill(stages.back());
+class Planning {
+ public:
+  using Stages = std::vector<typename Planner::Planned>;
+
+  explicit Planning(const TreeShapParams& p) : p_(p), n_runs_(count_runs(p)) {}
+  bool more() const { return begun_ < n_runs_ || !runs_.empty(); }
+
+  Stages next_stages(const Threads& threads, int64_t budget) {
+    Stages stages;
+    for (int64_t bytes = 0; more() && bytes < budget;) {
+      while (begun_ < n_runs_ && int64_t(runs_.size()) < threads.count) {
+        runs_.emplace_back(p_, share(p_.trees.n_trees, begun_++, n_runs_));
+      }
+      in_pieces(threads, threads.count, runs_.size(), [&](int64_t i) { plan(runs_[i]); });
+      for (; !runs_.empty(); runs_.pop_front()) {
+        for (auto& stage : std::exchange(runs_.front().stages, {})) {
+          bytes += stages.emplace_back(std::move(stage)).bytes();
+        }
+        if (runs_.front().planner.more()) break;
+      }
+    }
+    return stages;
   }
-  return stages;
-}
+
+ private:
+  struct Run {
+    Run(const TreeShapParams& p, Range trees) : planner(p, trees) {}
+
+    Planner planner;
+    Stages stages;  // that wait for those of the runs before
+  };
+
+  // A run is about one stage, which costs a row as much for each slot as for a node. The work of
+  // a background's stages is in `finish`.
+  static int64_t count_runs(const TreeShapParams& p) {
+    const int64_t nodes = p.forest.n_nodes * p.width(), least = 32ll * p.forest.n_slots + 512;
+    const int64_t runs = round_up(ceil_div(nodes, greater<int64_t>(6400, least)), 2);
+    return lesser<int64_t>(p.cover && nodes >= 2 * least ? runs : 1, p.trees.n_trees);
+  }
+
+  void plan(Run& run) const {
+    if (!run.stages.empty()) return;
+    for (int64_t bytes = 0; run.planner.more() && bytes < kBytesForThread;) {
+      run.stages.emplace_back().means.resize(p_.outputs);
+      run.planner.fill(run.stages.back());
+      bytes += run.stages.back().bytes();
+    }
+  }
+
+  const TreeShapParams& p_;
+  const int64_t n_runs_;
+  int64_t begun_ = 0;
+  std::deque<Run> runs_;
+};
 
 template <class T, class Walker, class Planned>
 void add_stage(const TreeShapParams& p, const Planned& stage, Range range, double done) {
@@ -105,16 +153,16 @@ void explain(const TreeShapParams& p, const Threads& threads) {
   if (p.prepared && *p.prepared) {
     return add(*static_cast<const Stages*>(p.prepared->get()), true, true);
   }
-  Planner planner(p);
-  for (bool first = true; planner.more(); first = false) {
+  Planning<Planner> planning(p);
+  for (bool first = true; planning.more(); first = false) {
     const int64_t budget = p.prepared && first ? kBytesKept : threads.count * kBytesForThread;
-    const auto stages = std::make_shared<Stages>(next_stages(planner, p, budget));
-    const bool kept = p.prepared && first && !planner.more();
+    const auto stages = std::make_shared<Stages>(planning.next_stages(threads, budget));
+    const bool kept = p.prepared && first && !planning.more();
     in_pieces(threads, p.cover ? 1 : threads.count, stages->size(),
               [&](int64_t i) { (*stages)[i].finish(p, kept); });
     if (p.stopped(done)) return;
     if (kept) *p.prepared = stages;
-    add(*stages, first, !planner.more());
+    add(*stages, first, !planning.more());
   }
 }
 

@@ -281,8 +281,9 @@ class BackgroundPlanner {
  public:
   using Planned = BackgroundStage<T>;
 
-  explicit BackgroundPlanner(const TreeShapParams& p) : p_(p), reader_(p) {}
-  bool more() const { return tree_ < p_.trees.n_trees; }
+  BackgroundPlanner(const TreeShapParams& p, Range trees)
+      : p_(p), reader_(p), tree_(int32_t(trees.begin)), end_(int32_t(trees.end)) {}
+  bool more() const { return tree_ < end_; }
 
   // Where a stage ends decides the order of additions, so it must not depend on the rows.
   void fill(Planned& stage) {
@@ -347,7 +348,7 @@ class BackgroundPlanner {
 
   const TreeShapParams& p_;
   TreeReader reader_;
-  int32_t tree_ = 0, at_ = 0;
+  int32_t tree_, end_, at_ = 0;
   const std::vector<Visit>* visits_ = nullptr;
   std::vector<int32_t> path_, bits_, players_;
 };

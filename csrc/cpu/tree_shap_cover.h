@@ -61,8 +61,9 @@ class CoverPlanner {
  public:
   using Planned = CoverStage<T>;
 
-  explicit CoverPlanner(const TreeShapParams& p) : p_(p), reader_(p) {}
-  bool more() const { return tree_ < p_.trees.n_trees; }
+  CoverPlanner(const TreeShapParams& p, Range trees)
+      : p_(p), reader_(p), tree_(int32_t(trees.begin)), end_(int32_t(trees.end)) {}
+  bool more() const { return tree_ < end_; }
 
   void fill(Planned& stage) {
     CellNumbers cells(stage);
@@ -224,7 +225,7 @@ class CoverPlanner {
 
   const TreeShapParams& p_;
   TreeReader reader_;
-  int32_t tree_ = 0, point_ = 0, levels_ = 1;
+  int32_t tree_, end_, point_ = 0, levels_ = 1;
   int64_t column_ = 0;
   double mean_ = 0;
   const std::vector<Visit>* visits_ = nullptr;

@@ -155,3 +155,14 @@ def test_errors_in_the_options(options, message):
     forest = dk.Forest.from_arrays([0], [0.5], [True])
     with pytest.raises(RuntimeError, match=message):
         dk.tree_shap(torch.ones(3, 1), forest, torch.ones(2, 1), **options)
+
+
+def test_runs_of_trees_that_threads_plan_side_by_side(set_threads):
+    """The first tree's plan is too large for one turn, so those after it wait."""
+    forest = symmetric_forest([11, 3, 8, 2, 9])
+    args, found = tree_shap_args(probing_rows(forest, 2), forest, outputs=24), []
+    for threads in (1, 2, 3):
+        set_threads(threads)
+        found.append(run("cpu", args))
+    assert all(torch.equal(found[0], other) for other in found[1:])
+    assert_near(found[:1], [dk.reference.tree_shap(*args)], TOLERANCE[torch.float64])
