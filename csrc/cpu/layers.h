@@ -203,7 +203,7 @@ void add_soft_trees(const Step& step, Rows<T> in, Rows<T> out) {
     for (int64_t t = 0; t < tiles.size(); ++t) {
       const auto [first, end] = tiles.rows(t);
       tiles.multiply(t, {weight, bias, n_gates}, gates.data(), width);
-      open_gates(gates.data(), (end - first) * width, gates.data());
+      open_gates<true>(gates.data(), (end - first) * width, gates.data());
       for (int64_t r = first; r < end; ++r) {
         const T* own = gates.data() + (r - first) * width;
         T* sum = sums.data() + r * out.width * W;

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kTile = NeuroTreeParams::kTile;
 constexpr int64_t kBunchLeaves = 64;
 constexpr int64_t kBlockBytes = 384 * 1024;
+// Up to this many features, the sigmoid's factor is cheaper on the weights than on the logits.
+constexpr int64_t kMostScaled = 40;
 
 // One tree on one vector of rows. Gates and leaves are each a line of kTile values. With a `Single`
 // output a leaf's value is one number, which needs no line and no product.
@@ -67,6 +69,7 @@ class Worker {
         features_(p.x.columns),
         leaves_(1 << p.depth),
         oblivious_(p.gates != leaves_ - 1),
+        scales_(features_ <= kMostScaled && !(Backward && p.kept)),
         bunch_(greater<int64_t>(1, kBunchLeaves / leaves_)),
         by_row_width_(Backward ? features_ : p.outputs),
         tile_size_(kStride * (features_ + by_row_width_) +
@@ -74,7 +77,7 @@ class Worker {
         block_(lesser<int64_t>(8, ceil_div(kBlockBytes, tile_size_ * sizeof(T)))),
         gates_(bunch_ * p.gates * kTile * (oblivious_ ? 2 : 1)),
         reach_(bunch_ * leaves_ * kTile),
-        scaled_(bunch_ * p.gates * (features_ + 1)),
+        scaled_(scales_ * bunch_ * p.gates * (features_ + 1)),
         values_(bunch_ * leaves_ * W),
         tiles_(lesser(block_, ceil_div(p.x.rows, kTile)) * tile_size_) {}
 
@@ -133,7 +136,7 @@ class Worker {
       for (int64_t i = 0; i < n; ++i)
         to[i] = static_cast<const T*>(from)[first + i] * kMinusLog2E<T>;
     };
-    if (!Backward || !p_.kept) {
+    if (scales_) {
       const int64_t gate = tree * p_.gates, G = trees * p_.gates;
       scale(p_.weight, gate * features_, G * features_, scaled_.data());
       scale(p_.bias, gate, G, scaled_.data() + G * features_);
@@ -177,11 +180,13 @@ class Worker {
     T* grads = Backward && oblivious_ ? logits + G * kTile : logits;
 
     if (!Backward || !kept) {
-      const T* scaled = scaled_.data();
-      multiply<T>({G, lanes, F, scaled, F, 1, t.x, kStride, logits, kTile, false, scaled + G * F});
-      if (lanes == kTile) open_gates(logits, G * kTile, gates);
-      for (int64_t at = 0; lanes < kTile && at < G * kTile; at += kTile) {
-        open_gates(logits + at, lanes, gates + at);
+      const T* own = scales_ ? scaled_.data() : weight;
+      const T* bias = scales_ ? own + G * F : static_cast<const T*>(p_.bias) + gate;
+      multiply<T>({G, lanes, F, own, F, 1, t.x, kStride, logits, kTile, false, bias});
+      const int64_t run = lanes == kTile ? G * kTile : lanes;
+      for (int64_t at = 0; at < G * kTile; at += greater(run, kTile)) {
+        scales_ ? open_gates<true>(logits + at, run, gates + at)
+                : open_gates<false>(logits + at, run, gates + at);
       }
     }
     if (Backward && oblivious_) memset(grads, 0, G * kTile * sizeof(T));
@@ -214,7 +219,7 @@ class Worker {
   const NeuroTreeParams p_;
   const Sums<T> sums_;
   const int64_t features_, leaves_;
-  const bool oblivious_;
+  const bool oblivious_, scales_;
   const int64_t bunch_, by_row_width_, tile_size_, block_;
   const Scratch<T> gates_, reach_, scaled_, values_, tiles_;
 };

@@ -9,11 +9,14 @@
 
 namespace deeptlf::cpu::DEEPTLF_ISA {
 
-// Gates from whole vectors of logits times kMinusLog2E, four at a time, whose long chains overlap.
-template <class T>
-DEEPTLF_INLINE void open_gates(const T* powers, int64_t count, T* gates) {
+// Gates from whole vectors of logits, four at a time, whose long chains overlap. `Scaled` logits
+// are already multiplied by kMinusLog2E.
+template <bool Scaled, class T>
+DEEPTLF_INLINE void open_gates(const T* logits, int64_t count, T* gates) {
   constexpr int W = kLanes<T>;
-  auto gate = [&](int64_t i) DEEPTLF_INLINE_LAMBDA { return share_of_one<T>(load(powers + i)); };
+  auto gate = [&](int64_t i) DEEPTLF_INLINE_LAMBDA {
+    return Scaled ? share_of_one<T>(load(logits + i)) : sigmoid<T>(load(logits + i));
+  };
   int64_t i = 0;
   for (; i + 4 * W <= count; i += 4 * W) {
     const Vec<T> four[] = {gate(i), gate(i + W), gate(i + 2 * W), gate(i + 3 * W)};
