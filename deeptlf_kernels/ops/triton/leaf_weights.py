@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .runtime import Launch, cdiv
-from .tiles import leaf_weights_trees
 
 
 @triton.jit
@@ -135,5 +134,5 @@ def _plan(
             numbers += [tree_stride, 0, 1, last_stride]
         else:
             numbers += [row_stride, tree_stride, trees, last_stride]
-    tile = leaf_weights_trees(depth)
+    tile = 1024 >> depth
     return Launch(kernel, (cdiv(rows * trees, tile),), *numbers, rows * trees, depth, tile)

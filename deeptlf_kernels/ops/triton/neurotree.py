@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..blocks import summed_in
 from . import runtime, tiles
 from .neurotree_kernels import grad_parameters_kernel, grad_x_kernel, output_kernel
 from .packing import GATHERED_COLUMNS, gather_kernel, pack_kernel
@@ -85,7 +86,7 @@ class _Passes:
 
     def _plan_pack(self) -> None:
         plan, (trees, _, features) = self.plan, self.call.weight_shape
-        self.table_dtype = runtime.accumulator(self.call.dtype)
+        self.table_dtype = summed_in(self.call.dtype)
         self.gate_table_size = plan.gate_blocks * _block_size(plan.gates)
         self.leaf_table_size = plan.leaf_blocks * _block_size(plan.leaves)
         self.packing = self._launch(

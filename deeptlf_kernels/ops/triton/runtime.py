@@ -58,10 +58,6 @@ def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
 def cdiv(count: int, size: int) -> int:
     # triton.cdiv costs microseconds a call on the host.
     return -(-count // size)

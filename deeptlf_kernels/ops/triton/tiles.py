@@ -114,8 +114,3 @@ def shares(jobs: int, steps: int, multiprocessors: int) -> int:
     """Among how many programs to share the steps of each job, so that one wave fills the GPU."""
     most = max(1, PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // jobs)
     return cdiv(steps, cdiv(steps, most))
-
-
-def leaf_weights_trees(depth: int) -> int:
-    """Trees that one program of `leaf_weights` takes."""
-    return max(1, 1024 >> depth)
