@@ -30,12 +30,13 @@ class DeepTLFModel(AroundEnsemble, StreamingModel):
     ----------
     forest_ : Forest
         The forest whose bits the first network reads from `to_tensor(X)`, on the model's device.
-        The others read the same one if `estimator` was given, and otherwise each has its own.
+        The others read the same one if `estimator` is frozen, and otherwise each has its own.
     """
 
     estimator: Any = field(default=None, kw_only=False)
-    """Any supported tree ensemble, of which a clone is fitted; or a `FrozenEstimator`, a booster or
-    a `Forest`, taken as it is. By default each network grows its own XGBoost forest."""
+    """Any supported tree ensemble, of which a clone is fitted on each network's training rows; or a
+    `FrozenEstimator`, a booster or a `Forest`, taken as it is. By default each network grows its
+    own XGBoost forest."""
     categories: Mapping[Any, Sequence[Any]] | None = None
     """`{column: labels}` in training order, where a frozen ensemble does not settle them."""
     new_rows: bool = False
@@ -84,11 +85,17 @@ class DeepTLFModel(AroundEnsemble, StreamingModel):
         frozen = ensemble and ensemble.frozen
         if frozen and self.categorical_features is not None:
             raise ValueError("a frozen ensemble has its own categories: omit categorical_features")
-        if frozen and arguments.listed(self.text_features):
-            raise ValueError("a frozen ensemble reads the table its own way: omit text_features")
+        # The user's ensemble reads no words, so only the network's own columns can.
+        wordless = frozen or (ensemble and not use_columns)
+        if wordless and arguments.listed(self.text_features):
+            raise ValueError(
+                "no words are read with a frozen estimator, or with any estimator and "
+                "use_columns=False: omit text_features"
+            )
         if not frozen and self.categories is not None:
             raise ValueError("categories is for a frozen ensemble: use categorical_features")
-        return super()._options(*given)._replace(ensemble=ensemble, use_columns=use_columns)
+        options = super()._options(*given)._replace(ensemble=ensemble, use_columns=use_columns)
+        return options._replace(text_features=[]) if wordless else options
 
     def _families(self, options: FitOptions, task: Task) -> list[Family]:
         architecture = DeepTLFArchitecture(

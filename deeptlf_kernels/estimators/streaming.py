@@ -112,7 +112,8 @@ class StreamingModel(TableModel):
             train = training.Streamed(Spill(file, data.batch, shuffling), ranks, checkpoints)
             train.fill(rows, roles, sampled, design, (x, outcome), options.owner)
             if checkpoints:
-                checkpoints.insist("data", training.facts(design, options, known, train.digest))
+                facts = training.facts(design, options, known and (others[0], *known), train.digest)
+                checkpoints.insist("data", facts)
             every = train.all_rows(data)
             fitted, interrupt = fit_committee(data, families, options, rng, train, every, ranks)
             fitted = for_whole_source(fitted, sampled, rows.n_rows)

@@ -55,10 +55,13 @@ def _sections(fitted: Fitted) -> Iterator[Section]:
 
 
 def _readings(fitted: Fitted) -> list[str]:
-    reader = fitted.reader
+    reader, given = fitted.reader, fitted.offset_columns
+    offsets = sorted({*given.positions}) if given else []
     if isinstance(reader, Schema):
         found = [*map(_reading, reader.columns)]
-        for j, names in _derived(reader).items():
+        # Columns without names are numbered as in X, where the offset's count.
+        own = [name for j, name in enumerate((given or reader).names) if j not in offsets]
+        for j, names in _derived(reader, own).items():
             found[j] += f"; derived: {_some(names, str)}"
         for j in fitted.review.constant if fitted.review else ():
             found[j] = "dropped: one value in every row"
@@ -67,14 +70,14 @@ def _readings(fitted: Fitted) -> list[str]:
         found = [f"{'labels' if each else 'number'}, as the ensemble reads it" for each in labelled]
         for j in reader.rules.ignored:
             found[j] = "dropped: the ensemble ignores it"
-    for j in sorted({*fitted.offset_columns.positions}) if fitted.offset_columns else ():
+    for j in offsets:
         found.insert(j, "offset")
     return [*map(_shown, found)]
 
 
-def _derived(schema: Schema) -> dict[int, list[str]]:
+def _derived(schema: Schema, names: list[str]) -> dict[int, list[str]]:
     """The names of the further columns that each of X's goes into."""
-    found, names = defaultdict(list), schema.names
+    found = defaultdict(list)
     for j, part in schema.calendar:
         found[j].append(part)
     for words in schema.words:

@@ -12,6 +12,7 @@ from deeptlf_kernels import HybridClassifier, HybridRegressor, load
 from deeptlf_kernels.estimators.fitting import search
 from deeptlf_kernels.estimators.fitting.cross_fitting import Evidence, statistics
 from deeptlf_kernels.estimators.tables.combined import keys_of
+from deeptlf_kernels.estimators.tables.schema import Schema
 
 BOOSTERS = {"members": ("booster",), "n_networks": 1, "max_epochs": 1, "random_state": 0}
 
@@ -144,3 +145,34 @@ def test_statistics_leave_out_a_rows_group_and_the_rows_held_out():
 def test_keys_differ_for_the_largest_codes():
     x = np.float32([[32767, 32767, 32767], [32766, 32767, 32767], [np.nan, 0, 0], [0, 0, 0]])
     assert len(np.unique(keys_of(x, [(0, 1, 2)] * 64))) == 4 * 64
+
+
+def test_the_sign_of_a_zero_changes_nothing(model, odd_rows):
+    for name in ("debt", "income"):
+        plus, minus = (model.to_tensor(odd_rows.assign(**{name: zero})) for zero in (0.0, -0.0))
+        assert_array_equal(plus, minus)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda own: {"pairs": [(0, "/", 4)]},
+        lambda own: {"crosses": [(0, 3)]},
+        lambda own: {"crosses": [(0, -5)]},
+        lambda own: {"keys": np.r_[own["keys"][-2::-1], np.inf]},
+        lambda own: {"table": own["table"] * np.nan},
+    ],
+)
+def test_a_damaged_description_is_refused(model, change):
+    data = model._fitted.reader.to_json()
+    with pytest.raises(ValueError, match=r"wrong kind|invalid description"):
+        Schema.from_json(data | {"combined": data["combined"] | change(data["combined"])})
+
+
+def test_the_summary_numbers_unnamed_columns_as_x_does():
+    X, y = crossed(1500)
+    rows = np.c_[np.zeros(1500), X[["debt", "income"]]]
+    text = (
+        HybridRegressor(**BOOSTERS, offset_column=0).fit(rows, y / 9 + X.debt / X.income).summary()
+    )
+    assert "x1 / x2" in text and "x0 /" not in text

@@ -35,7 +35,8 @@ TREE = DecisionTreeClassifier(max_depth=3, class_weight={1: 30})
 )
 def test_class_weight_names_the_users_classes(estimator):
     y, estimator = 1 + (Y > 0), unfitted(estimator).set_params(random_state=0)
-    model = quick(dk.DeepTLFClassifier, estimator=estimator, unique=False, max_epochs=1).fit(X, y)
+    model = quick(dk.DeepTLFClassifier, estimator=estimator, unique=False, max_epochs=1)
+    model.set_params(validation_fraction=0).fit(X, y)
     expected = dk.Forest.from_model(estimator.fit(X.astype("f4"), y))
     for name, field in expected.state().items():
         np.testing.assert_array_equal(model.forest_.state()[name], field, err_msg=name)

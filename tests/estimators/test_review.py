@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_selection import RFE, SelectFromModel
 from sklearn.model_selection import TimeSeriesSplit
+from xgboost import XGBClassifier
 
 import deeptlf_kernels as dk
 from deeptlf_kernels.estimators.fitting import committee, folds, importances, review
@@ -133,3 +135,18 @@ def test_selectors_find_the_columns_that_matter_even_in_sets(monkeypatch):
     y, model = rows[:, 7] - rows[:, 33], quick(dk.NeuroTreeRegressor, max_epochs=10)
     for selector in SelectFromModel(model), RFE(model, n_features_to_select=2, step=19):
         assert selector.fit(rows, y).get_support(indices=True).tolist() == [7, 33]
+
+
+def test_an_ensemble_of_your_own_learns_no_validation_row():
+    rng = np.random.default_rng(0)
+    rows, y = rng.normal(size=(400, 300)), rng.integers(2, size=400)
+    trees = RandomForestClassifier(2, max_depth=4, max_features=None, bootstrap=False)
+    model = quick(dk.DeepTLFClassifier, estimator=trees, n_networks=5, use_columns=False)
+    assert metrics.roc_auc_score(y, model.fit(rows, y).oof_prediction_[:, 1]) < 0.57
+
+
+def test_an_ensemble_of_your_own_takes_a_fold_that_lacks_a_class():
+    y = np.r_[1 + (Y[:290] > 0), [0] * 10]
+    split = [(np.arange(200), np.arange(200, 300))]
+    model = quick(dk.DeepTLFClassifier, estimator=XGBClassifier(n_estimators=2), cv=split)
+    assert np.isfinite(model.fit(X, y).oof_prediction_[200:]).all()

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from xgboost import XGBClassifier
 
 from deeptlf_kernels import DeepTLFClassifier, HybridClassifier, NeuroTreeClassifier, load
+from deeptlf_kernels.estimators.fitting import derived
 from deeptlf_kernels.estimators.tables.schema import Schema
 from deeptlf_kernels.estimators.tables.words import Words
 from deeptlf_runtime.reading.columns import from_objects
@@ -141,3 +142,37 @@ def test_an_ensemble_of_your_own_sees_the_tables_columns_and_the_network_the_wor
     booster = XGBClassifier(n_estimators=2, monotone_constraints=(1, 0))
     model = quick(DeepTLFClassifier, estimator=booster, max_epochs=10).fit(*reviews())
     assert model.score(*reviews(200, seed=1)) > 0.9
+
+
+def test_without_use_columns_the_default_forest_reads_the_words():
+    model = quick(DeepTLFClassifier, use_columns=False, max_epochs=15).fit(*reviews())
+    assert model.score(*reviews(200, seed=1)) > 0.9 and model.feature_importances_[1] > 0.9
+    model.set_params(estimator=XGBClassifier(n_estimators=2))
+    with pytest.warns(UserWarning, match=r"\['review'\] are ignored"):
+        model.fit(*reviews())
+    with pytest.raises(ValueError, match="use_columns=False: omit text_features"):
+        model.set_params(text_features=["review"]).fit(*reviews())
+
+
+def test_texts_of_one_length_are_no_constant():
+    X, y = reviews(100)
+    model = quick(NeuroTreeClassifier).fit(X[["review"]], y).partial_fit(X[["review"]], y)
+    assert X.review.str.len().nunique() == 1 and "text; derived" in model.summary()
+
+
+def test_a_checkpoint_knows_the_texts_and_not_how_they_rounded(tmp_path, monkeypatch):
+    (X, y), path, svd = reviews(200), tmp_path / "rows.parquet", derived.randomized_svd
+
+    def fit():
+        model = quick(NeuroTreeClassifier, max_epochs=1)
+        model.fit_dataset(path, "y", eval_set=path, checkpoint_dir=tmp_path / "run")
+
+    X.assign(y=y).to_parquet(path)
+    fit()
+    monkeypatch.setattr(
+        derived, "randomized_svd", lambda *a, **k: [1.00001 * part for part in svd(*a, **k)]
+    )
+    fit()
+    X.assign(y=y, review=np.roll(X.review, 1)).to_parquet(path)  # all of one length
+    with pytest.raises(ValueError, match=r"other data \(rows, eval_set\)"):
+        fit()

@@ -309,3 +309,16 @@ def test_scikit_learn_s_own_users_of_partial_fit():
     options = {"train_sizes": [50, 200], "cv": 2, "exploit_incremental_learning": True}
     first, second = learning_curve(regressor, x, x[:, 0], **options)[2].mean(1)
     assert second > first
+
+
+@pytest.mark.parametrize("column", ["note", "shop"])
+def test_rows_that_the_fit_had_do_not_give_away_their_y(column):
+    rng = np.random.default_rng(0)
+    shop, words = rng.integers(400, size=3000), rng.integers(3000, size=(3000, 10))
+    X = pd.DataFrame({"shop": [f"#{k}" for k in shop]})
+    X["note"] = [" ".join(f"w{k}" for k in row) for row in words]
+    y = 0.5 * rng.normal(size=400)[shop] + (words < 100).sum(1) + rng.normal(size=3000)
+    X = X[[column]]
+    model = quick(DeepTLFRegressor, max_epochs=10).fit(X[:1500], y[:1500])
+    before = model.score(X[1500:], y[1500:])
+    assert model.partial_fit(X[:1500], y[:1500]).score(X[1500:], y[1500:]) > before - 0.02

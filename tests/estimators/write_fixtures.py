@@ -87,7 +87,7 @@ def models():
     yield "multilabel", quick(NeuroTreeClassifier, n_trees=2).fit(X, y[:, None] > [0, 1])
     found = [(0, "/", 1), (0, "-", 1)], [(2, 3), (2, 3, 4)]
     with mock.patch.object(Search, "run", lambda *_: found):
-        yield "combined", small_hybrid(HybridRegressor, X, y)
+        yield "combined", small_hybrid(HybridRegressor, X.astype({"open": "category"}), y)
     words = quick(NeuroTreeRegressor, n_trees=2, text_features=["colour", "town"])
     yield "words", words.fit(X, y)
     X = X[["size", "count", "town"]].astype({"town": "category"})

@@ -1,9 +1,11 @@
 """Training on a whole source, of which the fit's table is only a sample."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,9 @@ from ..ranks import Ranks
 from ..storage.checkpoints import Checkpoints, digest
 from ..storage.model_file import checksum
 from ..storage.models import split_columns
+from ..tables import cells
 from ..tables.parquet import ParquetSource, within
+from ..tables.schema import Schema
 from ..tables.targets import Outcome
 from ..training.batches import chunk_rows
 from ..training.losses import OwnLoss
@@ -54,7 +58,7 @@ class Streamed:
                 with located(f"the rows of source from {first} on"):
                     x, outcome = roles.read(design, source.as_written(table), owner)
                 if self.checkpoints:
-                    total += digest(first, x.numpy(), *outcome)
+                    total += _digest(design, first, table, x, outcome)
                 tags, inside = np.full(len(x), -1), within(sampled, first, len(x))
                 tags[sampled[inside] - first] = np.arange(inside.start, inside.stop)
                 # Only in the sample are these rows' learned columns free of their own y.
@@ -125,18 +129,29 @@ def agreed(design: Design, ranks: Ranks) -> Design:
     return replace(design, reader=reader, target=replace(design.target, center=center, scale=scale))
 
 
+def _digest(design: Design, first: int, table: Any, x: Tensor, outcome: Outcome) -> int:
+    """With each text itself, since what is learned of it rounds differently on other machines."""
+    values, reader = [x.numpy()], design.reader
+    if isinstance(reader, Schema) and reader.words:
+        values, columns = [x.numpy()[:, : len(reader.columns)]], reader.align(table)
+        for found, rows in (columns[words.column].distinct() for words in reader.words):
+            sums = [zlib.crc32(cells.label(cell).encode()) for cell in found]
+            values.append(np.array([*sums, 0])[rows])
+    return digest(first, *values, *outcome)
+
+
 def facts(
-    design: Design, options: FitOptions, held: tuple[Tensor, Outcome] | None, rows_hash: int
+    design: Design, options: FitOptions, held: tuple[Any, Tensor, Outcome] | None, rows_hash: int
 ) -> dict[str, str]:
     """What a checkpoint must have been made with."""
-    columns, tables = split_columns(design.reader.to_json())
+    columns, tables = split_columns(design.reader.to_json() | {"words": ()})
     found = {
         "columns": checksum(json.dumps(columns), tables),
         "classes": repr(design.task.classes.tolist()),
         "rows": str(rows_hash % 2**64),
     }
     if held:
-        found["eval_set"] = str(digest(0, held[0].numpy(), *held[1]))
+        found["eval_set"] = str(_digest(design, 0, *held))
     if isinstance(own := design.target.loss, OwnLoss):
         # All lambdas have one name, so a function is known by what it makes of the sample.
         found["loss"] = " ".join(f"{value:.4g}" for value in (own.unit, *design.target.center))

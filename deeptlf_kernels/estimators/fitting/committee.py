@@ -20,7 +20,7 @@ from .blend import blend, contenders, refined
 from .design import TrainingSet
 from .families import Family
 from .fitted import Fitted
-from .folds import Fold, branch, make_folds
+from .folds import TREES_SHARE, Fold, branch, make_folds
 from .members import Member, as_long_as, train_in_memory
 from .metric import scoring
 from .options import FitOptions
@@ -43,7 +43,13 @@ def fit_committee(
 ) -> tuple[Fitted, KeyboardInterrupt | None]:
     """After Ctrl-C, the model of the members so far, and the interrupt for the caller to raise."""
     clock, refit = options.clock, data.splitting.refit
-    folds = [*itertools.islice(make_folds(data, options.validation_fraction, rng), options.n_folds)]
+    folds, last = [], clock.used + TREES_SHARE * (clock.limit - clock.used)
+    for fold in itertools.islice(
+        make_folds(data, options.validation_fraction, rng), options.n_folds
+    ):
+        folds.append(fold)
+        if clock.used > last:  # each learns any text, and fits any ensemble of the user's, anew
+            break
     members: list[Member] = []
     try:
         data.book_losses(len(data.rows) * data.design.task.loss.balance_passes)

@@ -13,13 +13,23 @@ from torch import Tensor
 from deeptlf_runtime.reading.columns import Column
 from deeptlf_runtime.reading.table import read_table
 
-from ..tables.combined import Combined, Cross, Pair, keys_of
+from ..tables.combined import MEASURED, Combined, Cross, Pair, keys_of
+from ..tables.readers import Reader
 from ..tables.schema import Schema
 from ..tables.targets import Outcome
 from ..tables.words import Words
 from ..training.batches import Batch
 from ..training.target import Target
-from .cross_fitting import GROUPS, Evidence, Learned, Learner, residuals, ridge, statistics
+from .cross_fitting import (
+    GROUPS,
+    MAX_OUTPUTS,
+    Evidence,
+    Learned,
+    Learner,
+    residuals,
+    ridge,
+    statistics,
+)
 from .options import FitOptions
 from .search import Search
 
@@ -62,9 +72,21 @@ def derive(
 
         rows = rows._replace(inputs=(torch.from_numpy(made.x),))
         search = Search(rows, evidence, made.schema.n_labels, objective, late, rng)
-        if any(found := search.run(holding("number", "date", "duration"), holding("category"))):
+        if any(found := search.run(holding(*MEASURED), holding("category"))):
             made.combine(*found)
     return made.schema, torch.from_numpy(made.x), made.learned if made.learned.columns else None
+
+
+def learned_columns(reader: Reader, target: Target) -> list[int]:
+    """The places in a fitted model's matrix of those that were learned from y."""
+    if not isinstance(reader, Schema):
+        return []
+    end, found = len(reader.columns) + len(reader.calendar), list[int]()
+    for words in reader.words:
+        end += words.directions.shape[1]
+        found += range(end - min(target.n_outputs, MAX_OUTPUTS), end)
+    end += len(reader.combined.pairs) if reader.combined else 0
+    return [*found, *range(end, len(reader.sources))]
 
 
 class _Derivation:

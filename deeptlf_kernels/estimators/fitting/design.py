@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,10 @@ class Design:
     # The constrained columns, and the only way by which they reach a network.
     signs: dict[int, int]
     steps: Steps | None
-    bits: Bits  # of the user's own ensemble, if any
+    bits: Bits  # of a frozen ensemble, if any
     learned: Learned | None = None
+    # Those of an ensemble that is to be fitted, from the numbers of the rows that it may learn.
+    cloned: Callable[[np.ndarray], Bits] | None = None
 
     @property
     def network_outputs(self) -> int:
@@ -99,21 +102,37 @@ def fit_design(
     # its weekday, a constrained date could move the prediction either way.
     if isinstance(reader, Schema) and not given:
         reader = reader.with_calendar(X, outcome.y, but=signs)
-    x, bits = matrix(reader, X, options.owner, outcome), Bits.none()
-    if given:
-        if forest is None:
-            seed = int(rng.integers(2**31))
-            forest = ensembles.fit_clone(given.estimator, x.numpy(), task, outcome, seed)
+    x, bits, cloned = matrix(reader, X, options.owner, outcome), Bits.none(), None
+    if given and forest is not None:
         bits = priors.bits(Grown(forest), x, given.unique, given.normalize)
+    elif given:
+        cloned = _cloned(given, x, task, outcome, int(rng.integers(2**31)))
 
     target, learned = task.target(outcome, options.has_offset), None
-    if isinstance(reader, Schema) and options.use_columns:
+    if isinstance(reader, Schema):
         reader, x, learned = derive(reader, X, x, outcome, target, blocks, signs, options)
     n_labels = reader.n_labels if options.use_columns else []
     steps, device = make_steps(signs, x, target), options.device
     normalizer = Normalizer.fit(x, n_labels, options.embedding_size, unread={*signs, *leaking})
     normalizer.to(device)
-    return Design(task, reader, normalizer, target, device, signs, steps, bits, learned), x
+    return Design(task, reader, normalizer, target, device, signs, steps, bits, learned, cloned), x
+
+
+def _cloned(
+    given: ensembles.GivenEnsemble, x: Tensor, task: Task, outcome: Outcome, seed: int
+) -> Callable[[np.ndarray], Bits]:
+    """Splits that were chosen on validation rows would flatter. Equal rows share one fit."""
+
+    @cache
+    def fitted(mask: bytes) -> Bits:
+        used, y = np.frombuffer(mask, bool), outcome.y[:, 0]
+        # A class that these rows lack keeps its code, by rows of no weight.
+        kept = used | ~np.isin(y, y[used]) if task.loss.classifies else used
+        own = Outcome(*(part[kept] for part in outcome._replace(weight=outcome.weight * used)))
+        forest = ensembles.fit_clone(given.estimator, x.numpy()[kept], task, own, seed)
+        return priors.bits(Grown(forest), x, given.unique, given.normalize)
+
+    return lambda rows: fitted(np.isin(np.arange(len(x)), rows).tobytes())
 
 
 class TrainingSet:
@@ -150,7 +169,7 @@ class TrainingSet:
     def learned_from(self, rows: np.ndarray) -> TrainingSet:
         """The same, with the columns that were learned from y now learned from `rows` alone."""
         learned, (x, _, codes) = self.design.learned, self.batch.inputs
-        if learned is None or len(rows) == len(self.rows):
+        if learned is None or np.isin(self.rows, rows).all():
             return self
         own, x, seen = copy.copy(self), x.clone(), learned.evidence.of(rows)
         stored, values = zip(*(learn(seen) for learn in learned.learners), strict=True)

@@ -22,7 +22,7 @@ _CURVED_WITH_BITS, _CURVED = 8, 12
 
 @dataclass(frozen=True, eq=False)
 class DeepTLF:
-    """Without a `growth`, it reads the design's bits. An "mlp" learns only which columns matter."""
+    """Without a `growth`, it reads the fold's bits. An "mlp" learns only which columns matter."""
 
     architecture: DeepTLFArchitecture
     recipe: Recipe
@@ -34,7 +34,7 @@ class DeepTLF:
             bits, importance = fold.grow(self.growth)
             features = _features(fold, _CURVED if is_mlp else _CURVED_WITH_BITS, importance)
         else:
-            bits, features = design.bits, FeatureSettings(design.normalizer, fold.label_means())
+            bits, features = fold.bits, FeatureSettings(design.normalizer, fold.label_means())
         bits = Bits.none() if is_mlp else blinded(bits, design.signs)
         settings = DeepTLFSettings(self.architecture, design.network_outputs, features, bits)
         return DeepTLFNetwork(settings, Drawn(seed(rng)))

@@ -54,6 +54,8 @@ class Fold:
     ) -> None:
         self.data, self.design, self.number = data.learned_from(rows), data.design, number
         self.rows, self.validation_rows, self.rng = rows, validation, rng
+        # Of the user's own ensemble, if any.
+        self.bits = data.design.cloned(rows) if data.design.cloned else data.design.bits
         # Those of `validation_sample`, and the `eval_metric` of outputs for them.
         self.sampled_rows = self._sample(validation, _VALIDATED_OUTPUTS)
         self.score: Score | None = None

@@ -42,6 +42,9 @@ def reviewed(
         return -_loss(fitted.target, Outcome(*(part[rows] for part in data.outcome)), output)
 
     x = data.batch.inputs[0][: data.n_rows, : len(fitted.reader.names)]
+    constant = x.amin(0) == x.amax(0)
+    # What stands in a text's own place is only its length.
+    constant[[words.column for words in getattr(fitted.reader, "words", ())]] = False
     review = Review(
         metric=metric.name if metric else "negated loss",
         score=score(held) if held else None,
@@ -50,7 +53,7 @@ def reviewed(
             for name, own in families.items()
         },
         importances=importances(held or weights).tolist(),
-        constant=(x.amin(0) == x.amax(0)).nonzero()[:, 0].tolist(),
+        constant=constant.nonzero()[:, 0].tolist(),
     )
     return replace(fitted, review=review, oof=_out_of_fold(fitted, data, held))
 

@@ -23,6 +23,8 @@ from ..training.batches import Batch, DeviceBatches, chunk_rows
 from ..training.loop import Recipe, Trainer
 from ..training.loss import REACH, Objective
 from . import shift
+from .booster import MAX_SET_LABELS
+from .derived import learned_columns
 from .design import Design, TrainingSet
 from .fitted import Fitted
 from .folds import Fold, make_folds, seed
@@ -36,6 +38,8 @@ _LEAST_ROWS, _LEAST_EVENTS = 200, 10
 _HELD_OUT, _PATIENCE, _MOST_EPOCHS, _RATE_SHARE = 0.2, 3, 20, 0.4
 # New rows for each anchor, its weight beside theirs, and the share of its cells that are drawn.
 _ROWS_AN_ANCHOR, _ANCHOR_WEIGHT, _DRAWN = 4, 0.5, 0.5
+# Of many labels, one in fewer new rows is left to the shift.
+_ROWS_A_LABEL = 20
 _CPU = torch.device("cpu")
 
 
@@ -62,8 +66,11 @@ def update(
     design = Design(task, fitted.reader, normalizer, target, _CPU, {}, None, Bits.none())
     features = fitted.offset_columns.drop(X) if fitted.offset_columns else X
     x = matrix(fitted.reader, features, options.owner, outcome)
-    data = TrainingSet(design, x, outcome, None, Splitting(), options.clock, [X])
     output = torch.from_numpy(np.vstack([each for _, each in fitted.margins([x], None)]))
+    # If the fit had a row too, these columns give away its y. So what is added cannot read them.
+    if learned := learned_columns(fitted.reader, target):
+        x[:, learned] = x[:, learned][rng.permutation(len(x))]
+    data = TrainingSet(design, x, outcome, None, Splitting(), options.clock, [X])
     networks = [k for k, each in enumerate(architectures) if each.family in recipes]
     share = float(committee.weights[networks].sum())
 
@@ -100,6 +107,8 @@ def update(
 
     history = [*fitted.history]  # in the order of the networks, whichever ends first
     if varied and len(data.rows) >= _LEAST_ROWS:
+        x = _without_rare_labels(x, fitted.reader.n_labels, rng)
+        data = TrainingSet(design, x, outcome, None, Splitting(), options.clock, [X])
         options.progress.plan(architectures[k].family for k in networks)
         workers = options.threads.workers(len(networks)) if options.concurrent else 1
         with options.threads.pool(workers) as pool:
@@ -110,6 +119,16 @@ def update(
                 options.clock.cancelled = True
     fitted = replace(fitted, target=target, architectures=architectures, history=history)
     return replace(fitted, committee=committee, lent=None)
+
+
+def _without_rare_labels(x: Tensor, n_labels: list[int], rng: np.random.Generator) -> Tensor:
+    """They are shuffled among their rows, whose y the networks may know by them from the fit."""
+    x = x.clone()
+    for j in np.flatnonzero(np.array(n_labels) > MAX_SET_LABELS):
+        _, label, counts = x[:, j].nan_to_num(-1).unique(return_inverse=True, return_counts=True)
+        rare = np.flatnonzero(counts[label].numpy() < _ROWS_A_LABEL)
+        x[rare, j] = x[rng.permutation(rare), j]
+    return x
 
 
 class _Moved(torch.nn.Module):

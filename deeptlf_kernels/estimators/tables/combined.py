@@ -13,6 +13,7 @@ from ..limits import MAX_LABELS
 from .column import LARGEST
 
 OPERATIONS = {"-": operator.sub, "/": operator.truediv, "+": operator.add, "*": operator.mul}
+MEASURED = "number", "date", "duration"  # the kinds of column that they take
 # Within these, a key is a whole number that float64 holds exactly.
 MAX_CROSSES, MAX_CROSSED = 64, 3
 
@@ -20,10 +21,12 @@ Pair = tuple[int, str, int]
 Cross = tuple[int, ...]
 
 
-def arithmetic(x: Any, pair: Pair) -> Any:
+def arithmetic(x: Any, pair: Pair, xp: Any = np) -> Any:
     """Of an array or a tensor, as all here."""
+    first, second = x[:, pair[0]], x[:, pair[2]]
+    second = xp.where(second == 0, abs(second), second)  # a ratio would take the sign of -0.0
     with np.errstate(all="ignore"):
-        return OPERATIONS[pair[1]](x[:, pair[0]], x[:, pair[2]]).clip(-LARGEST, LARGEST)
+        return OPERATIONS[pair[1]](first, second).clip(-LARGEST, LARGEST)
 
 
 def keys_of(x: Any, crosses: Sequence[Cross], xp: Any = np) -> Any:
@@ -63,6 +66,8 @@ class Combined:
             and len(crosses) <= MAX_CROSSES
             and keys.shape == table.shape[:-1] == (len(keys),)
             and keys[-1:].tolist() == [np.inf]
+            and (keys[:-1] < keys[1:]).all()
+            and np.isfinite(table).all()
         ):
             raise ValueError("its combined columns have an invalid description")
         return cls(pairs, crosses, keys, table)
@@ -75,7 +80,7 @@ class Combined:
 
     def columns(self, x: Any, xp: Any = np) -> list[Any]:
         """In blocks of `[rows, some]`."""
-        found = [arithmetic(x, pair)[:, None] for pair in self.pairs]
+        found = [arithmetic(x, pair, xp)[:, None] for pair in self.pairs]
         if self.crosses:
             width = len(self.crosses) * self.table.shape[1]
             found.append(xp.asarray(self.table)[self.places(x, xp)].reshape(-1, width))

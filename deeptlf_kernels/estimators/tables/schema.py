@@ -27,7 +27,7 @@ from ..arguments import listed
 from . import calendar, notation
 from .cells import Kind
 from .column import LARGEST, FittedColumn, unmarked, without_caches
-from .combined import Combined
+from .combined import MEASURED, Combined
 from .kinds import fit_column
 from .words import Words
 
@@ -262,10 +262,13 @@ class Schema:
         missing = float(data["missing"]) if "missing" in data else None
         words = tuple(map(Words.from_json, data.get("words", ())))
         combined = Combined.from_json(data["combined"]) if "combined" in data else None
-        schema = cls(columns, bool(data["named"]), missing, parts, words, combined)
-        if not all(0 <= j < len(columns) for sources in schema.sources for j in sources):
-            raise ValueError("it derives a column from one that it does not have")
-        return schema
+        needs: list[tuple[int, Container[str]]] = [(each.column, ["text"]) for each in words]
+        if combined:
+            needs += [(k, MEASURED) for i, _, j in combined.pairs for k in (i, j)]
+            needs += [(j, ["category"]) for cross in combined.crosses for j in cross]
+        if not all(0 <= j < len(columns) and columns[j].kind in kinds for j, kinds in needs):
+            raise ValueError("it derives a column from one that it lacks, or of the wrong kind")
+        return cls(columns, bool(data["named"]), missing, parts, words, combined)
 
 
 def _dense_table(X: Any) -> Table:

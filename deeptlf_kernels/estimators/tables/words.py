@@ -78,6 +78,8 @@ class Words:
         terms, idf, directions = tuple(map(str, data["terms"])), data["idf"], data["directions"]
         if not 0 < len(set(terms)) == len(terms) == len(directions) or directions.ndim != 2:
             raise ValueError("its words do not match their weights")
+        if not (np.isfinite(idf).all() and np.isfinite(directions).all()):
+            raise ValueError("its words have weights that are not numbers")
         return cls(int(data["column"]), terms, idf.reshape(len(terms)), directions)
 
     def weighed(self, column: Column) -> Any:
