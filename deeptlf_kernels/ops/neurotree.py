@@ -78,22 +78,19 @@ class NeuroTreeFunction(torch.autograd.Function):
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[int, ...]:
-    if x.dim() == 3 and weight.dim() == 4:
-        counts = [list(each.shape[:1]) for each in (x, weight, bias, leaves)]
-        if counts.count(counts[0]) < 4 or x.shape[0] == 0:
-            raise RuntimeError(f"all four tensors need one positive count of members, got {counts}")
-        return x.shape[0], *_check(x[0], weight[0], bias[0], leaves[0])
-    check_float("x", x, "rows, features")
-    check_float("weight", weight, "trees, gates, features")
-    check_float("leaves", leaves, "trees, leaves, outputs")
-    n_trees, n_gates, n_features = weight.shape
-    _, n_leaves, n_outputs = leaves.shape
-    if x.shape[1] != n_features:
-        raise RuntimeError(f"x has {x.shape[1]} columns, but weight has {n_features} features")
-    check_like("weight", weight, weight.shape, "x", x)
-    check_like("bias", bias, (n_trees, n_gates), "x", x)
-    check_like("leaves", leaves, (n_trees, n_leaves, n_outputs), "x", x)
-    if n_trees == 0 or n_features == 0 or n_outputs == 0:
+    members = x.shape[:1] if x.dim() == 3 and weight.dim() == 4 else ()
+    first = "members, " * len(members)
+    check_float("x", x, first + "rows, features")
+    check_float("weight", weight, first + "trees, gates, features")
+    check_float("leaves", leaves, first + "trees, leaves, outputs")
+    n_trees, n_gates, n_features = weight.shape[-3:]
+    n_leaves, n_outputs = leaves.shape[-2:]
+    if x.shape[-1] != n_features:
+        raise RuntimeError(f"x has {x.shape[-1]} columns, but weight has {n_features} features")
+    check_like("weight", weight, (*members, n_trees, n_gates, n_features), "x", x)
+    check_like("bias", bias, (*members, n_trees, n_gates), "x", x)
+    check_like("leaves", leaves, (*members, n_trees, n_leaves, n_outputs), "x", x)
+    if 0 in (*members, n_trees, n_features, n_outputs):
         raise RuntimeError(
             "weight and leaves need at least one tree, feature and output, "
             f"got {list(weight.shape)} and {list(leaves.shape)}"
@@ -108,7 +105,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor, leaves: Tensor) -> tuple[int
             f"for {n_leaves} leaves, weight must have {n_leaves - 1} gates a tree (full) "
             f"or {depth} (oblivious), got {n_gates}"
         )
-    return x.shape[0], n_outputs
+    return *x.shape[:-1], n_outputs
 
 
 def _check_backward(grad: Tensor, x: Tensor, *others: Any) -> None:

@@ -107,12 +107,12 @@ def test_members(backend, set_threads, members, rows, threads, dtype):
 
 def test_members_that_do_not_match_are_refused():
     x, weight, bias, leaves = (torch.stack([t, t]) for t in neurotree_args())
-    with pytest.raises(RuntimeError, match=r"count of members, got \[\[2\], \[2\], \[1\], \[2\]\]"):
+    with pytest.raises(RuntimeError, match=r"bias must have shape \[2, 2, 3\]"):
         dk.neurotree(x, weight, bias[:1], leaves)
-    with pytest.raises(RuntimeError, match="positive count of members"):
+    with pytest.raises(RuntimeError, match=r"weight must have shape \[1, 2, 3, 3\]"):
+        dk.neurotree(x[:1], weight, bias, leaves)
+    with pytest.raises(RuntimeError, match="at least one tree"):
         dk.neurotree(x[:0], weight[:0], bias[:0], leaves[:0])
-    with pytest.raises(RuntimeError, match=r"bias must have shape \[2, 3\]"):
-        dk.neurotree(x, weight, bias[:, :1], leaves)
 
 
 def test_the_function_keeps_only_its_inputs(device):
