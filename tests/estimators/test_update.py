@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import log_loss
 from sklearn.model_selection import learning_curve
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputRegressor
@@ -314,11 +315,12 @@ def test_scikit_learn_s_own_users_of_partial_fit():
 @pytest.mark.parametrize("column", ["note", "shop"])
 def test_rows_that_the_fit_had_do_not_give_away_their_y(column):
     rng = np.random.default_rng(0)
-    shop, words = rng.integers(400, size=3000), rng.integers(3000, size=(3000, 10))
-    X = pd.DataFrame({"shop": [f"#{k}" for k in shop]})
+    shop, words = rng.integers(500, size=4000), rng.integers(3000, size=(4000, 10))
+    X = pd.DataFrame({"size": rng.normal(size=4000), "shop": [f"#{k}" for k in shop]})
     X["note"] = [" ".join(f"w{k}" for k in row) for row in words]
-    y = 0.5 * rng.normal(size=400)[shop] + (words < 100).sum(1) + rng.normal(size=3000)
-    X = X[[column]]
-    model = quick(DeepTLFRegressor, max_epochs=10).fit(X[:1500], y[:1500])
-    before = model.score(X[1500:], y[1500:])
-    assert model.partial_fit(X[:1500], y[:1500]).score(X[1500:], y[1500:]) > before - 0.02
+    effect = 0.7 * rng.normal(size=500)[shop] + (words < 100).sum(1)
+    X, y = X[["size", column]], X["size"] + effect + rng.logistic(size=4000) > 0
+    model = DeepTLFClassifier(n_networks=1, n_trees=20, random_state=0).fit(X[:2000], y[:2000])
+    before = log_loss(y[2000:], model.predict_proba(X[2000:]))
+    model.partial_fit(X[:2000], y[:2000])
+    assert log_loss(y[2000:], model.predict_proba(X[2000:])) < before + 0.01

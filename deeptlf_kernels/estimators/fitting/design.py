@@ -196,7 +196,7 @@ class TrainingSet:
         return DeviceBatches(self.batch, index, size, generator)
 
     @torch.no_grad()
-    def outputs(self, network: torch.nn.Module, rows: Batch) -> Tensor:
+    def outputs(self, network: Callable[..., Tensor], rows: Batch) -> Tensor:
         chunks = rows.split(chunk_rows(self.design.target.n_outputs))
         return torch.cat([network(*chunk.inputs) for chunk in chunks])
 
