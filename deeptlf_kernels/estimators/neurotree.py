@@ -20,7 +20,7 @@ class NeuroTreeModel(StreamingModel):
     _ROW_VISITS = 400_000
 
     n_trees: int = 128
-    """Trees in a layer."""
+    """Trees in a layer. After `fit`, a network keeps fewer where those predict as well."""
     depth: int = 4
     """Their depth, 1 to 10."""
     oblivious: bool = False

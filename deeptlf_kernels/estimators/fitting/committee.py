@@ -24,6 +24,7 @@ from .folds import TREES_SHARE, Fold, branch, make_folds
 from .members import Member, as_long_as, train_in_memory
 from .metric import scoring
 from .options import FitOptions
+from .pruning import shape_of
 from .review import reviewed
 
 # Of the time that is left, what the folds leave for a refit, whose every epoch has more rows.
@@ -222,7 +223,7 @@ def _result(
     design = data.design
     shares = torch.tensor(list(weights.values()), dtype=torch.float64)
     module = Committee(design.normalizer, (member.network for member in weights), shares)
-    architectures = [member.family.architecture for member in weights]
+    architectures = [shape_of(member.network, member.family.architecture) for member in weights]
     return Fitted(
         reader=design.reader,
         target=design.target,

@@ -13,10 +13,11 @@ from ..networks.weights import Drawn
 from ..ranks import ALONE, Ranks
 from ..training.batches import Batches
 from ..training.loop import Recipe, Trainer
-from .families import Booster, Family
+from .families import Booster, Family, NeuroTree
 from .folds import Fold, seed
 from .hybrid_booster import Stopped
 from .options import FitOptions
+from .pruning import pruned
 
 # About how often the blend works out the loss, for each family.
 _BLEND_PASSES = 20
@@ -101,6 +102,8 @@ def train_in_memory(member: Member) -> None:
     if recipe:
         trainer = member.trainer(recipe)
         member.run(trainer, fold.data.batches(fold.rows, recipe.batch_size, trainer.generator))
+    if isinstance(member.family, NeuroTree):
+        member.network = pruned(member.network, member.family.architecture, fold)
 
 
 def as_long_as(members: Sequence[Member]) -> Family:
