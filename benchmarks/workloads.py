@@ -294,7 +294,7 @@ def ensemble(members: int, rows: int, features: int, trees: int, device: str) ->
     mapped = torch.vmap(lambda tensors: torch.func.functional_call(layers[0], tensors, x))
     apart = [weight for layer in layers for weight in layer.parameters()]
 
-    def run(out: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    def run(out: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
         torch.autograd.grad(out, weights, grad)
         return [out.detach()]
 

@@ -163,7 +163,7 @@ class FittedModel(BaseEstimator):
             return read(fitted.target.margin(output) + shift, output)
 
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _fitted=fitted, _each_row=each_row, history_=[])
+        twin.__dict__ = vars(self) | {"_fitted": fitted, "_each_row": each_row, "history_": []}
         return twin
 
     def _features(self, X: Any) -> Any:

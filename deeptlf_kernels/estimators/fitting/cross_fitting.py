@@ -20,7 +20,9 @@ MAX_OUTPUTS = 8
 _PRIOR_ROWS, _RIDGE = 3.0, 3.0
 
 
-def residuals(rows: Batch, objective: Objective, outputs: Tensor | None = None) -> Tensor:
+def residuals(
+    rows: Batch, objective: Objective, outputs: Tensor | None = None, most: int = MAX_OUTPUTS
+) -> Tensor:
     """The loss's downward slope at `outputs`, centred, in the outputs where it varies most.
 
     Without them it is that at the start, which stands for the target under every link and offset.
@@ -39,7 +41,7 @@ def residuals(rows: Batch, objective: Objective, outputs: Tensor | None = None) 
     total = rows.weight.cpu().double().sum()
     mean = sum((weight * residual).sum(0) for weight, residual in chunks()) / total
     spread = sum((weight * (residual - mean).square()).sum(0) for weight, residual in chunks())
-    widest = torch.as_tensor(spread).argsort(descending=True, stable=True)[:MAX_OUTPUTS]
+    widest = torch.as_tensor(spread).argsort(descending=True, stable=True)[:most]
     return torch.cat([(residual - mean)[:, widest] for _, residual in chunks()])
 
 

@@ -33,6 +33,8 @@ from .cross_fitting import (
 from .options import FitOptions
 from .search import Search
 
+# Of many classes or targets, only so many get a score from a text.
+_MOST_SCORES = 32
 _MOST_TOPICS, _ROWS_A_TOPIC, _TOPIC_ROWS = 16, 200, 20_000
 # Of a cross's combinations, only the commonest so many are kept.
 _MOST_KEYS = 2**17
@@ -61,7 +63,9 @@ def derive(
     rows, objective = Batch((x,), y, weight[:, None], offset), target.objective(x.device)
     rng = np.random.default_rng(0)
     groups = (rng.permutation(len(x)) if blocks is None else blocks) % GROUPS
-    evidence = Evidence(residuals(rows, objective).numpy(), weight.double().numpy(), groups)
+    evidence = Evidence(
+        residuals(rows, objective, most=_MOST_SCORES).numpy(), weight.double().numpy(), groups
+    )
     made, clock = _Derivation(schema, x.numpy(), evidence), options.clock
     for j in holding("text"):
         made.add_words(j, read_table(X).column(j))

@@ -20,7 +20,7 @@ from .booster import MAX_SET_LABELS, boost
 from .cross_fitting import MAX_OUTPUTS, Evidence, residuals, statistics
 
 _LEAST_ROWS, _MOST_ROWS, _MOST_CELLS = 1000, 50_000, 4_000_000
-_QUICK = {"max_bin": 64, "eta": 0.25, "max_depth": 6}
+_QUICK: dict[str, Any] = {"max_bin": 64, "eta": 0.25, "max_depth": 6}
 _QUICK_TREES = 150
 # Every pair of so many columns is tried: those on which the boosters gained most.
 _LEADING = 10
@@ -103,7 +103,7 @@ class Search:
 
     def _crosses(self, labels: list[int], errors: Evidence) -> list[Cross]:
         most = _MOST_STATISTICS // (self.evidence.residual.shape[1] + 1)
-        candidates = {*itertools.combinations(sorted(labels[:_LEADING]), 2)}
+        candidates: set[Cross] = {*itertools.combinations(sorted(labels[:_LEADING]), 2)}
         if len(labels) > _LEADING:
             candidates |= self._sketched(sorted(labels[:_SKETCHED_COLUMNS]), errors)
         found = self._best(sorted(candidates), self._codes, errors, most)
@@ -115,9 +115,10 @@ class Search:
     def _sketched(self, labels: list[int], errors: Evidence) -> set[Cross]:
         """With a random sign for each label, one matrix product measures every pair of columns."""
         codes = np.nan_to_num(self.x[:, labels] + 1).astype(np.intp)
-        error, energy = (errors.weight * errors.residual[:, 0]).astype(np.float32), 0
+        error = (errors.weight * errors.residual[:, 0]).astype(np.float32)
+        energy = np.zeros((len(labels), len(labels)))
         for _ in range(_SKETCHES):
-            signs = self.rng.choice(np.float32([-1, 1]), (codes.max() + 1, len(labels)))
+            signs = self.rng.choice(np.array([-1, 1], np.float32), (codes.max() + 1, len(labels)))
             signs = np.take_along_axis(signs, codes, 0)
             signs -= signs.mean(0)
             energy += np.square((signs.T * error) @ signs)

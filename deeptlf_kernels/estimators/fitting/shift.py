@@ -143,7 +143,7 @@ def member(design: Design, added: Shift, earlier: Any) -> DeepTLFNetwork:
         DeepTLFSettings(ARCHITECTURE, len(added.bias), features, bits), Drawn(0)
     )
     network.bits.weight.zero_().index_add_(0, places, weight[used].float())
-    network.bias.copy_(sum(biases))
+    network.bias.copy_(torch.stack(biases).sum(0))
     network.column_weight.zero_()
     return network
 
@@ -171,9 +171,9 @@ def _sets(design: Design, x: np.ndarray, ranges: bool) -> _Sets:
         tests += [(j, cut) for cut in (-np.inf, *cuts)]
         ranks = np.r_[0, KNOT_RANKS][knots.searchsorted(cuts)]
         for k, (cut, rank) in enumerate(zip(cuts, ranks, strict=True), first + 1):
-            part, tested = (cut in fixed) / len(fixed), ranges or cut in ends
-            sets.append((first, k, rank, part, tested))
-            sets.append((k, _NONE, 1 - rank, part, tested or cut > knots[-1]))
+            part, in_full = (cut in fixed) / len(fixed), ranges or cut in ends
+            sets.append((first, k, rank, part, in_full))
+            sets.append((k, _NONE, 1 - rank, part, in_full or cut > knots[-1]))
     low, high, size, slight, tested = (torch.tensor(np.array(a)) for a in zip(*sets, strict=True))
     low, high, slight = low % (len(tests) + 2), high % (len(tests) + 2), slight / (len(columns) + 1)
     return _Sets(_forest(np.array(tests)), low, high, size, slight, tested)

@@ -92,7 +92,7 @@ class FittedColumn:
         sizes, strays = list[float](), []
         if self.kind == "text":
             sizes = [len(cells.label(cell).strip()) for cell in found]
-            longest = max(sizes, default=0)
+            longest = int(max(sizes, default=0))
             limits.check(f"a text of {self.name!r}", longest, "characters", limits.MAX_CHARACTERS)
             return [size or math.nan for size in sizes]
         for cell in found:
