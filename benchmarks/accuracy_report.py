@@ -112,7 +112,7 @@ def sections(figures: Figures) -> dict[str, str]:
     texts = [t for t in figures.tables if t.removesuffix(WITH_TEXT) + WITH_TEXT in figures.tables]
     return {
         "bagged": _bagged(figures),
-        "fit": _grid(figures, "Fit, seconds", bagged, measure("fit_s"), ".0f"),
+        "fit": _grid(figures, "Fit, seconds", bagged, measure("fit_s"), ".1f"),
         "text": _grid(figures, "AUC", bagged, measure("auc"), ".3f", texts),
         "summary": _summary(figures),
         "loss": _grid(figures, "Test loss", main, measure("loss"), "#.4g", singles),
@@ -168,7 +168,7 @@ def _published(figures: Figures) -> str:
 
 
 def _cell(value: float | None, style: str) -> str:
-    return "" if value is None else format(value, style)
+    return "" if value is None else format(value, style).rstrip(".")
 
 
 def _row(cells: Iterable[str]) -> str:
