@@ -216,7 +216,7 @@ def test_workspace_does_not_grow_with_rows(monkeypatch, features, outputs):
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
-            self.elements += result.numel()
+            self.elements += result.numel() if isinstance(result, torch.Tensor) else 0
             return result
 
     def workspace(rows):
