@@ -128,7 +128,9 @@ def _book_passes(member: Member) -> None:
         data.splitting.refit and n_held
     )
     n_rows = 2 * ((n_held or len(fold.rows)) + balanced * len(data.rows))
-    n_rows += 2 * min(fold.n_shuffled, (n_held or len(fold.rows)) * len(fold.design.reader.names))
+    shuffled = min(fold.n_shuffled, (n_held or len(fold.rows)) * len(fold.design.reader.names))
+    data.book_losses(2 * (shuffled + n_held))
+    n_rows += 2 * shuffled
     data.clock.book(
         lambda: data.outputs(member.network, data.trial).cpu(), n_rows / len(data.trial.weight)
     )
