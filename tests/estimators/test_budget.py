@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import TimeSeriesSplit
 
 import deeptlf_kernels as dk
+from deeptlf_kernels.estimators.fitting import committee
+from deeptlf_kernels.estimators.fitting.design import TrainingSet
 from deeptlf_kernels.estimators.training import clock, margins
 from deeptlf_kernels.estimators.training.loss import Objective
 from deeptlf_kernels.estimators.training.losses import Multiclass
@@ -85,6 +87,19 @@ def test_a_balance_that_outlasts_its_booking_and_the_limit_is_an_error(ticks, mo
     model.set_params(callback=lambda _: all(itertools.islice(ticks, 60)))
     with pytest.raises(ValueError, match="time_limit ran out before the classes were balanced"):
         model.fit(X, np.digitize(Y, [-1, 0, 1]))
+
+
+def test_the_losses_of_the_scores_and_importances_are_booked(monkeypatch):
+    booked, used, review, loss = [], [], committee.reviewed, Objective.__call__
+
+    def counted(*arguments):
+        monkeypatch.setattr(Objective, "__call__", lambda *a: used.append(len(a[1])) or loss(*a))
+        return review(*arguments)
+
+    monkeypatch.setattr(TrainingSet, "book_losses", lambda _, n_rows: booked.append(n_rows))
+    monkeypatch.setattr(committee, "reviewed", counted)
+    quick(dk.NeuroTreeRegressor).fit(X, Y)
+    assert 0 < sum(used) <= sum(booked[1:])  # the first is for the balance
 
 
 def test_an_epoch_is_cut_short(ticks):

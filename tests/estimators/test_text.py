@@ -98,6 +98,13 @@ def test_words_do_not_leak_a_target_of_noise(estimator):
     assert abs(roc_auc_score(y, model.oof_prediction_[:, 1]) - 0.5) < 0.07
 
 
+def test_each_of_twenty_classes_gets_a_score():
+    X, y = reviews()[0], np.arange(600) % 20
+    X["review"] += [f" topic{k}" for k in y]
+    scores = quick(NeuroTreeClassifier).fit(X, y).to_tensor(X)[:, -20:].numpy()
+    assert len({*zip(y, scores.argmax(1), strict=True)}) == len({*scores.argmax(1)}) == 20
+
+
 def test_gaps_and_unseen_words_are_read_alike_everywhere(model, tmp_path):
     X = reviews(8, seed=1)[0]
     X.loc[:3, "review"] = [None, " ", "wholly unseen 字 😀", X.review[4].upper()]

@@ -27,8 +27,7 @@ _MOST_RISE, _MOST_CHANGE, _HOPELESS = 0.001, 0.003, 0.03
 @torch.no_grad()
 def pruned(trained: Any, shape: NeuroTreeArchitecture, fold: Fold) -> torch.nn.Module:
     """A smaller copy of the network, if its validation rows allow one; or else the network."""
-    data, network = fold.data, copy.deepcopy(trained).eval()
-    inner = getattr(network, "network", network)
+    data, inner = fold.data, _inner(trained)
     layer, held = inner.layers[0], fold.validation_sample()
     n_leaves, n_outputs = layer.leaves.shape[1:]
     most = min(shape.n_trees * 5 // 8, _MOST_LEAVES // n_leaves)
@@ -38,6 +37,8 @@ def pruned(trained: Any, shape: NeuroTreeArchitecture, fold: Fold) -> torch.nn.M
     if not (held and counts and plain and affordable and len(fold.rows) >= _LEAST_ROWS):
         return trained
 
+    network = copy.deepcopy(trained).eval()
+    inner = _inner(network)
     rows = data.take(fold.rows[:: -(-len(fold.rows) // _MOST_ROWS)])
     weight, bias, _ = layer.effective()
     logits = inner.features(*rows.inputs[1:]) @ weight.flatten(0, 1).T
@@ -68,4 +69,9 @@ def pruned(trained: Any, shape: NeuroTreeArchitecture, fold: Fold) -> torch.nn.M
 def shape_of(network: Any, planned: Architecture) -> Architecture:
     if not isinstance(planned, NeuroTreeArchitecture):
         return planned
-    return replace(planned, n_trees=len(getattr(network, "network", network).layers[0].leaves))
+    return replace(planned, n_trees=len(_inner(network).layers[0].leaves))
+
+
+def _inner(network: Any) -> Any:
+    """Under `monotonic_cst`, the NeuroTree is wrapped."""
+    return getattr(network, "network", network)
